@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that the figures in docs/ were measured with. `make TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+
+.PHONY: install test lint demo bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+test: install
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: install
+	$(BIN)/python -m inference.demo
+
+bench: install
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m inference.speed
