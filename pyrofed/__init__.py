@@ -1,0 +1,37 @@
+"""Fit an ordinary Pyro model across sites that cannot pool their data."""
+
+from pyrofed import baselines
+from pyrofed.density.data import Client
+from pyrofed.errors import (
+    ApproximationWarning,
+    ConvergenceError,
+    ConvergenceWarning,
+    DataError,
+    FileError,
+    ModelError,
+    PyrofedError,
+    PyrofedWarning,
+    SettingsError,
+)
+from pyrofed.fitting import fit
+from pyrofed.methods.bayes_admm import BayesADMM
+from pyrofed.results.estimate import Estimate
+from pyrofed.results.posterior import Posterior
+
+__all__ = [
+    "ApproximationWarning",
+    "BayesADMM",
+    "Client",
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "DataError",
+    "Estimate",
+    "FileError",
+    "ModelError",
+    "Posterior",
+    "PyrofedError",
+    "PyrofedWarning",
+    "SettingsError",
+    "baselines",
+    "fit",
+]

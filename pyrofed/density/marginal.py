@@ -1,0 +1,154 @@
+"""A batch's log likelihood with its continuous local sites integrated out."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyrofed.density.batch import Batch, gradient
+from pyrofed.density.forest import Forest
+from pyrofed.density.modes import Blocks, Conditional, Joint, find_modes
+from pyrofed.density.quadrature import Integral, integrate, recentre
+from pyrofed.density.rules import Rule, ladder
+from pyrofed.records import map_tensors
+
+#: The draws on which rules are compared.
+PILOT_DRAWS = 8
+MAX_NODES = 5000
+MAX_RECENTRINGS = 6
+
+
+class Marginal:
+    """Calls share warm starts, and the rules that the first call found accurate enough."""
+
+    def __init__(self, batch: Batch, forest: Forest, start: Tensor, tolerance: float) -> None:
+        self.batch, self.forest, self.tolerance = batch, forest, tolerance
+        self.joint = Joint(batch, forest, start)
+        self.ladders = [ladder(level.width, start.device) for level in forest.levels]
+        self.rules: list[Rule] = []
+        #: How much the integral's error varies between draws, in nats, as far as is known.
+        self.error = 0.0
+        self._offset = torch.zeros(len(batch), 1)
+        self._last: tuple[Tensor, Blocks] | None = None
+
+    def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        gaussian = self.prepare(theta, differentiate)
+        values, slopes = self._evaluate(theta, gaussian, self.rules, differentiate)
+        return values + self._offset, slopes
+
+    def prepare(self, theta: Tensor, differentiate: bool = False) -> list[Conditional]:
+        """The Gaussian at the mode for each draw. The first call also chooses the rules."""
+        # A second derivative keeps several copies of each intermediate value alive.
+        step = max(1, self.batch.draws_per_call() // 2)
+        first = min(step, max(64, 4 * theta.shape[2])) if self._last is None else step
+        sizes = [first] + [step] * math.ceil(max(0, theta.shape[1] - first) / step)
+        ends = torch.tensor(sizes).cumsum(0)[:-1].tolist()
+        gaussian = _concatenate([self._modes(part) for part in theta.tensor_split(ends, 1)])
+        if not self.rules:
+            pilot = map_tensors(lambda t: t[:, :PILOT_DRAWS].clone(), (theta, gaussian))
+            self._choose_rules(*pilot, theta.mean(1, keepdim=True) if differentiate else None)
+        return gaussian
+
+    def _modes(self, theta: Tensor) -> list[Conditional]:
+        gaussian = find_modes(self.joint, theta, self._guess(theta))
+        self._last = theta, [conditional.loc for conditional in gaussian]
+        return gaussian
+
+    def _guess(self, theta: Tensor) -> Blocks | None:
+        """Predict the modes from the last ones: linearly, if all members had the same draws."""
+        if self._last is None:
+            return None
+        before, modes = self._last
+        if len(theta) == len(before) == 1 and before.shape[1] > 2 * theta.shape[2]:
+            centre, scale = before[0].mean(0), before[0].std(0) + 1e-300
+            old, new = (torch.nn.functional.pad((t[0] - centre) / scale, (0, 1), value=1.0) for t in (before, theta))
+            solve = torch.linalg.pinv(old.nan_to_num(0.0, 0.0, 0.0), rtol=1e-9)
+            return [torch.einsum("sp,cpw->csw", new, torch.einsum("pt,ctw->cpw", solve, m)) for m in modes]
+        index = torch.arange(theta.shape[1]) % before.shape[1]
+        return [mode[:, index] for mode in modes]
+
+    def _evaluate(
+        self, theta: Tensor, gaussian: list[Conditional], rules: list[Rule], differentiate: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Integrate in chunks of draws. ``gaussian`` is recentred in place where it misses."""
+        values = torch.empty(len(self.batch), theta.shape[1])
+        slopes = torch.empty(theta.shape) if differentiate else None
+        step = self.batch.draws_per_call(math.prod(map(len, rules)))
+        pending = torch.arange(theta.shape[1])
+        for attempt in range(MAX_RECENTRINGS + 1):
+            missed = []
+            for draws in pending.split(step):
+                point, part = map_tensors(lambda t, draws=draws: t[:, draws], (theta, gaussian))
+                with torch.set_grad_enabled(differentiate):
+                    integral = integrate(self.joint, point.requires_grad_(differentiate), part, rules)
+                    if slopes is not None:
+                        slopes[:, draws] = gradient(integral.value, point)
+                values[:, draws] = integral.value.detach()
+                if attempt < MAX_RECENTRINGS and self._may_miss(rules):
+                    missed.append(self._recentre(gaussian, part, draws, rules, integral))
+            if not missed or not len(pending := torch.cat(missed)):
+                break
+        return values, slopes
+
+    def _may_miss(self, rules: list[Rule]) -> bool:
+        """The smallest rules cannot measure a spread, and the largest need no help."""
+        return math.isfinite(self.tolerance) and all(len(r) > 2 * r.nodes.shape[-1] for r in rules[:1]) and any(len(r) < 17 ** r.nodes.shape[-1] for r in rules)
+
+    def _recentre(
+        self, gaussian: list[Conditional], part: list[Conditional], draws: Tensor, rules: list[Rule], integral: Integral
+    ) -> Tensor:
+        moved, changed = recentre(self.forest, part, rules, integral)
+        map_tensors(lambda whole, new: whole.index_copy_(1, draws, new), gaussian, moved)
+        return draws[changed]
+
+    def _choose_rules(self, theta: Tensor, gaussian: list[Conditional], middle: Tensor | None) -> None:
+        """Raise each level's rule until the next one changes the result by under the tolerance.
+
+        Only variation between draws can bias a posterior, so the mean change is added back.
+        Given the draws' ``middle``, gradients are compared as well.
+        """
+        if math.isinf(self.tolerance):
+            self.rules = [rules[1] for rules in self.ladders]
+            return
+
+        def result(rungs: list[int]) -> tuple[Tensor, Tensor]:
+            rules = [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
+            values, slopes = self._evaluate(theta, gaussian, rules, middle is not None)
+            return values, torch.zeros_like(values) if slopes is None else (slopes * (theta - middle)).sum(-1)
+
+        # Nested levels and gradients are right with the smallest rule only for exact Gaussians.
+        rungs = [int(len(self.ladders) > 1)] * len(self.ladders)
+        current = result(rungs)
+        for depth in reversed(range(len(rungs))):
+            change = math.inf
+            while change > self.tolerance and self._affordable(finer := _raised(rungs, depth)):
+                refined = result(finer)
+                values, slopes = (new - old for new, old in zip(refined, current, strict=True))
+                change = _typical(values.sum(0) - values.sum(0).nanmedian()) + _typical(slopes.sum(0))
+                if change > self.tolerance:
+                    rungs, current = finer, refined
+                else:
+                    self._offset += values.nanmedian(1, keepdim=True)[0].nan_to_num(0.0, 0.0, 0.0)
+            self.error += change if math.isfinite(change) else 0.0
+        self.rules = [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
+
+    def _affordable(self, rungs: list[int]) -> bool:
+        pairs = list(zip(self.ladders, rungs, strict=True))
+        if any(rung >= len(rules) for rules, rung in pairs):
+            return False
+        return math.prod(len(rules[rung]) for rules, rung in pairs) <= MAX_NODES
+
+
+def _raised(rungs: list[int], depth: int) -> list[int]:
+    return [rung + (level == depth) for level, rung in enumerate(rungs)]
+
+
+def _typical(differences: Tensor) -> float:
+    finite = differences[differences.isfinite()]
+    return float(finite.abs().mean()) if len(finite) else 0.0
+
+
+def _concatenate(parts: list[list[Conditional]]) -> list[Conditional]:
+    return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)

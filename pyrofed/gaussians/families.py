@@ -1,0 +1,282 @@
+"""Full, diagonal and isotropic Gaussians. Every operation is batched over leading axes.
+
+With mean m and precision S the natural parameter is (S m, S), paired with the statistic
+T(θ) = (θ, −½ θθᵀ). A *whitened* quantity is one in the coordinates ε of θ = m + R ε.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from pyrofed.records import map_tensors, record
+
+
+@record
+class Natural:
+    """The quadratic θ ↦ shiftᵀθ − ½ θᵀ precision θ. Its precision may be indefinite."""
+
+    shift: Tensor
+    precision: Tensor
+
+    def __add__(self, other: Natural) -> Natural:
+        return map_tensors(torch.add, self, other)
+
+    def __sub__(self, other: Natural) -> Natural:
+        return map_tensors(torch.sub, self, other)
+
+    def __mul__(self, factor: float) -> Natural:
+        return Natural(self.shift * factor, self.precision * factor)
+
+
+@record
+class Gaussian:
+    """A member of one of the three families. A precision that is not positive gives NaN."""
+
+    loc: Tensor
+    precision: Tensor
+
+    family: ClassVar[str]
+
+    @classmethod
+    def independent(cls, loc: Tensor, scale: Tensor) -> Self:
+        """The member nearest to independent coordinates with these standard deviations."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_natural(cls, natural: Natural) -> Self:
+        centred = cls(torch.zeros_like(natural.shift), natural.precision)
+        return cls(centred.colour(centred.whiten_gradient(natural.shift)), natural.precision)
+
+    @staticmethod
+    def times(precision: Tensor, vector: Tensor) -> Tensor:
+        """The product of one of this family's matrices and a vector."""
+        raise NotImplementedError
+
+    def draws(self, noise: Tensor) -> Tensor:
+        """m + R ε for each row of ``noise``, as (..., draws, dim)."""
+        raise NotImplementedError
+
+    def colour(self, whitened: Tensor) -> Tensor:
+        """R ε: a whitened step in the original coordinates."""
+        raise NotImplementedError
+
+    def whiten_gradient(self, gradient: Tensor) -> Tensor:
+        """Rᵀ g."""
+        raise NotImplementedError
+
+    def whiten(self, curvature: Tensor) -> Tensor:
+        """Rᵀ V R."""
+        raise NotImplementedError
+
+    def unwhiten(self, whitened: Tensor) -> Tensor:
+        """The inverse of `whiten`."""
+        raise NotImplementedError
+
+    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
+        """E[∇²f] from the gradients of f at ``draws(noise)``, by Stein's identity."""
+        raise NotImplementedError
+
+    def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """A whitened matrix's eigenvalues, and a function that rebuilds it from new ones."""
+        raise NotImplementedError
+
+    def entries(self, whitened: Tensor) -> Tensor:
+        """A whitened matrix as a vector whose length is the matrix's Frobenius norm."""
+        raise NotImplementedError
+
+    def trace(self, whitened: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def moments(self) -> Natural:
+        """E[T(θ)], laid out as a natural parameter."""
+        raise NotImplementedError
+
+    @property
+    def half_log_det(self) -> Tensor:
+        """½ log det S."""
+        raise NotImplementedError
+
+    @property
+    def scale(self) -> Tensor:
+        """The marginal standard deviations."""
+        raise NotImplementedError
+
+    @property
+    def dim(self) -> int:
+        return self.loc.shape[-1]
+
+    @property
+    def natural(self) -> Natural:
+        return self.tangent(torch.zeros_like(self.loc), self.precision)
+
+    @property
+    def entropy(self) -> Tensor:
+        return 0.5 * self.dim * math.log(2 * math.pi * math.e) - self.half_log_det
+
+    @property
+    def valid(self) -> Tensor:
+        return self.loc.isfinite().all(-1) & self.half_log_det.isfinite()
+
+    def tangent(self, gradient: Tensor, curvature: Tensor) -> Natural:
+        """Minus the quadratic that has this gradient and curvature at the mean."""
+        return Natural(self.times(curvature, self.loc) - gradient, curvature)
+
+    def expect(self, natural: Natural) -> Tensor:
+        """E⟨natural, T(θ)⟩."""
+        slope = natural.shift - 0.5 * self.times(natural.precision, self.loc)
+        return (slope * self.loc).sum(-1) - 0.5 * self.trace(self.whiten(natural.precision))
+
+    def log_prob_of_noise(self, noise: Tensor) -> Tensor:
+        """The log density at ``draws(noise)``."""
+        return 0.5 * (self.dim - noise.square().sum(-1)) - self.entropy[..., None]
+
+
+@record
+class FullGaussian(Gaussian):
+    """``precision`` is (..., dim, dim). With S = L Lᵀ, the root R = L⁻ᵀ is upper triangular."""
+
+    family: ClassVar[str] = "full"
+
+    @cached_property
+    def cholesky(self) -> Tensor:
+        factor, failed = torch.linalg.cholesky_ex(self.precision)
+        return factor.masked_fill(failed[..., None, None] != 0, math.nan)
+
+    @cached_property
+    def root(self) -> Tensor:
+        identity = torch.eye(self.dim, dtype=self.loc.dtype, device=self.loc.device)
+        return torch.linalg.solve_triangular(self.cholesky.mT, identity, upper=True)
+
+    @classmethod
+    def independent(cls, loc: Tensor, scale: Tensor) -> Self:
+        return cls(loc, torch.diag_embed(scale**-2))
+
+    @staticmethod
+    def times(precision: Tensor, vector: Tensor) -> Tensor:
+        return (precision @ vector[..., None])[..., 0]
+
+    def draws(self, noise: Tensor) -> Tensor:
+        return self.loc[..., None, :] + noise @ self.root.mT
+
+    def colour(self, whitened: Tensor) -> Tensor:
+        return self.times(self.root, whitened)
+
+    def whiten_gradient(self, gradient: Tensor) -> Tensor:
+        return self.times(self.root.mT, gradient)
+
+    def whiten(self, curvature: Tensor) -> Tensor:
+        return self.root.mT @ curvature @ self.root
+
+    def unwhiten(self, whitened: Tensor) -> Tensor:
+        product = self.cholesky @ whitened @ self.cholesky.mT
+        return (product + product.mT) / 2
+
+    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
+        # Mirroring R's own triangle gives the exact gradient of the fixed-draw objective,
+        # which line searches rely on. Averaging with the transpose would not.
+        product = self.root.mT @ (gradients.mT @ noise) / len(noise)
+        return self.unwhiten(product.triu() + product.triu(1).mT)
+
+    def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        values, vectors = torch.linalg.eigh(whitened.nan_to_num(0.0, 0.0, 0.0).clamp(-1e150, 1e150))
+        return values, lambda new: (vectors * new[..., None, :]) @ vectors.mT
+
+    def entries(self, whitened: Tensor) -> Tensor:
+        return whitened.flatten(-2)
+
+    def trace(self, whitened: Tensor) -> Tensor:
+        return whitened.diagonal(dim1=-2, dim2=-1).sum(-1)
+
+    def moments(self) -> Natural:
+        second = self.root @ self.root.mT + self.loc[..., None] * self.loc[..., None, :]
+        return Natural(self.loc, -0.5 * second)
+
+    @property
+    def half_log_det(self) -> Tensor:
+        return self.cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    @property
+    def scale(self) -> Tensor:
+        return self.root.norm(dim=-1)
+
+
+@record
+class DiagonalGaussian(Gaussian):
+    """``precision`` is (..., dim)."""
+
+    family: ClassVar[str] = "diagonal"
+
+    @staticmethod
+    def pool(diagonal: Tensor) -> Tensor:
+        """Project a diagonal matrix on this family's."""
+        return diagonal
+
+    @classmethod
+    def independent(cls, loc: Tensor, scale: Tensor) -> Self:
+        return cls(loc, cls.pool(scale**-2))
+
+    @staticmethod
+    def times(precision: Tensor, vector: Tensor) -> Tensor:
+        return precision * vector
+
+    def draws(self, noise: Tensor) -> Tensor:
+        return self.loc[..., None, :] + noise * self.scale[..., None, :]
+
+    def colour(self, whitened: Tensor) -> Tensor:
+        return self.scale * whitened
+
+    def whiten_gradient(self, gradient: Tensor) -> Tensor:
+        return self.scale * gradient
+
+    def whiten(self, curvature: Tensor) -> Tensor:
+        return curvature / self.precision
+
+    def unwhiten(self, whitened: Tensor) -> Tensor:
+        return whitened * self.precision
+
+    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
+        return self.pool((gradients * noise).mean(-2) / self.scale)
+
+    def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return whitened, lambda new: new
+
+    def entries(self, whitened: Tensor) -> Tensor:
+        return whitened.expand(*whitened.shape[:-1], self.dim)
+
+    def trace(self, whitened: Tensor) -> Tensor:
+        return self.entries(whitened).sum(-1)
+
+    def moments(self) -> Natural:
+        # The isotropic statistic is −½‖θ‖², a sum over the coordinates that share a precision.
+        sharing = self.dim // self.precision.shape[-1]
+        return Natural(self.loc, -0.5 * sharing * self.pool(self.scale**2 + self.loc**2))
+
+    @property
+    def half_log_det(self) -> Tensor:
+        return 0.5 * self.trace(self.precision.log())
+
+    @property
+    def scale(self) -> Tensor:
+        return self.entries(self.precision.rsqrt())
+
+
+@record
+class IsotropicGaussian(DiagonalGaussian):
+    """``precision`` is (..., 1)."""
+
+    family: ClassVar[str] = "isotropic"
+
+    @staticmethod
+    def pool(diagonal: Tensor) -> Tensor:
+        return diagonal.mean(-1, keepdim=True)
+
+
+FAMILIES: dict[str, type[Gaussian]] = {
+    family.family: family for family in (FullGaussian, DiagonalGaussian, IsotropicGaussian)
+}

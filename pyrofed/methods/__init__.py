@@ -1,0 +1,1 @@
+"""Each method as immutable settings, a client step and a server step."""

@@ -1,0 +1,82 @@
+"""What the round loop asks of a method."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from pyrofed.density.likelihood import Likelihood
+from pyrofed.density.prior import Prior
+from pyrofed.gaussians.families import Gaussian
+from pyrofed.records import record
+
+
+@dataclass(frozen=True)
+class Server:
+    """All that the server knows after the set-up exchange."""
+
+    prior: Prior
+    clients: int
+    rows: int
+    #: Whether any client's likelihood is a numerical integral.
+    integrates: bool
+    seed: int
+
+
+@record
+class Probe:
+    """The log joint density at some draws from a fitted Gaussian."""
+
+    draws: Tensor
+    log_joint: Tensor
+
+
+@record
+class Outcome:
+    """Where a method stands."""
+
+    #: For a point estimate, only the mean counts.
+    gaussian: Gaussian
+    converged: bool = False
+    #: Why the method cannot go on, if it cannot.
+    failure: str | None = None
+    probe: Probe | None = None
+
+
+@record
+class Progress:
+    """The server's side of a stage, between two exchanges."""
+
+    #: What to send to the clients next. None once the stage is over.
+    request: Any
+    #: What the stage has found so far.
+    outcome: Any
+    #: What else it must remember.
+    memory: Any
+    #: Figures about the last exchange, for the history.
+    figures: dict[str, float]
+
+
+class Stage(Protocol):
+    """A run of exchanges. Every state, request and reply is a tree of records and tensors."""
+
+    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
+        """(new state, reply), both with a leading axis over clients. State starts as None."""
+
+    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        """Advance, given only the sum of the clients' replies."""
+
+
+@runtime_checkable
+class Method(Stage, Protocol):
+    """A stage whose outcome is an `Outcome`."""
+
+    #: Whether the result is an `Estimate`.
+    point: ClassVar[bool]
+
+    def start(self, server: Server) -> Progress: ...
+
+    def max_rounds(self, server: Server) -> int:
+        """The rounds after which a fit without a budget gives up."""

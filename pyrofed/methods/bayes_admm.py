@@ -1,0 +1,122 @@
+"""The settings of Bayesian-ADMM and of the methods that are special cases of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+from pyrofed.density.likelihood import Likelihood
+from pyrofed.errors import require
+from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian
+from pyrofed.gaussians.noise import MAX_WHITENED_DIM
+from pyrofed.methods.base import Progress, Server
+from pyrofed.methods.fixed_penalty import FixedPenalty
+from pyrofed.methods.guarded import Guarded
+
+MAX_FULL_DIM = MAX_WHITENED_DIM
+
+
+def require_positive(name: str, value: Any, most: float = math.inf) -> None:
+    limit = "a positive number" if math.isinf(most) else f"a number in (0, {most:g}]"
+    valid = isinstance(value, int | float) and math.isfinite(value) and 0 < value <= most
+    require(valid, f"`{name}` must be {limit}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class BayesADMM:
+    """Bayesian-ADMM (Möllenhoff et al., 2026): variational inference on data that is never pooled.
+
+    The target is the Gaussian q, over the unconstrained shared sites, that minimises
+    Σ_k E_q[ℓ_k] / τ + E_q[ℓ_0] − entropy(q), where ℓ_k is minus client k's log likelihood and
+    ℓ_0 is minus the log prior.
+
+    Args:
+        guide: The family. "auto" is "full" up to 1,024 dimensions and "diagonal" above.
+        rho: The penalty ρ on KL(client ‖ server). None gives a guarded schedule that needs no
+            tuning. A number gives the paper's iteration exactly, which can break down.
+        damping: γ, the step of the dual update. Only with ``rho``.
+        server_weight: α, the weight of the duals against the clients' mean. The default is the
+            paper's 1 / (1 + ρK). Only with ``rho``.
+        temperature: τ. Only 1 targets the posterior.
+        tolerance: Stop when the step that remains is shorter, in posterior standard deviations.
+        correct: Whether to correct a converged full guide by importance sampling.
+    """
+
+    guide: Literal["auto", "full", "diagonal", "isotropic"] = "auto"
+    rho: float | None = None
+    damping: float = 1.0
+    server_weight: float | None = None
+    temperature: float = 1.0
+    tolerance: float | None = None
+    correct: bool = True
+
+    point: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require(self.guide in ("auto", *FAMILIES), f"`guide` must be one of {['auto', *FAMILIES]}, not {self.guide!r}.")
+        for name, most in (("rho", math.inf), ("server_weight", 1), ("tolerance", math.inf)):
+            if getattr(self, name) is not None:
+                require_positive(name, getattr(self, name), most)
+        require_positive("damping", self.damping)
+        require_positive("temperature", self.temperature)
+        require(
+            self.rho is not None or (self.damping == 1 and self.server_weight is None),
+            "`damping` and `server_weight` belong to the fixed iteration: give `rho` as well.",
+        )
+
+    def family(self, dim: int) -> type[Gaussian]:
+        if self.guide == "auto":
+            return FAMILIES["full" if dim <= MAX_FULL_DIM else "diagonal"]
+        require(
+            self.guide != "full" or dim <= MAX_FULL_DIM,
+            f"A full guide takes at most {MAX_FULL_DIM} shared values, and this model has {dim}. "
+            'Use guide="diagonal".',
+        )
+        return FAMILIES[self.guide]
+
+    def schedule(self, dim: int) -> Guarded | FixedPenalty:
+        family = self.family(dim)
+        if self.rho is None:
+            # Without correlations in the metric, a short step can still be far from the optimum.
+            default = 0.05 if family is FullGaussian else 0.002
+            return Guarded(family, self.temperature, self.tolerance or default)
+        return FixedPenalty(family, self.rho, self.damping, self.server_weight, self.temperature, self.tolerance or 0.002)
+
+    def max_rounds(self, server: Server) -> int:
+        return 100 if self.rho is None and self.family(server.prior.shared.dim) is FullGaussian else 1000
+
+    def start(self, server: Server) -> Progress:
+        return self.schedule(server.prior.shared.dim).start(server)
+
+    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
+        return self.schedule(likelihood.shared.dim).client_step(likelihood, state, request)
+
+    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        return self.schedule(server.prior.shared.dim).server_step(server, progress, total)
+
+
+@dataclass(frozen=True)
+class PVI(BayesADMM):
+    """Partitioned variational inference: ρ = 1 and α = 1, with updates damped by ``damping``."""
+
+    rho: float | None = 1.0
+    server_weight: float | None = 1.0
+    correct: bool = False
+
+
+@dataclass(frozen=True)
+class BregmanADMM(BayesADMM):
+    """Bregman-ADMM: the dual follows differences of E[T] instead of natural parameters."""
+
+    rho: float | None = 1.0
+    correct: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("rho", self.rho)
+        super().__post_init__()
+
+    def schedule(self, dim: int) -> Guarded | FixedPenalty:
+        fixed = super().schedule(dim)
+        assert isinstance(fixed, FixedPenalty)
+        return replace(fixed, coordinates=lambda q: q.moments())

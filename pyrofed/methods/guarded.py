@@ -1,0 +1,129 @@
+"""Bayesian-ADMM's default schedule, which needs no tuning.
+
+While the server is far from the answer, clients solve their subproblems with ρ = 1. Each reply
+also gives the true objective and natural gradient at the Gaussian that was sent. Once that
+shows the server to be near, or the local solutions to be misleading, ρ becomes infinite: the
+server takes natural-gradient steps with a line search, and clients only evaluate.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from pyrofed.density.likelihood import Likelihood
+from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
+from pyrofed.methods.base import Outcome, Probe, Progress, Server
+from pyrofed.methods.rounds import INTEGRAL_TOLERANCE, Reply, Round, each, loss_at_solution, opening, with_prior, zero_like
+from pyrofed.records import choose, map_tensors, record
+from pyrofed.solvers.expectation import from_draws
+from pyrofed.solvers.mixing import Mixing
+from pyrofed.solvers.search import Search
+from pyrofed.solvers.variational import Subproblem, noise_for
+
+import os
+#: Local solutions only steer the search, so they can be rough.
+LOCAL_TOLERANCE = float(os.environ.get("LT", 0.5))
+LOCAL_STEPS = int(os.environ.get("LS", 40))
+LOCAL_ROUNDS = int(os.environ.get("LR", 1))
+#: With numerical integrals, a search that stalls this near to stationary has reached their error.
+NOISE_FLOOR = 0.5
+
+
+@record
+class GuardedMemory:
+    search: Search
+    #: The search as it stood before its candidate gave way to the clients' proposal.
+    fallback: Search | None
+    mixing: Mixing
+    rounds: int
+    probe: Probe | None
+
+
+@dataclass(frozen=True)
+class Guarded:
+    family: type[Gaussian]
+    temperature: float
+    tolerance: float
+
+    def start(self, server: Server) -> Progress:
+        request = opening(server, self.family, penalty=1.0, tolerance=0.3)
+        memory = GuardedMemory(Search.start(request.start), None, Mixing(), 0, None)
+        return Progress(request, Outcome(request.shared), memory, {})
+
+    def client_step(self, likelihood: Likelihood, dual: Natural | None, request: Round) -> tuple[Natural | None, Reply]:
+        q, weight = request.start, 1 / self.temperature
+        tolerance = math.inf if request.ball else INTEGRAL_TOLERANCE / request.clients
+        loss, noise = likelihood.losses(tolerance), noise_for(q, request.seed)
+        values, gradients = loss.gradients(q.draws(noise))
+        found = from_draws(q, noise, values, gradients)
+        if request.penalty is None:
+            return None, Reply(found * weight, values=values * weight)
+        q, anchor = each(q, len(likelihood)), each(request.shared, len(likelihood)).natural
+        base = anchor - (dual or zero_like(anchor))
+        search = Subproblem(loss, weight, base, noise).solve(q, LOCAL_TOLERANCE, LOCAL_STEPS, found)
+        dual = choose(search.slope.finite, _convex_dual(search, base), zero_like(base))
+        return dual, Reply(found * weight, dual, values * weight)
+
+    def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
+        memory: GuardedMemory = progress.memory
+        request, q = progress.request, progress.request.start
+        noise = noise_for(q, server.seed)
+        draws = q.draws(noise)
+        values, gradients = server.prior.gradients(draws)
+        search = memory.search.advance(total.expectation + from_draws(q, noise, values, gradients))
+        taken = bool((search.best.loc == q.loc).all() & (search.best.precision == q.precision).all())
+        taken &= bool(search.slope.value.isfinite())
+        probe = Probe(draws[0], -(values + total.values)[0]) if taken else memory.probe
+        if not taken and memory.fallback is not None:
+            search = memory.fallback
+        proposal, mixing = None, Mixing()
+        if total.contribution is not None and (taken or request.ball) and search.remaining > 1:
+            proposal = with_prior(server, total.contribution, request.shared, 1.0, 0.1).candidate
+        elif taken and self.family is FullGaussian and search.remaining < 2:
+            mixing = memory.mixing.extended(q.natural, search.slope.natural(q))
+            proposal = mixing.extrapolate(q)
+        if proposal is not None and not proposal.valid:
+            proposal = None
+        memory = GuardedMemory(
+            search if proposal is None else replace(search, candidate=proposal, fraction=torch.ones(1)),
+            None if proposal is None else search,
+            mixing,
+            memory.rounds + 1,
+            probe,
+        )
+        outcome = self._outcome(server, memory)
+        solving = total.contribution is not None and proposal is not None and memory.rounds < LOCAL_ROUNDS
+        request = Round(memory.search.candidate, 1.0 if solving else None, server.seed, server.clients)
+        figures = {"objective": float(search.slope.value), "remaining": float(search.remaining)}
+        over = outcome.converged or outcome.failure is not None
+        return Progress(None if over else request, outcome, memory, figures)
+
+    def _outcome(self, server: Server, memory: GuardedMemory) -> Outcome:
+        search = memory.search
+        if search.remaining <= self.tolerance:  # so short a step needs no checking
+            return Outcome(search.candidate, converged=True, probe=memory.probe)
+        if server.integrates and search.fraction < 0.05 and search.remaining < NOISE_FLOOR:
+            return Outcome(search.best, converged=True, probe=memory.probe)
+        failure = None
+        if search.stalled:
+            failure = (
+                "no step improves the objective any more. The posterior may be improper, or the "
+                "log density may jump or be infinite for some values of the latent sites"
+            )
+        elif not search.slope.value.isfinite() and memory.rounds > 5:
+            failure = "the log density is not finite anywhere near the prior's centre"
+        # After the first round the only Gaussian evaluated is the starting ball.
+        return Outcome(search.candidate if memory.rounds == 1 else search.best, failure=failure)
+
+
+def _convex_dual(search: Search, base: Natural) -> Natural:
+    """The loss's natural gradient at a local solution, less any negative curvature.
+
+    Clipping moves the fixed point, which is safe because natural-gradient steps end the fit.
+    """
+    q, slope = search.best, loss_at_solution(search, base)
+    values, rebuild = q.spectrum(q.whiten(slope.curvature))
+    return q.tangent(slope.gradient, q.unwhiten(rebuild(values.clamp(min=0))))

@@ -1,0 +1,110 @@
+"""Immutable trees of tensors, and their one encoding: safetensors with a JSON outline.
+
+Messages, checkpoints and saved results are all such trees. Decoding builds only
+classes declared with `record`, so it never runs code from a file.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, dataclass_transform
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+_RECORDS: dict[str, type] = {}
+_OUTLINE = "outline"
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that can be encoded. Its name is part of the encoding."""
+    _RECORDS[cls.__name__] = dataclass(frozen=True)(cls)
+    return cls
+
+
+def _is_record(value: Any) -> bool:
+    return _RECORDS.get(type(value).__name__) is type(value)
+
+
+def _contents(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def map_tensors(function: Callable[..., Any], tree: T, *others: T) -> T:
+    """Apply a function to the matching tensors of trees that have the same form."""
+    node: Any = tree
+    rest: Any = others
+    if isinstance(node, Tensor):
+        return function(node, *rest)
+    if _is_record(node):
+        return type(node)(**map_tensors(function, _contents(node), *map(_contents, rest)))
+    if type(node) is dict:
+        node = {k: map_tensors(function, v, *(o[k] for o in rest)) for k, v in node.items()}
+    elif type(node) in (list, tuple):
+        node = type(node)(map_tensors(function, *parts) for parts in zip(node, *rest, strict=True))
+    return node
+
+
+def choose(condition: Tensor, chosen: T, otherwise: T) -> T:
+    """`torch.where` along the leading axes of two trees."""
+
+    def where(a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(condition[(..., *[None] * (a.dim() - condition.dim()))], a, b)
+
+    return map_tensors(where, chosen, otherwise)
+
+
+def flatten(tree: Any) -> tuple[str, dict[str, Tensor]]:
+    """Split a tree into a JSON outline and the tensors that the outline names."""
+    tensors: dict[str, Tensor] = {}
+
+    def outline(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            key = str(len(tensors))
+            tensors[key] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {"tensor": key}
+        if _is_record(node):
+            return {type(node).__name__: {k: outline(v) for k, v in _contents(node).items()}}
+        if isinstance(node, dict):
+            return {"dict": {key: outline(value) for key, value in node.items()}}
+        if isinstance(node, list | tuple):
+            return [outline(item) for item in node]
+        return node
+
+    return json.dumps(outline(tree), separators=(",", ":")), tensors
+
+
+def unflatten(text: str, tensors: dict[str, Tensor]) -> Any:
+    """The inverse of `flatten`. Sequences come back as tuples."""
+
+    def build(node: Any) -> Any:
+        if isinstance(node, list):
+            return tuple(build(item) for item in node)
+        if not isinstance(node, dict):
+            return node
+        ((kind, body),) = node.items()
+        if kind == "tensor":
+            return tensors[body].to(torch.get_default_device())
+        parts = {key: build(value) for key, value in body.items()}
+        return parts if kind == "dict" else _RECORDS[kind](**parts)
+
+    return build(json.loads(text))
+
+
+def encode(tree: Any) -> bytes:
+    """The bytes of a message."""
+    text, tensors = flatten(tree)
+    outline = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return safetensors.torch.save({**tensors, _OUTLINE: outline})
+
+
+def decode(message: bytes) -> Any:
+    """The inverse of `encode`."""
+    tensors = safetensors.torch.load(message)
+    return unflatten(tensors.pop(_OUTLINE).numpy().tobytes().decode(), tensors)

@@ -1,0 +1,27 @@
+"""The result of a method that finds one point."""
+
+from __future__ import annotations
+
+import pandas as pd
+from torch import Tensor
+
+from pyrofed.results.result import Result
+from pyrofed.results.tables import noted, scalars
+
+
+class Estimate(Result):
+    """A point estimate of the shared sites and parameters. It has no intervals."""
+
+    @property
+    def values(self) -> dict[str, Tensor]:
+        """Site → its constrained value."""
+        with self._scope():
+            found = self._prior.constrain(self._theta(1, 0))
+        return self._in_dtype({name: value[0] for name, value in found.items()})
+
+    def summary(self) -> pd.DataFrame:
+        names, values = scalars({name: value[None] for name, value in self.values.items()})
+        return noted(pd.DataFrame({"value": values[0]}, index=names), self.notes)
+
+    def _theta(self, count: int, seed: int) -> Tensor:
+        return self._findings.gaussian.loc.expand(count, -1)

@@ -1,0 +1,27 @@
+"""What a fit found: all that a result holds beside the user's model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyrofed.density.prior import Specification
+from pyrofed.gaussians.families import Gaussian
+from pyrofed.methods.correction import Corrected
+from pyrofed.records import record
+
+
+@record
+class Findings:
+    specification: Specification
+    #: The method's settings, as text.
+    method: str
+    temperature: float
+    gaussian: Gaussian
+    corrected: Corrected | None
+    converged: bool
+    #: Why the fit stopped short, if it did.
+    stopped: str | None
+    history: tuple[dict[str, Any], ...]
+    #: Client → how its log density was evaluated.
+    evaluators: dict[str, str]
+    rows: int

@@ -1,0 +1,66 @@
+"""Expectations of a loss, its gradient and its curvature under a Gaussian."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import Gaussian, Natural
+from pyrofed.records import map_tensors, record
+
+#: Without a variance, curvature is a central difference over this fraction of the width.
+POINT_RADIUS = 1e-4
+
+
+class Loss(Protocol):
+    def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Values (problems, draws) and gradients, at (problems or 1, draws, dim)."""
+
+
+@record
+class Expectation:
+    """E[ℓ], E[∇ℓ] and E[∇²ℓ], the last in the form of the family's precision."""
+
+    value: Tensor
+    gradient: Tensor
+    curvature: Tensor
+
+    def __add__(self, other: Expectation) -> Expectation:
+        return map_tensors(torch.add, self, other)
+
+    def __mul__(self, factor: float) -> Expectation:
+        return map_tensors(lambda tensor: tensor * factor, self)
+
+    @property
+    def finite(self) -> Tensor:
+        rest = self.gradient.sum(-1) + self.curvature.flatten(self.value.dim()).sum(-1)
+        return (self.value + rest).isfinite()
+
+    def natural(self, q: Gaussian) -> Natural:
+        """The natural gradient: minus the quadratic with these expectations under ``q``."""
+        return q.tangent(self.gradient, self.curvature)
+
+
+def from_draws(q: Gaussian, noise: Tensor, values: Tensor, gradients: Tensor) -> Expectation:
+    return Expectation(values.mean(-1), gradients.mean(-2), q.curvature(gradients, noise))
+
+
+def expect(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None) -> Expectation:
+    return from_draws(q, noise, *loss.gradients(q.draws(noise), active))
+
+
+def at_mean(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None) -> Expectation:
+    """The loss and its derivatives at the mean. ``q`` only sets the scale of the differences."""
+    centred = torch.cat([torch.zeros_like(noise[:1]), POINT_RADIUS * noise])
+    values, gradients = loss.gradients(q.draws(centred), active)
+    curvature = q.curvature(gradients[..., 1:, :], noise) / POINT_RADIUS
+    return Expectation(values[..., 0], gradients[..., 0, :], curvature)
+
+
+def of_quadratic(natural: Natural, q: Gaussian, point: bool = False) -> Expectation:
+    """The expectations of minus a quadratic, or with ``point`` its derivatives at the mean."""
+    pull = q.times(natural.precision, q.loc)
+    value = ((pull / 2 - natural.shift) * q.loc).sum(-1) if point else -q.expect(natural)
+    return Expectation(value, pull - natural.shift, natural.precision)
