@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -87,16 +87,23 @@ def fit(
     with isolated(seed, device):
         run = _Run(model, clients, constants, method, invitation, seed)
     steps, stopped = run.steps(rounds), None
-    with tqdm(disable=not progress, desc="pyrofed", unit=" exchanges", initial=1, leave=False) as bar:
+    with tqdm(
+        disable=not progress, desc="pyrofed", unit=" exchanges", initial=1, leave=False
+    ) as bar:
         try:
             # The callback runs outside the scope, under the user's own defaults.
             while stage := _isolated_next(steps, seed, device):
-                bar.set_postfix({"stage": stage, **(run.state.correction or run.state.method).figures}, refresh=False)
+                bar.set_postfix(
+                    {"stage": stage, **(run.state.correction or run.state.method).figures},
+                    refresh=False,
+                )
                 bar.update()
                 if callback is not None and stage == ROUND:
                     figures = callback(run.result("the fit is still running"))
                     if isinstance(figures, Mapping):
-                        run.federation.history[-1].update({str(k): float(v) for k, v in figures.items()})
+                        run.federation.history[-1].update(
+                            {str(k): float(v) for k, v in figures.items()}
+                        )
         except KeyboardInterrupt:
             if not run.federation.count(ROUND):
                 raise
@@ -104,7 +111,9 @@ def fit(
     return _conclude(run, rounds, stopped)
 
 
-def _isolated_next(steps: Iterator[str], seed: int, device: torch.device | str | None) -> str | None:
+def _isolated_next(
+    steps: Iterator[str], seed: int, device: torch.device | str | None
+) -> str | None:
     with isolated(seed, device):
         return next(steps, None)
 
@@ -119,7 +128,13 @@ class FitState:
 
 class _Run:
     def __init__(
-        self, model: Model, clients: Any, constants: Mapping[str, Any] | None, method: Method, invitation: Invitation, seed: int
+        self,
+        model: Model,
+        clients: Any,
+        constants: Mapping[str, Any] | None,
+        method: Method,
+        invitation: Invitation,
+        seed: int,
     ) -> None:
         public = prepare_constants(constants)
         bound = bind_clients(model, clients, public)
@@ -127,7 +142,9 @@ class _Run:
         self.method, self.clients = method, InProcess(bound)
         self.federation = Federation(self.clients)
         self.reports = self.federation.set_up(invitation)
-        prior = agree_on_prior(model, public, self.reports, invitation.program.local, invitation.coupled_rows)
+        prior = agree_on_prior(
+            model, public, self.reports, invitation.program.local, invitation.coupled_rows
+        )
         rows = sum(report.rows for report in self.reports.values())
         integrates = any(report.integrates for report in self.reports.values())
         self.server = Server(prior, len(bound), rows, integrates, seed)
@@ -153,7 +170,9 @@ class _Run:
         if not (wanted and self.outcome.converged):
             return
         correction = Correction(self.temperature)
-        start = self.state.correction or correction.start(self.server, self.gaussian, self.outcome.probe)
+        start = self.state.correction or correction.start(
+            self.server, self.gaussian, self.outcome.probe
+        )
         self.state = replace(self.state, correction=start)
         for progress in self.federation.run(CORRECTION, correction, self.server, start):
             self.state = replace(self.state, correction=progress)

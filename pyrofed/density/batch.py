@@ -31,7 +31,9 @@ class Evaluator:
     #: Whether buffers that the model assigns into are rewritten; see `Lenient`.
     rewrites: bool = False
 
-    def map(self, function: Callable[..., Tensor], in_dims: tuple[int | None, ...]) -> Callable[..., Tensor]:
+    def map(
+        self, function: Callable[..., Tensor], in_dims: tuple[int | None, ...]
+    ) -> Callable[..., Tensor]:
         """``function`` over a leading axis of the arguments whose ``in_dims`` entry is 0."""
         if self.over_draws:
             return torch.vmap(function, in_dims)
@@ -103,7 +105,9 @@ class Batch:
             raise changing_sites(missing[0])
         return sites
 
-    def terms(self, theta: Tensor, z: Tensor, data: dict[str, Tensor], real: Tensor | None) -> dict[str, Tensor]:
+    def terms(
+        self, theta: Tensor, z: Tensor, data: dict[str, Tensor], real: Tensor | None
+    ) -> dict[str, Tensor]:
         sites = self.run(theta, z, data)
         counted = {name: site for name, site in sites.items() if self._counts(site)}
         padding = None if real is None else Padding(real, self.axes)
@@ -137,7 +141,9 @@ class Batch:
         return torch.cat([p.expand(*p.shape[:-1], width) if elementwise else p for p in parts], 1)
 
     def _evaluate(self, theta: Tensor, z: Tensor | None, elementwise: bool) -> Tensor:
-        def member(theta: Tensor, z: Tensor | None, data: dict[str, Tensor], real: Tensor | None) -> Tensor:
+        def member(
+            theta: Tensor, z: Tensor | None, data: dict[str, Tensor], real: Tensor | None
+        ) -> Tensor:
             def point(theta: Tensor, z: Tensor) -> Tensor:
                 terms = self.terms(theta, z, data, real).values()
                 return torch.cat([t.flatten() for t in terms]) if elementwise else total(terms)
@@ -150,8 +156,15 @@ class Batch:
             real = None if self.real is None else self.real[0]
             return member(theta[0], None if z is None else z[0], {}, real)[None]
         common = len(theta) == 1
-        in_dims = (None if common else 0, None if z is None else 0, 0, None if self.real is None else 0)
-        return torch.vmap(member, in_dims)(theta[0] if common else theta, z, self._stacked, self.real)
+        in_dims = (
+            None if common else 0,
+            None if z is None else 0,
+            0,
+            None if self.real is None else 0,
+        )
+        return torch.vmap(member, in_dims)(
+            theta[0] if common else theta, z, self._stacked, self.real
+        )
 
 
 def gradient(outputs: Tensor, inputs: Tensor, *, keep: bool = False, again: bool = False) -> Tensor:

@@ -154,7 +154,9 @@ def check_discrete(sites: Sites, program: Program, owner: str) -> None:
             if size > 1 and dim not in site.plates.values()
         ]
         if undeclared:
-            raise ModelError(f"Discrete site {name!r} on {owner} needs a plate for each batch axis.")
+            raise ModelError(
+                f"Discrete site {name!r} on {owner} needs a plate for each batch axis."
+            )
 
 
 def check_repeatable(program: Program, bound: Bound, point: Chooser) -> None:

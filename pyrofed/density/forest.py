@@ -67,7 +67,9 @@ class Forest:
         """Reduce (cells, draws) values over each tree."""
         carried = by_level[-1]
         for level, above in zip(self.levels[:0:-1], by_level[-2::-1], strict=True):
-            carried = above.scatter_reduce(0, level.parent[:, None].expand_as(carried), carried, reduce)
+            carried = above.scatter_reduce(
+                0, level.parent[:, None].expand_as(carried), carried, reduce
+            )
         return carried
 
     def from_roots(self, by_root: Tensor) -> list[Tensor]:
@@ -129,12 +131,16 @@ def _components(sites: list[_Units]) -> list[np.ndarray]:
     edges = np.concatenate(terms), np.concatenate(units)
     graph = coo_array((np.ones(len(edges[0]), dtype=bool), edges), shape=(offsets[-1],) * 2)
     labels = connected_components(graph, directed=False)[1]
-    found = [labels[site.of_coordinate + offset] for site, offset in zip(sites, offsets, strict=False)]
+    found = [
+        labels[site.of_coordinate + offset] for site, offset in zip(sites, offsets, strict=False)
+    ]
     used = np.unique(np.concatenate(found))
     return [np.searchsorted(used, labels) for labels in found]
 
 
-def _level(own: list[tuple[_Units, np.ndarray]], parent: np.ndarray, filler: int, batch: Batch) -> Level:
+def _level(
+    own: list[tuple[_Units, np.ndarray]], parent: np.ndarray, filler: int, batch: Batch
+) -> Level:
     cells = np.concatenate([cell for _, cell in own])
     order = np.argsort(cells, kind="stable")
     cells = cells[order]

@@ -73,7 +73,9 @@ class Direct:
 
 
 class Losses:
-    def __init__(self, parts: Sequence[Packed], evaluators: Sequence[Direct | Marginal], count: int) -> None:
+    def __init__(
+        self, parts: Sequence[Packed], evaluators: Sequence[Direct | Marginal], count: int
+    ) -> None:
         self.parts, self.evaluators, self.count = parts, evaluators, count
 
     def values(self, theta: Tensor) -> Tensor:

@@ -48,7 +48,9 @@ def _form(value: Any) -> Any:
         return {key: _form(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return tuple(map(_form, value))
-    return Form("number" if isinstance(value, int) else "text" if isinstance(value, str) else "other")
+    return Form(
+        "number" if isinstance(value, int) else "text" if isinstance(value, str) else "other"
+    )
 
 
 def make_up(form: Any, variant: int) -> Any:
@@ -70,7 +72,9 @@ def stand_ins(bound: Bound, described: Arguments) -> list[Bound]:
     return [replace(bound, arguments=make_up(described, v)) for v in range(len(VARIANTS))]
 
 
-def reaches(program: Program, bound: Bound, names: Mapping[str, Any], point: Chooser) -> Sites | None:
+def reaches(
+    program: Program, bound: Bound, names: Mapping[str, Any], point: Chooser
+) -> Sites | None:
     """The run up to the named sites, if the model gets that far."""
     sites = program.unsummed.run(bound, point, until=names, partial=True)
     return sites if names.keys() <= sites.keys() else None
@@ -93,7 +97,9 @@ def agree(a: Tensor | None, b: Tensor | None) -> bool:
     return torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True)
 
 
-def probe_points(program: Program, stand_in: Bound, shared: Mapping[str, Any]) -> list[dict[str, Tensor]]:
+def probe_points(
+    program: Program, stand_in: Bound, shared: Mapping[str, Any]
+) -> list[dict[str, Tensor]]:
     """Values of the shared sites that every party with the same prior finds alike."""
     runs = (program.unsummed.run(stand_in, near_centre(r, 0), until=shared) for r in RADII)
     return [free_values(sites, Role.SHARED) for sites in runs]
@@ -106,7 +112,8 @@ def profile(
     until = points[0] if role is Role.SHARED else None
     found = [
         site_values(
-            program.unsummed.run(bound, at(p, near_centre(1.0, seed)), until=until, partial=True), role
+            program.unsummed.run(bound, at(p, near_centre(1.0, seed)), until=until, partial=True),
+            role,
         )
         for p in points
     ]

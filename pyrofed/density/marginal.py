@@ -63,9 +63,15 @@ class Marginal:
         before, modes = self._last
         if len(theta) == len(before) == 1 and before.shape[1] > 2 * theta.shape[2]:
             centre, scale = before[0].mean(0), before[0].std(0) + 1e-300
-            old, new = (torch.nn.functional.pad((t[0] - centre) / scale, (0, 1), value=1.0) for t in (before, theta))
+            old, new = (
+                torch.nn.functional.pad((t[0] - centre) / scale, (0, 1), value=1.0)
+                for t in (before, theta)
+            )
             solve = torch.linalg.pinv(old.nan_to_num(0.0, 0.0, 0.0), rtol=1e-9)
-            return [torch.einsum("sp,cpw->csw", new, torch.einsum("pt,ctw->cpw", solve, m)) for m in modes]
+            return [
+                torch.einsum("sp,cpw->csw", new, torch.einsum("pt,ctw->cpw", solve, m))
+                for m in modes
+            ]
         index = torch.arange(theta.shape[1]) % before.shape[1]
         return [mode[:, index] for mode in modes]
 
@@ -82,7 +88,9 @@ class Marginal:
             for draws in pending.split(step):
                 point, part = map_tensors(lambda t, draws=draws: t[:, draws], (theta, gaussian))
                 with torch.set_grad_enabled(differentiate):
-                    integral = integrate(self.joint, point.requires_grad_(differentiate), part, rules)
+                    integral = integrate(
+                        self.joint, point.requires_grad_(differentiate), part, rules
+                    )
                     if slopes is not None:
                         slopes[:, draws] = gradient(integral.value, point)
                 values[:, draws] = integral.value.detach()
@@ -94,16 +102,27 @@ class Marginal:
 
     def _may_miss(self, rules: list[Rule]) -> bool:
         """The smallest rules cannot measure a spread, and the largest need no help."""
-        return math.isfinite(self.tolerance) and all(len(r) > 2 * r.nodes.shape[-1] for r in rules[:1]) and any(len(r) < 17 ** r.nodes.shape[-1] for r in rules)
+        return (
+            math.isfinite(self.tolerance)
+            and all(len(r) > 2 * r.nodes.shape[-1] for r in rules[:1])
+            and any(len(r) < 17 ** r.nodes.shape[-1] for r in rules)
+        )
 
     def _recentre(
-        self, gaussian: list[Conditional], part: list[Conditional], draws: Tensor, rules: list[Rule], integral: Integral
+        self,
+        gaussian: list[Conditional],
+        part: list[Conditional],
+        draws: Tensor,
+        rules: list[Rule],
+        integral: Integral,
     ) -> Tensor:
         moved, changed = recentre(self.forest, part, rules, integral)
         map_tensors(lambda whole, new: whole.index_copy_(1, draws, new), gaussian, moved)
         return draws[changed]
 
-    def _choose_rules(self, theta: Tensor, gaussian: list[Conditional], middle: Tensor | None) -> None:
+    def _choose_rules(
+        self, theta: Tensor, gaussian: list[Conditional], middle: Tensor | None
+    ) -> None:
         """Raise each level's rule until the next one changes the result by under the tolerance.
 
         Only variation between draws can bias a posterior, so the mean change is added back.
@@ -116,7 +135,9 @@ class Marginal:
         def result(rungs: list[int]) -> tuple[Tensor, Tensor]:
             rules = [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
             values, slopes = self._evaluate(theta, gaussian, rules, middle is not None)
-            return values, torch.zeros_like(values) if slopes is None else (slopes * (theta - middle)).sum(-1)
+            return values, torch.zeros_like(values) if slopes is None else (
+                slopes * (theta - middle)
+            ).sum(-1)
 
         # Nested levels and gradients are right with the smallest rule only for exact Gaussians.
         rungs = [int(len(self.ladders) > 1)] * len(self.ladders)
@@ -126,7 +147,9 @@ class Marginal:
             while change > self.tolerance and self._affordable(finer := _raised(rungs, depth)):
                 refined = result(finer)
                 values, slopes = (new - old for new, old in zip(refined, current, strict=True))
-                change = _typical(values.sum(0) - values.sum(0).nanmedian()) + _typical(slopes.sum(0))
+                change = _typical(values.sum(0) - values.sum(0).nanmedian()) + _typical(
+                    slopes.sum(0)
+                )
                 if change > self.tolerance:
                     rungs, current = finer, refined
                 else:

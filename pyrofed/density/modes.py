@@ -49,7 +49,9 @@ class Joint:
         self.rest = torch.cat([start.flatten(), torch.zeros(1)])
         # Gathering from the concatenated levels is cheaper than scattering into a vector.
         index = torch.cat([level.index.flatten() for level in forest.levels])
-        self.order = torch.full(self.rest.shape, -1).index_put_((index,), torch.arange(len(index)))[:-1]
+        self.order = torch.full(self.rest.shape, -1).index_put_((index,), torch.arange(len(index)))[
+            :-1
+        ]
         self.unused = (self.order < 0)[:, None, None] if (self.order < 0).any() else None
 
     def start(self, draws: int) -> Blocks:
@@ -108,7 +110,9 @@ class Joint:
                 for i in range(slope.shape[-1])
             ]
         reach = torch.tensor([level.width for level in self.forest.levels]).cumsum(0).tolist()
-        rows = [torch.stack([c[depth] for c in columns[:end]], -1) for depth, end in enumerate(reach)]
+        rows = [
+            torch.stack([c[depth] for c in columns[:end]], -1) for depth, end in enumerate(reach)
+        ]
         return value.detach(), [slope.detach() for slope in slopes], rows
 
 
@@ -130,7 +134,9 @@ def _root(precision: Tensor, slope: Tensor) -> Tensor:
     identity = torch.eye(precision.shape[-1])
     root = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
     if (bad := failed != 0).any():
-        values, vectors = torch.linalg.eigh(precision[bad].nan_to_num(0.0, 0.0, 0.0).clamp(-1e150, 1e150))
+        values, vectors = torch.linalg.eigh(
+            precision[bad].nan_to_num(0.0, 0.0, 0.0).clamp(-1e150, 1e150)
+        )
         along = times(vectors.mT, slope[bad][..., None])[..., 0]
         values = values.abs() + torch.where(values > 0, 0.0, along.square()) + 1e-100
         root[bad] = vectors * values.rsqrt()[..., None, :]
@@ -149,7 +155,9 @@ def _newton(forest: Forest, slopes: Blocks, rows: Blocks) -> tuple[list[Conditio
             matrix, vector = matrix[..., :above, :above], vector[..., :above, :]
         root = _root(row[..., above:], slope[..., 0])
         white_slope, white_cross = times(root.mT, slope), times(root.mT, row[..., :above])
-        eliminated.append(Conditional(times(root, white_slope)[..., 0], root, times(root, white_cross)))
+        eliminated.append(
+            Conditional(times(root, white_slope)[..., 0], root, times(root, white_cross))
+        )
         lengths.append(white_slope[..., 0].abs().amax(-1).nan_to_num(math.inf, math.inf))
         if depth:
             parents = len(forest.levels[depth - 1])
@@ -195,7 +203,9 @@ def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list
         best = better(fresh.value > best.value, fresh, best)
     fraction = torch.ones_like(best.value)
     for _ in range(MAX_STEPS):
-        moving = (best.distance * fraction.sqrt() > LAST_STEP) & (best.value + best.distance).isfinite()
+        moving = (best.distance * fraction.sqrt() > LAST_STEP) & (
+            best.value + best.distance
+        ).isfinite()
         draws = moving.any(0).nonzero()[:, 0]
         if not len(draws):
             break

@@ -104,7 +104,9 @@ class Packer:
             return [member]
         stretches = torch.arange(count).tensor_split(math.ceil(count / BATCH_ROWS))
         return [
-            replace(member, bound=self.rows.take(member.bound, s), work=member.work * len(s) // count)
+            replace(
+                member, bound=self.rows.take(member.bound, s), work=member.work * len(s) // count
+            )
             for s in stretches
         ]
 
@@ -117,7 +119,11 @@ class Packer:
             for key, value in member.bound.arguments.items()
             if isinstance(value, Tensor | int) and key not in varying
         )
-        local = [(n, v.shape) for n, v in member.local.items() if not padded or n not in member.local_axes]
+        local = [
+            (n, v.shape)
+            for n, v in member.local.items()
+            if not padded or n not in member.local_axes
+        ]
         return arguments, tuple(local)
 
     def _by_size(self, members: list[Member]) -> Iterator[list[Member]]:
@@ -133,17 +139,25 @@ class Packer:
         if sizes.min() < sizes.max():
             real = torch.arange(int(sizes.max())) < sizes[:, None]
             # Padding repeats a real row, since zeros can lie outside a support.
-            members = [self._take(m, keep.cumsum(0) - 1) for m, keep in zip(members, real, strict=True)]
+            members = [
+                self._take(m, keep.cumsum(0) - 1) for m, keep in zip(members, real, strict=True)
+            ]
         local = Layout.of(members[0].local)
         bounds = [member.bound for member in members]
         work = max(member.work for member in members)
-        batch = Batch(self.program, evaluator, bounds, self.shared, local, work, real, self.rows.axes or {})
+        batch = Batch(
+            self.program, evaluator, bounds, self.shared, local, work, real, self.rows.axes or {}
+        )
         start = torch.stack([local.pack(member.local) for member in members])
         return Packed(batch, torch.tensor([member.client for member in members]), start, self.theta)
 
     def _take(self, member: Member, index: Tensor) -> Member:
-        local = {n: member.local[n].index_select(axis, index) for n, axis in member.local_axes.items()}
-        return replace(member, bound=self.rows.take(member.bound, index), local=member.local | local)
+        local = {
+            n: member.local[n].index_select(axis, index) for n, axis in member.local_axes.items()
+        }
+        return replace(
+            member, bound=self.rows.take(member.bound, index), local=member.local | local
+        )
 
 
 def cheapest_cuts(sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -169,7 +183,9 @@ def _agrees(packed: Sequence[Packed], members: Sequence[Member], theta: Tensor) 
         point = theta.repeat(len(part.batch), 1, 1).requires_grad_()
         z = part.start[:, None, None] if part.start.numel() else None
         value = part.batch(point, z).reshape(-1, 1)
-        found.index_add_(0, part.clients, torch.cat([value.detach(), gradient(value, point)[:, 0]], 1))
+        found.index_add_(
+            0, part.clients, torch.cat([value.detach(), gradient(value, point)[:, 0]], 1)
+        )
     return close(found[clients], torch.stack([member.reference for member in members]))
 
 

@@ -15,7 +15,13 @@ from pyrofed.density.batch import EVALUATORS, Batch, gradient
 from pyrofed.density.data import Arguments, Bound, Model, accepts, required
 from pyrofed.density.layout import Layout
 from pyrofed.density.packing import close
-from pyrofed.density.program import Program, Sites, at, at_centre, free_values, near_centre, with_role
+from pyrofed.density.program import (
+    Program,
+    Sites,
+    at_centre,
+    free_values,
+    with_role,
+)
 from pyrofed.density.reading import reparametrised, unknown_local
 from pyrofed.density.rows import Rows
 from pyrofed.density.sites import Role, base_support
@@ -60,11 +66,23 @@ class Prior:
         until = self._last_sites(*factors)
         sites = self.program.run(self.stand_in, at_centre, until=until)
         # Local sites that come first in the model get fixed values, which the prior ignores.
-        fixed = {name: site.value if site.free is None else site.free
-                 for name, site in with_role(sites, Role.LOCAL, Role.SUMMED).items()}
+        fixed = {
+            name: site.value if site.free is None else site.free
+            for name, site in with_role(sites, Role.LOCAL, Role.SUMMED).items()
+        }
         members, layout = [self.stand_in], Layout({})
         *faster, loop = (
-            Batch(self.program, e, members, self.shared, layout, roles=(Role.SHARED,), names=factors, until=until, fixed=fixed)
+            Batch(
+                self.program,
+                e,
+                members,
+                self.shared,
+                layout,
+                roles=(Role.SHARED,),
+                names=factors,
+                until=until,
+                fixed=fixed,
+            )
             for e in EVALUATORS
             if not e.over_clients
         )
@@ -90,12 +108,16 @@ class Prior:
             if all(latent in self.shared.shapes for latent in latents)
         }
         hidden = {latent for latents in originals.values() for latent in latents}
-        return [n for n in self.sites if n in originals or (n in self.shared.shapes and n not in hidden)]
+        return [
+            n for n in self.sites if n in originals or (n in self.shared.shapes and n not in hidden)
+        ]
 
     def values(self, theta: Tensor) -> Tensor:
         """(1, draws), from (1, draws, dim)."""
         with torch.no_grad():
-            return -torch.cat([self._batch(part) for part in theta.split(self._batch.draws_per_call(), 1)], 1)
+            return -torch.cat(
+                [self._batch(part) for part in theta.split(self._batch.draws_per_call(), 1)], 1
+            )
 
     def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
         values, slopes = _with_gradients(self._batch, theta)
@@ -106,7 +128,10 @@ class Prior:
         flat = [name for name in self.shared.shapes if self.sites[name].is_flat]
         precisions = {name: torch.zeros(shape) for name, shape in self.shared.shapes.items()}
         for name in flat:
-            is_real = base_support(self.sites[name].message["fn"].support) is torch.distributions.constraints.real
+            is_real = (
+                base_support(self.sites[name].message["fn"].support)
+                is torch.distributions.constraints.real
+            )
             precisions[name] += (FLAT_SCALE if is_real else FLAT_LOG_SCALE) ** -2
         rest = object.__new__(Prior)
         vars(rest).update(vars(self), _batch=replace(self._batch, skipped=flat))
@@ -122,16 +147,22 @@ class Prior:
 
         def both(sites: Sites) -> dict[str, Tensor]:
             values = {f"value {name}": sites[name].value for name in names}
-            return values | {f"jacobian {n}": torch.zeros(()) + sites[n].log_jacobian(0) for n in names}
+            return values | {
+                f"jacobian {n}": torch.zeros(()) + sites[n].log_jacobian(0) for n in names
+            }
 
         found = self._read(theta, both)
         return {n: found[f"value {n}"] for n in names}, {n: found[f"jacobian {n}"] for n in names}
 
     def _read(self, theta: Tensor, pick: Callable[[Sites], dict[str, Tensor]]) -> dict[str, Tensor]:
         batch, layout = self._batch, Layout.of(pick(self.sites))
-        read = batch.evaluator.map(lambda point: layout.pack(pick(batch.run(point, torch.zeros(0), {}))), (0,))
+        read = batch.evaluator.map(
+            lambda point: layout.pack(pick(batch.run(point, torch.zeros(0), {}))), (0,)
+        )
         with torch.no_grad():
-            return layout.unpack(torch.cat([read(part) for part in theta.split(batch.draws_per_call())]))
+            return layout.unpack(
+                torch.cat([read(part) for part in theta.split(batch.draws_per_call())])
+            )
 
     def fingerprint(self) -> dict[str, Tensor]:
         """What `Specification.fingerprint` holds, computed afresh from the model."""
@@ -175,8 +206,12 @@ def agree_on_prior(
     coupled_rows: bool,
 ) -> Prior:
     """Build the server's prior from the clients' reports, and check that it is also theirs."""
-    fitting = [r for r in reports.values() if all(key.isdigit() or accepts(model, key) for key in r.forms)]
-    report = max(fitting or reports.values(), key=lambda r: sum(n in r.forms for n in required(model)))
+    fitting = [
+        r for r in reports.values() if all(key.isdigit() or accepts(model, key) for key in r.forms)
+    ]
+    report = max(
+        fitting or reports.values(), key=lambda r: sum(n in r.forms for n in required(model))
+    )
     forms = {k: form for k, form in report.forms.items() if k.isdigit() or accepts(model, k)}
     if "0" not in forms:
         absent = [name for name in required(model) if name not in forms and name not in constants]
@@ -188,13 +223,19 @@ def agree_on_prior(
     prior = Prior(model, draft)
     for pattern in local:
         if not any(pattern in r.matched for r in reports.values()):
-            raise unknown_local(pattern, list(with_role(prior.sites, Role.SHARED, Role.LOCAL, Role.SUMMED)))
+            raise unknown_local(
+                pattern, list(with_role(prior.sites, Role.SHARED, Role.LOCAL, Role.SUMMED))
+            )
     if factors := _common_factors(prior, reports):
         prior = Prior(model, replace(draft, factors=factors))
     fingerprint = prior.fingerprint()
     for client, r in reports.items():
         for name in dict.fromkeys([*shared.shapes, *r.prior]):
-            if name not in r.prior or name not in fingerprint or r.prior[name].shape != fingerprint[name].shape:
+            if (
+                name not in r.prior
+                or name not in fingerprint
+                or r.prior[name].shape != fingerprint[name].shape
+            ):
                 raise mismatch(name, f"client {client!r}", "the server")
             if not made_up.agree(r.prior[name], fingerprint[name]):
                 raise ModelError(
@@ -215,7 +256,9 @@ def _common_factors(prior: Prior, reports: Mapping[str, Report]) -> tuple[str, .
     return tuple(
         name
         for name, values in free.items()
-        if all(made_up.agree(r.factors[name], values) for r in reports.values() if name in r.factors)
+        if all(
+            made_up.agree(r.factors[name], values) for r in reports.values() if name in r.factors
+        )
     )
 
 

@@ -179,7 +179,9 @@ def near_centre(radius: float, seed: int, alike: bool = False) -> Chooser:
         middle = at_centre(msg, role, transform)
         if role is Role.SUMMED:
             return middle
-        return middle + radius * normals(() if alike else middle.shape, derive_seed(seed, msg["name"]))
+        return middle + radius * normals(
+            () if alike else middle.shape, derive_seed(seed, msg["name"])
+        )
 
     return choose
 

@@ -29,20 +29,28 @@ def place_nodes(forest: Forest, gaussian: list[Conditional], rules: list[Rule]) 
     """
     count = math.prod(map(len, rules))
     nodes, chain = [], torch.zeros(())
-    for depth, (level, conditional, rule) in enumerate(zip(forest.levels, gaussian, rules, strict=True)):
+    for depth, (level, conditional, rule) in enumerate(
+        zip(forest.levels, gaussian, rules, strict=True)
+    ):
         offset = times(rule.nodes, conditional.root.mT)
         if depth:
             chain = chain[level.parent]
-            offset = (offset[:, :, None] - times(chain, conditional.gain.mT)[:, :, :, None]).flatten(2, 3)
+            offset = (
+                offset[:, :, None] - times(chain, conditional.gain.mT)[:, :, :, None]
+            ).flatten(2, 3)
         if depth + 1 < len(rules):
-            chain = torch.cat([chain.repeat_interleave(len(rule), 2), offset], -1) if depth else offset
+            chain = (
+                torch.cat([chain.repeat_interleave(len(rule), 2), offset], -1) if depth else offset
+            )
         block = conditional.loc[:, :, None] + offset
         repeats = count // block.shape[2]
         nodes.append(block.repeat_interleave(repeats, 2) if repeats > 1 else block)
     return nodes
 
 
-def integrate(joint: Joint, theta: Tensor, gaussian: list[Conditional], rules: list[Rule]) -> Integral:
+def integrate(
+    joint: Joint, theta: Tensor, gaussian: list[Conditional], rules: list[Rule]
+) -> Integral:
     """The nodes are constants, so the gradient in ``theta`` is a posterior mean of scores."""
     free, by_level = joint(theta, place_nodes(joint.forest, gaussian, rules))
     return sum_upwards(joint.forest, free, by_level, gaussian, rules)
@@ -59,7 +67,9 @@ def sum_upwards(
         volume = _log_det(gaussian[depth].root) + level.width * math.log(2 * math.pi) / 2
         weights = (rule.log_weights + volume[..., None])[:, :, None]
         # A node far in a tail may overflow. It then has no weight.
-        share = (values.unflatten(-1, (-1, len(rule))) + weights).nan_to_num(-math.inf, -math.inf, -math.inf)
+        share = (values.unflatten(-1, (-1, len(rule))) + weights).nan_to_num(
+            -math.inf, -math.inf, -math.inf
+        )
         subtree = share.logsumexp(-1)
         parents = len(forest.levels[depth - 1]) if depth else forest.members
         below = torch.zeros(parents, *subtree.shape[1:]).index_add(0, level.parent, subtree)
@@ -82,7 +92,9 @@ def recentre(
     """
     moved, reach, chain = [], torch.ones(()), torch.zeros(())
     changed = torch.zeros(integral.value.shape[1], dtype=torch.bool)
-    for depth, (level, old, rule, share) in enumerate(zip(forest.levels, gaussian, rules, integral.shares, strict=True)):
+    for depth, (level, old, rule, share) in enumerate(
+        zip(forest.levels, gaussian, rules, integral.shares, strict=True)
+    ):
         reach = share.softmax(-1) * (reach[level.parent].flatten(2)[..., None] if depth else 1)
         weights = reach.sum(2)
         mean = weights @ rule.nodes

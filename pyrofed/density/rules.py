@@ -38,7 +38,9 @@ def ladder(width: int, device: torch.device) -> list[Rule]:
     products = [_product(line, width) for line in lines if len(line) ** width <= MAX_PRODUCT_NODES]
     rules = [_random(2 * width, width), *products]
     while width > 2 and len(rules[-1]) < 2048:
-        rules.append(_random(4 * len(rules[-1]) if products else 4 * max(len(rules[-1]), 16), width))
+        rules.append(
+            _random(4 * len(rules[-1]) if products else 4 * max(len(rules[-1]), 16), width)
+        )
     return rules
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,16 @@ from pyrofed.density.data import Bound
 from pyrofed.density.gradient_check import check_gradients, lost_gradient
 from pyrofed.density.layout import Layout
 from pyrofed.density.packing import Member, Packed, Packer
-from pyrofed.density.program import Program, Sites, at, blamed_on, free_values, near_centre, total, with_role
+from pyrofed.density.program import (
+    Program,
+    Sites,
+    at,
+    blamed_on,
+    free_values,
+    near_centre,
+    total,
+    with_role,
+)
 from pyrofed.density.reading import read
 from pyrofed.density.rows import TESTED_ROWS, Rows, guess_rows, verify_rows
 from pyrofed.density.sites import Role
@@ -77,7 +87,13 @@ def _kind(bound: Bound) -> Hashable:
     def kind(value: Any) -> Hashable:
         if isinstance(value, Tensor):
             return value.dtype, value.dim(), value.shape[1:]
-        return type(value) if isinstance(value, int) else value if isinstance(value, str) else id(value)
+        return (
+            type(value)
+            if isinstance(value, int)
+            else value
+            if isinstance(value, str)
+            else id(value)
+        )
 
     return id(bound.model), tuple(sorted((k, kind(v)) for k, v in bound.arguments.items()))
 
@@ -130,7 +146,9 @@ class Cohort:
         """Checks have no power where one exploding term swamps the rest."""
         sites = self.program.run(self.first, at(self.points[1], near_centre(self.radius, 0)))
         other = float(total(log_terms(with_role(sites, *LIKELIHOOD), self.program).values()))
-        if not abs(value - other) <= self.rows.count(self.first) + 0.2 * min(abs(value), abs(other)):
+        if not abs(value - other) <= self.rows.count(self.first) + 0.2 * min(
+            abs(value), abs(other)
+        ):
             raise checks.NotFinite("", self.first)
 
     def _member(self, index: int, bound: Bound) -> Member:
@@ -145,10 +163,17 @@ class Cohort:
             value = total(terms.values())
             reference = torch.cat([value.detach()[None], gradient(value, theta, keep=True)])
         if not reference.isfinite().all():
-            spoilt = (n for n, t in terms.items() if not (t.sum() + gradient(t, theta, keep=True)).isfinite().all())
+            spoilt = (
+                n
+                for n, t in terms.items()
+                if not (t.sum() + gradient(t, theta, keep=True)).isfinite().all()
+            )
             raise checks.NotFinite(next(spoilt, next(iter(terms))), bound)
         local = {name: free.detach() for name, free in free_values(sites, Role.LOCAL).items()}
-        work = sum(site.message["fn"].batch_shape.numel() for site in with_role(sites, *LIKELIHOOD).values())
+        work = sum(
+            math.prod(site.message["fn"].batch_shape)
+            for site in with_role(sites, *LIKELIHOOD).values()
+        )
         return Member(index, bound, local, {}, reference, max(work, self.rows.count(bound)))
 
     def _run_checked(self, bound: Bound, shared: dict[str, Tensor]) -> Sites:
@@ -199,10 +224,14 @@ class Cohort:
             return choose
 
         points = [alike(point) for point in self.points]
-        return verify_rows(self.rows, list(self.clients.values()), self.program, points, self.coupled_rows)
+        return verify_rows(
+            self.rows, list(self.clients.values()), self.program, points, self.coupled_rows
+        )
 
     def _check_model(self) -> None:
-        checks.check_repeatable(self.program, self.first, at(self.points[0], near_centre(self.radius, 0)))
+        checks.check_repeatable(
+            self.program, self.first, at(self.points[0], near_centre(self.radius, 0))
+        )
         guessed = self.rows
         try:
             self.rows = self._check_rows()
@@ -223,7 +252,9 @@ class Cohort:
                 "arguments, which is how the server evaluates the prior. Pass sizes and settings "
                 "in `constants`, and sample the shared sites before working on the data."
             )
-        self.stand_in = next(s for s, sites in zip(self.stand_ins, runs, strict=True) if sites is not None)
+        self.stand_in = next(
+            s for s, sites in zip(self.stand_ins, runs, strict=True) if sites is not None
+        )
         own = [(self.first, other) for other in found[1:]]
         for bound, values in own + [(b, self.priors[id(b)]) for b in self.clients.values()]:
             for name in self.shared.shapes:
@@ -262,9 +293,13 @@ class Cohort:
         candidates = made_up.data_free_terms(self.program, self.stand_ins, points, self.rows)
         reports = {}
         for index, bound in self.clients.items():
-            own = made_up.profile(self.program, bound, points, Role.OBSERVED, 7) if candidates else {}
+            own = (
+                made_up.profile(self.program, bound, points, Role.OBSERVED, 7) if candidates else {}
+            )
             factors = {
-                name: candidates[name] if made_up.agree(own.get(name), candidates.get(name)) else None
+                name: candidates[name]
+                if made_up.agree(own.get(name), candidates.get(name))
+                else None
                 for name in self.observed[id(bound)]
                 if name in candidates or name in self.sites
             }

@@ -53,7 +53,9 @@ def log_terms(
     hide = padding.hide if padding else lambda _, terms: terms
     if nesting is None:
         return {name: hide(site, site.log_density(jacobian)) for name, site in sites.items()}
-    factors = [_factor(site, hide(site, _unscaled(site, jacobian)), nesting) for site in sites.values()]
+    factors = [
+        _factor(site, hide(site, _unscaled(site, jacobian)), nesting) for site in sites.values()
+    ]
     summed = [site for site in sites.values() if site.role is Role.SUMMED]
     for site in summed:
         if tilts and site.name in tilts:

@@ -31,12 +31,16 @@ class Federation:
     def count(self, name: str) -> int:
         return sum(row["stage"] == name for row in self.history)
 
-    def run(self, name: str, stage: Stage, server: Server, progress: Progress) -> Iterator[Progress]:
+    def run(
+        self, name: str, stage: Stage, server: Server, progress: Progress
+    ) -> Iterator[Progress]:
         """Exchange messages until the stage has no more to ask, yielding after each."""
         while progress.request is not None:
             number = len(self.history)
             builds_on = number - 1 if self.history[-1]["stage"] == name else None
-            request = Request(number, builds_on, server.prior.specification.factors, progress.request)
+            request = Request(
+                number, builds_on, server.prior.specification.factors, progress.request
+            )
             total = self.clients.exchange(stage, request)
             progress = stage.server_step(server, progress, total)
             # Each client's reply has the shapes of the sum.

@@ -54,7 +54,10 @@ class BayesADMM:
     point: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        require(self.guide in ("auto", *FAMILIES), f"`guide` must be one of {['auto', *FAMILIES]}, not {self.guide!r}.")
+        require(
+            self.guide in ("auto", *FAMILIES),
+            f"`guide` must be one of {['auto', *FAMILIES]}, not {self.guide!r}.",
+        )
         for name, most in (("rho", math.inf), ("server_weight", 1), ("tolerance", math.inf)):
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name), most)
@@ -81,10 +84,21 @@ class BayesADMM:
             # Without correlations in the metric, a short step can still be far from the optimum.
             default = 0.05 if family is FullGaussian else 0.002
             return Guarded(family, self.temperature, self.tolerance or default)
-        return FixedPenalty(family, self.rho, self.damping, self.server_weight, self.temperature, self.tolerance or 0.002)
+        return FixedPenalty(
+            family,
+            self.rho,
+            self.damping,
+            self.server_weight,
+            self.temperature,
+            self.tolerance or 0.002,
+        )
 
     def max_rounds(self, server: Server) -> int:
-        return 100 if self.rho is None and self.family(server.prior.shared.dim) is FullGaussian else 1000
+        return (
+            100
+            if self.rho is None and self.family(server.prior.shared.dim) is FullGaussian
+            else 1000
+        )
 
     def start(self, server: Server) -> Progress:
         return self.schedule(server.prior.shared.dim).start(server)

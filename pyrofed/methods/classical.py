@@ -1,8 +1,8 @@
 """Classical federated ADMM: Bayesian-ADMM at a fixed unit variance, with losses taken at the mean.
 
-    client   θ_k = argmin ℓ_k(θ) + v_kᵀθ + (ρ/2) ‖θ − θ_g‖²
-    dual     v_k ← v_k + ρ (θ_k − θ_g)
-    server   θ_g = argmin ℓ_0(θ) − Σ v_kᵀθ + (ρ/2) Σ ‖θ − θ_k‖²
+client   θ_k = argmin ℓ_k(θ) + v_kᵀθ + (ρ/2) ‖θ − θ_g‖²
+dual     v_k ← v_k + ρ (θ_k − θ_g)
+server   θ_g = argmin ℓ_0(θ) − Σ v_kᵀθ + (ρ/2) Σ ‖θ − θ_k‖²
 """
 
 from __future__ import annotations
@@ -63,9 +63,13 @@ class ADMM:
 
     def start(self, server: Server) -> Progress:
         centre = server.prior.centre[None]
-        return Progress(PointRound(centre, server.seed, server.clients), Outcome(_ball(centre, 1.0)), None, {})
+        return Progress(
+            PointRound(centre, server.seed, server.clients), Outcome(_ball(centre, 1.0)), None, {}
+        )
 
-    def client_step(self, likelihood: Likelihood, dual: Tensor | None, request: PointRound) -> tuple[Tensor, PointReply]:
+    def client_step(
+        self, likelihood: Likelihood, dual: Tensor | None, request: PointRound
+    ) -> tuple[Tensor, PointReply]:
         shared = request.shared.expand(len(likelihood), -1)
         dual = torch.zeros_like(shared) if dual is None else dual
         start = _ball(shared, self.rho)
@@ -75,12 +79,16 @@ class ADMM:
         found = problem.of_loss(start)
         local = problem.solve(start, EXACT, max_steps=100, known=found).best.loc
         dual = dual + self.rho * (local - shared)
-        return dual, PointReply(dual + self.rho * local, (local - shared).square().sum(-1), found.value)
+        return dual, PointReply(
+            dual + self.rho * local, (local - shared).square().sum(-1), found.value
+        )
 
     def server_step(self, server: Server, progress: Progress, total: PointReply) -> Progress:
         sent = progress.request.shared
         start = _ball(sent, self.rho * server.clients)
-        shared = with_prior(server, Natural(total.pull, start.precision), start, 1.0, EXACT, point=True).best.loc
+        shared = with_prior(
+            server, Natural(total.pull, start.precision), start, 1.0, EXACT, point=True
+        ).best.loc
         # Gaps are gradients divided by ρ, so a large ρ makes them small far from the answer.
         gap = max(1.0, self.rho) * ((total.gap / server.clients).sqrt() + (shared - sent).norm())
         remaining = float(gap / (1 + shared.norm()))

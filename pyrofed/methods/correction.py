@@ -90,7 +90,9 @@ class Correction:
         pool = Pool(guide, proposal, torch.zeros(0, guide.dim), torch.zeros(0), 0)
         return Progress(_request(server, proposal, 0), None, pool, {})
 
-    def client_step(self, likelihood: Likelihood, state: None, request: Draws) -> tuple[None, DrawsReply]:
+    def client_step(
+        self, likelihood: Likelihood, state: None, request: Draws
+    ) -> tuple[None, DrawsReply]:
         loss = likelihood.losses(INTEGRAL_TOLERANCE / request.clients)
         return None, DrawsReply(loss.values(request.theta[None]) / self.temperature, loss.errors())
 
@@ -108,7 +110,9 @@ class Correction:
         hopeless = not ratios.isfinite().any() or (exchanges >= 4 and size < USABLE / 2)
         if done or hopeless or exchanges == MAX_EXCHANGES:
             return Progress(None, result, None, figures)
-        count = _even(min(MAX_DRAWS, max(_aim(server), 1.5 * len(theta) * (_aim(server) / size - 1))))
+        count = _even(
+            min(MAX_DRAWS, max(_aim(server), 1.5 * len(theta) * (_aim(server) / size - 1)))
+        )
         seed = derive_seed(server.seed, "adapt", exchanges)
         proposal = adapt(pool.guide, theta, ratios, count, _df(pool.guide.dim), seed)
         pool = Pool(pool.guide, pool.proposals + proposal, theta, log_joint, exchanges)
@@ -148,9 +152,19 @@ def _trusted(ratios: Tensor, shape: float) -> bool:
     return shape < PARETO_LIMIT or float(ratios.softmax(0).max()) < 0.004
 
 
-def _judge(guide: FullGaussian, theta: Tensor, log_joint: Tensor, ratios: Tensor, error: float) -> Corrected:
+def _judge(
+    guide: FullGaussian, theta: Tensor, log_joint: Tensor, ratios: Tensor, error: float
+) -> Corrected:
     if not ratios.isfinite().any():
-        return Corrected(None, None, math.nan, math.nan, 0.0, math.inf, "the log density was not finite at any draw")
+        return Corrected(
+            None,
+            None,
+            math.nan,
+            math.nan,
+            0.0,
+            math.inf,
+            "the log density was not finite at any draw",
+        )
     log_weights, pareto_k = smooth(ratios)
     size, shape = float(effective_size(log_weights)), float(pareto_k)
     doubt = None

@@ -1,8 +1,8 @@
 """Bayesian-ADMM exactly as published (Möllenhoff et al., 2026), at a penalty that the user sets.
 
-    client   q_k = argmin E_q[ℓ_k / τ + ⟨η_k, T⟩] + ρ KL(q ‖ q_g)
-    dual     η_k ← η_k + γ ρ (λ_k − λ_g)
-    server   λ_g ← (1 − α) mean λ_k + α (λ_0 + Σ η_k)
+client   q_k = argmin E_q[ℓ_k / τ + ⟨η_k, T⟩] + ρ KL(q ‖ q_g)
+dual     η_k ← η_k + γ ρ (λ_k − λ_g)
+server   λ_g ← (1 − α) mean λ_k + α (λ_0 + Σ η_k)
 """
 
 from __future__ import annotations
@@ -15,7 +15,15 @@ from operator import attrgetter
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.gaussians.families import Gaussian, Natural
 from pyrofed.methods.base import Outcome, Progress, Server
-from pyrofed.methods.rounds import INTEGRAL_TOLERANCE, Reply, Round, each, opening, with_prior, zero_like
+from pyrofed.methods.rounds import (
+    INTEGRAL_TOLERANCE,
+    Reply,
+    Round,
+    each,
+    opening,
+    with_prior,
+    zero_like,
+)
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.search import Search
 from pyrofed.solvers.variational import Subproblem, noise_for
@@ -43,7 +51,9 @@ class FixedPenalty:
         request = opening(server, self.family, self.penalty, EXACT)
         return Progress(request, Outcome(request.shared), None, {})
 
-    def client_step(self, likelihood: Likelihood, dual: Natural | None, request: Round) -> tuple[Natural, Reply]:
+    def client_step(
+        self, likelihood: Likelihood, dual: Natural | None, request: Round
+    ) -> tuple[Natural, Reply]:
         shared, start = (each(q, len(likelihood)) for q in (request.shared, request.start))
         dual = dual or zero_like(shared.natural)
         problem = Subproblem(
@@ -65,7 +75,9 @@ class FixedPenalty:
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
         assert total.contribution is not None and total.unsolved is not None
         sent, q = progress.request.shared, progress.request.start
-        standing = Search.start(q).advance(total.expectation + expect(server.prior, q, noise_for(q, server.seed)))
+        standing = Search.start(q).advance(
+            total.expectation + expect(server.prior, q, noise_for(q, server.seed))
+        )
         figures = {"objective": float(standing.slope.value), "remaining": float(standing.remaining)}
         update = with_prior(server, total.contribution, sent, self._alpha(server.clients), EXACT)
         if total.unsolved.any() or not update.remaining < UNSOLVED:
@@ -78,4 +90,6 @@ class FixedPenalty:
         moved = sent.whiten_gradient(sent.times(sent.precision, update.best.loc - sent.loc)).norm()
         converged = bool(max(standing.remaining, moved) <= self.tolerance)
         request = Round(update.best, self.penalty, server.seed, server.clients)
-        return Progress(None if converged else request, Outcome(update.best, converged), None, figures)
+        return Progress(
+            None if converged else request, Outcome(update.best, converged), None, figures
+        )

@@ -9,6 +9,7 @@ server takes natural-gradient steps with a line search, and clients only evaluat
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,14 +17,22 @@ import torch
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.methods.base import Outcome, Probe, Progress, Server
-from pyrofed.methods.rounds import INTEGRAL_TOLERANCE, Reply, Round, each, loss_at_solution, opening, with_prior, zero_like
-from pyrofed.records import choose, map_tensors, record
+from pyrofed.methods.rounds import (
+    INTEGRAL_TOLERANCE,
+    Reply,
+    Round,
+    each,
+    loss_at_solution,
+    opening,
+    with_prior,
+    zero_like,
+)
+from pyrofed.records import choose, record
 from pyrofed.solvers.expectation import from_draws
 from pyrofed.solvers.mixing import Mixing
 from pyrofed.solvers.search import Search
 from pyrofed.solvers.variational import Subproblem, noise_for
 
-import os
 #: Local solutions only steer the search, so they can be rough.
 LOCAL_TOLERANCE = float(os.environ.get("LT", 0.5))
 LOCAL_STEPS = int(os.environ.get("LS", 40))
@@ -53,7 +62,9 @@ class Guarded:
         memory = GuardedMemory(Search.start(request.start), None, Mixing(), 0, None)
         return Progress(request, Outcome(request.shared), memory, {})
 
-    def client_step(self, likelihood: Likelihood, dual: Natural | None, request: Round) -> tuple[Natural | None, Reply]:
+    def client_step(
+        self, likelihood: Likelihood, dual: Natural | None, request: Round
+    ) -> tuple[Natural | None, Reply]:
         q, weight = request.start, 1 / self.temperature
         tolerance = math.inf if request.ball else INTEGRAL_TOLERANCE / request.clients
         loss, noise = likelihood.losses(tolerance), noise_for(q, request.seed)
@@ -74,7 +85,9 @@ class Guarded:
         draws = q.draws(noise)
         values, gradients = server.prior.gradients(draws)
         search = memory.search.advance(total.expectation + from_draws(q, noise, values, gradients))
-        taken = bool((search.best.loc == q.loc).all() & (search.best.precision == q.precision).all())
+        taken = bool(
+            (search.best.loc == q.loc).all() & (search.best.precision == q.precision).all()
+        )
         taken &= bool(search.slope.value.isfinite())
         probe = Probe(draws[0], -(values + total.values)[0]) if taken else memory.probe
         if not taken and memory.fallback is not None:
@@ -88,15 +101,21 @@ class Guarded:
         if proposal is not None and not proposal.valid:
             proposal = None
         memory = GuardedMemory(
-            search if proposal is None else replace(search, candidate=proposal, fraction=torch.ones(1)),
+            search
+            if proposal is None
+            else replace(search, candidate=proposal, fraction=torch.ones(1)),
             None if proposal is None else search,
             mixing,
             memory.rounds + 1,
             probe,
         )
         outcome = self._outcome(server, memory)
-        solving = total.contribution is not None and proposal is not None and memory.rounds < LOCAL_ROUNDS
-        request = Round(memory.search.candidate, 1.0 if solving else None, server.seed, server.clients)
+        solving = (
+            total.contribution is not None and proposal is not None and memory.rounds < LOCAL_ROUNDS
+        )
+        request = Round(
+            memory.search.candidate, 1.0 if solving else None, server.seed, server.clients
+        )
         figures = {"objective": float(search.slope.value), "remaining": float(search.remaining)}
         over = outcome.converged or outcome.failure is not None
         return Progress(None if over else request, outcome, memory, figures)

@@ -72,7 +72,14 @@ def opening(server: Server, family: type[Gaussian], penalty: float, tolerance: f
     return Round(shared, penalty, server.seed, server.clients, family.independent(loc, radius))
 
 
-def with_prior(server: Server, total: Natural, start: Gaussian, weight: float, tolerance: float, point: bool = False) -> Search:
+def with_prior(
+    server: Server,
+    total: Natural,
+    start: Gaussian,
+    weight: float,
+    tolerance: float,
+    point: bool = False,
+) -> Search:
     """The server's update: the member that minimises E[weight ℓ₀ − ⟨total, T⟩] − entropy."""
     problem = Subproblem(server.prior, weight, total, noise_for(start, server.seed), point)
     return problem.solve(start, tolerance, max_steps=100)

@@ -30,11 +30,15 @@ class Guide:
         theta = self._auxiliary()
         with isolated(device=theta.device):
             values, jacobians = self.prior.change_variables(theta.reshape(-1, theta.shape[-1]))
-        floats = (a for a in (*args, *kwargs.values()) if torch.is_tensor(a) and a.is_floating_point())
+        floats = (
+            a for a in (*args, *kwargs.values()) if torch.is_tensor(a) and a.is_floating_point()
+        )
         dtype = next((a.dtype for a in floats), getattr(torch, self.prior.specification.dtype))
         plates: dict[str, Any] = {}
         return {
-            name: self._emit(name, values[name].to(dtype), jacobians[name].to(dtype), theta.shape[:-1], plates)
+            name: self._emit(
+                name, values[name].to(dtype), jacobians[name].to(dtype), theta.shape[:-1], plates
+            )
             for name in values
         }
 
@@ -49,7 +53,9 @@ class Guide:
             return sample(dist.MultivariateNormal(q.loc, precision_matrix=q.precision))
         return sample(dist.Normal(q.loc, q.scale).to_event(1))
 
-    def _emit(self, name: str, value: Tensor, jacobian: Tensor, outer: torch.Size, plates: dict[str, Any]) -> Tensor:
+    def _emit(
+        self, name: str, value: Tensor, jacobian: Tensor, outer: torch.Size, plates: dict[str, Any]
+    ) -> Tensor:
         """A Delta site in the model's own plates. ``outer`` is the shape of the caller's plates."""
         message = self.prior.sites[name].message
         batch, event = message["fn"].batch_shape, message["fn"].event_shape
@@ -63,7 +69,9 @@ class Guide:
                     if frame.name not in plates:
                         plates[frame.name] = pyro.plate(frame.name, frame.size, dim=frame.dim)
                     stack.enter_context(plates[frame.name])
-            return pyro.sample(name, dist.Delta(value.reshape((*shape, *event)), density, len(event)))
+            return pyro.sample(
+                name, dist.Delta(value.reshape((*shape, *event)), density, len(event))
+            )
 
 
 @dataclass(frozen=True, eq=False)

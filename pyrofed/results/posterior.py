@@ -38,7 +38,9 @@ class Posterior(Result):
         count = max(200, min(SUMMARY_DRAWS, SUMMARY_NUMBERS // q.dim))
         with self._scope():
             weighted = self._weighted[0] is not None
-            theta = self._theta(count, 0) if weighted else q.draws(balanced_normals(count, q.dim, 0))
+            theta = (
+                self._theta(count, 0) if weighted else q.draws(balanced_normals(count, q.dim, 0))
+            )
             return noted(summarise(self._prior.constrain(theta), prob), self.notes)
 
     @property

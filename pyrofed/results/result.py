@@ -84,7 +84,9 @@ class Result(ABC):
     def __repr__(self) -> str:
         if self._prior.shared.dim > SHOWN_DIM:
             return "\n".join(self._headline() + self.notes)
-        return "\n".join([*self._headline(), self.summary().to_string(float_format="{:.4g}".format, max_rows=60)])
+        return "\n".join(
+            [*self._headline(), self.summary().to_string(float_format="{:.4g}".format, max_rows=60)]
+        )
 
     def _repr_html_(self) -> str:
         if self._prior.shared.dim > SHOWN_DIM:

@@ -52,5 +52,8 @@ def scalars(draws: Mapping[str, Tensor]) -> tuple[list[str], np.ndarray]:
 def summarise(draws: Mapping[str, Tensor], prob: float) -> pd.DataFrame:
     names, values = scalars(draws)
     levels = (1 - prob) / 2, (1 + prob) / 2
-    bounds = {f"{100 * p:.4g}%": q for p, q in zip(levels, np.quantile(values, levels, axis=0), strict=True)}
+    bounds = {
+        f"{100 * p:.4g}%": q
+        for p, q in zip(levels, np.quantile(values, levels, axis=0), strict=True)
+    }
     return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), **bounds}, index=names)

@@ -36,7 +36,9 @@ def _fit_tail(excess: Tensor) -> tuple[Tensor, Tensor]:
     size = 30 + math.isqrt(count)
     quartile = excess[..., int(count / 4 + 0.5) - 1, None]
     grid = 1 / excess[..., -1:] + (1 - (size / (torch.arange(size) + 0.5)).sqrt()) / (3 * quartile)
-    shapes = torch.stack([torch.log1p(-b[..., None] * excess).mean(-1) for b in grid.unbind(-1)], -1)
+    shapes = torch.stack(
+        [torch.log1p(-b[..., None] * excess).mean(-1) for b in grid.unbind(-1)], -1
+    )
     likelihood = count * ((-grid / shapes).log() - shapes - 1)
     rate = (grid * likelihood.softmax(-1)).sum(-1, keepdim=True)
     shape = torch.log1p(-rate * excess).mean(-1, keepdim=True)

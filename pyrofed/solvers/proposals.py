@@ -59,7 +59,9 @@ class Mixture:
         return self.log_joint(self.distances(theta)).logsumexp(0)
 
 
-def adapt(guide: FullGaussian, theta: Tensor, log_weights: Tensor, count: int, df: float, seed: int) -> Mixture:
+def adapt(
+    guide: FullGaussian, theta: Tensor, log_weights: Tensor, count: int, df: float, seed: int
+) -> Mixture:
     """A mixture fitted to weighted draws by EM, with as many components as they can support."""
     dim = guide.dim
     # Weights on too few draws are flattened, so that the proposal moves there in several steps.
@@ -71,16 +73,26 @@ def adapt(guide: FullGaussian, theta: Tensor, log_weights: Tensor, count: int, d
     picks = (uniforms((components,), seed)[:1] + torch.arange(components)) / components
     starts = white[torch.searchsorted(weights.cumsum(0), picks).clamp(max=len(white) - 1)]
     identity = torch.eye(dim)
-    mixture = Mixture(torch.ones(components), FullGaussian(starts, identity.repeat(components, 1, 1)), torch.full((components,), float(df)))
+    mixture = Mixture(
+        torch.ones(components),
+        FullGaussian(starts, identity.repeat(components, 1, 1)),
+        torch.full((components,), float(df)),
+    )
     pooled = _covariance(white, weights[None], size, identity)[0]
     for _ in range(1 if components == 1 else 15):
         shares = weights * mixture.log_joint(mixture.distances(white)).softmax(0) + 1e-300
         mass = shares.sum(1)
         shares = shares / mass[:, None]
-        spread = pooled[None] if components == 1 else _covariance(white, shares, size * mass[:, None, None], pooled / 2)
+        spread = (
+            pooled[None]
+            if components == 1
+            else _covariance(white, shares, size * mass[:, None, None], pooled / 2)
+        )
         mixture = Mixture(mass, FullGaussian(shares @ white, torch.linalg.inv(spread)), mixture.df)
     counts = 2 * (mixture.counts * count / 2).ceil().long()
-    shapes = FullGaussian(guide.loc + mixture.shapes.loc @ guide.root.mT, guide.unwhiten(mixture.shapes.precision))
+    shapes = FullGaussian(
+        guide.loc + mixture.shapes.loc @ guide.root.mT, guide.unwhiten(mixture.shapes.precision)
+    )
     return Mixture(counts, shapes, mixture.df)
 
 

@@ -55,7 +55,9 @@ class Search:
     def advance(self, found: Expectation, active: Tensor | None = None) -> Search:
         """Take or reject the candidate, given the expectations under it, and name the next."""
         q, point = self.candidate, self.point
-        found = Expectation(found.value - (0 if point else q.entropy), found.gradient, found.curvature)
+        found = Expectation(
+            found.value - (0 if point else q.entropy), found.gradient, found.curvature
+        )
         usable = found.finite & q.valid & (True if active is None else active)
         residual = _residual(q, found, point)
         worse = found.value - self.slope.value
@@ -65,7 +67,9 @@ class Search:
         secants = self.secants
         if secants is not None:
             known = taken & self.slope.value.isfinite()
-            secants = secants.extended(q.loc - self.best.loc, found.gradient - self.slope.gradient, known)
+            secants = secants.extended(
+                q.loc - self.best.loc, found.gradient - self.slope.gradient, known
+            )
         best, slope = choose(taken, (q, found), (self.best, self.slope))
         fraction = self._next_fraction(taken, found)
         if active is not None:
@@ -100,7 +104,9 @@ def _residual(q: Gaussian, slope: Expectation, point: bool) -> Tensor:
     return squared.sqrt()
 
 
-def _step(q: Gaussian, slope: Expectation, fraction: Tensor, secants: Secants | None) -> tuple[Gaussian, Tensor]:
+def _step(
+    q: Gaussian, slope: Expectation, fraction: Tensor, secants: Secants | None
+) -> tuple[Gaussian, Tensor]:
     """Newton's step, made safe where curvature is negative or slight, and its full length."""
     values, rebuild = q.spectrum(q.whiten(slope.curvature))
     # Along negative curvature, step downhill as far as its size suggests, and widen gently.

@@ -33,7 +33,9 @@ class Secants:
         keep = min(MAX_PAIRS, max(8, MAX_NUMBERS // step.shape[-1]), 8 + 6 * step.shape[-1])
 
         def add(pairs: Tensor, new: Tensor) -> Tensor:
-            return torch.cat([pairs, torch.where(useful, new, 0.0)[..., None, :]], -2)[..., -keep:, :]
+            return torch.cat([pairs, torch.where(useful, new, 0.0)[..., None, :]], -2)[
+                ..., -keep:, :
+            ]
 
         return Secants(add(self.steps, step), add(self.changes, change))
 

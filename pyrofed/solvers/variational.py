@@ -35,7 +35,9 @@ class Subproblem:
     def of_loss(self, q: Gaussian, active: Tensor | None = None) -> Expectation:
         return (at_mean if self.point else expect)(self.loss, q, self.noise, active)
 
-    def solve(self, start: Gaussian, tolerance: float, max_steps: int, known: Expectation | None = None) -> Search:
+    def solve(
+        self, start: Gaussian, tolerance: float, max_steps: int, known: Expectation | None = None
+    ) -> Search:
         """``known`` is `of_loss` at the start, if the caller has it already."""
 
         def objective(q: Gaussian, found: Expectation) -> Expectation:
@@ -45,4 +47,6 @@ class Subproblem:
         if known is not None:
             search = search.advance(objective(start, known))
         steps = max_steps * (1 if isinstance(start, FullGaussian) else 5)
-        return minimise(lambda q, active: objective(q, self.of_loss(q, active)), search, tolerance, steps)
+        return minimise(
+            lambda q, active: objective(q, self.of_loss(q, active)), search, tolerance, steps
+        )
