@@ -68,7 +68,7 @@ class Program:
             stack.enter_context(suppress(_Finished, Exception if partial else _Finished))
             stack.enter_context(handler)
             if self.nesting is not None:
-                stack.enter_context(EnumMessenger(-1 - self.nesting))
+                stack.enter_context(_Enumerate(-1 - self.nesting))
             if self.lenient or batched is not None:
                 stack.enter_context(Lenient(batched))
             bound.call()
@@ -77,6 +77,14 @@ class Program:
 
 class _Finished(BaseException):
     """Not an `Exception`, so that a model's own `except` cannot swallow it."""
+
+
+class _Enumerate(EnumMessenger):
+    """Pyro reads a value's shape through `.data`, which `torch.vmap` forbids."""
+
+    def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
+        if isinstance(msg["value"], Tensor):
+            super()._pyro_post_sample({**msg, "value": torch.empty(()).expand(msg["value"].shape)})
 
 
 class Replay(Messenger):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.ops import special
 from pyro.poutine import runtime
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
@@ -36,6 +37,8 @@ def isolated(seed: int = 0, device: torch.device | str | None = None) -> Iterato
         stack.enter_context(_without_validation())
         stack.enter_context(_without_handlers())
         stack.enter_context(_whole_plates())
+        stack.callback(setattr, special, "_SafeLog", special._SafeLog)
+        special._SafeLog = _BatchedLog
         if device is not None and torch.device(device) != torch.get_default_device():
             stack.enter_context(torch.device(device))
         torch.set_default_dtype(torch.float64)
@@ -82,6 +85,14 @@ def _whole_plates() -> Iterator[None]:
         yield
     finally:
         SubsampleMessenger._subsample = staticmethod(original)
+
+
+class _BatchedLog:
+    """Pyro's `safe_log`, which `DiscreteHMM` uses, in a form that `torch.vmap` accepts."""
+
+    @staticmethod
+    def apply(x: Tensor) -> Tensor:
+        return torch.where(x == 0, -torch.inf, x.clamp(min=torch.finfo(x.dtype).tiny).log())
 
 
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "dot", "linear", "einsum"}
