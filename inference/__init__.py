@@ -1,0 +1,1 @@
+"""Inference studies, each one command: `python -m inference.NAME`."""

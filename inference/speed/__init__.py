@@ -1,0 +1,1 @@
+"""pyrofed's default fit, timed beside Pyro and NumPyro on the pooled data."""

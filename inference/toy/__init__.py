@@ -1,0 +1,1 @@
+"""The two small experiments of Möllenhoff et al., Federated ADMM from Bayesian Duality (2026)."""

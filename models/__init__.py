@@ -1,0 +1,1 @@
+"""Pyro models on real multi-site data: one runnable file each, written to be copied."""
