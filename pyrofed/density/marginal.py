@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from pyrofed.density.batch import Batch, gradient
 from pyrofed.density.forest import Forest
-from pyrofed.density.modes import Blocks, Conditional, Joint, find_modes
+from pyrofed.density.modes import Blocks, Conditional, Joint, find_modes, of_draws, set_draws
 from pyrofed.density.quadrature import Integral, integrate, recentre
 from pyrofed.density.rules import Rule, ladder
 from pyrofed.records import map_tensors
 
 #: The draws on which rules are compared.
-PILOT_DRAWS = 8
+PILOT_DRAWS = 12
 MAX_NODES = 5000
 MAX_RECENTRINGS = 6
+
+#: For each level, the place of its rule on its ladder.
+Rungs = tuple[int, ...]
 
 
 class Marginal:
@@ -86,7 +90,7 @@ class Marginal:
         for attempt in range(MAX_RECENTRINGS + 1):
             missed = []
             for draws in pending.split(step):
-                point, part = map_tensors(lambda t, draws=draws: t[:, draws], (theta, gaussian))
+                point, part = of_draws((theta, gaussian), draws)
                 with torch.set_grad_enabled(differentiate):
                     integral = integrate(
                         self.joint, point.requires_grad_(differentiate), part, rules
@@ -117,7 +121,7 @@ class Marginal:
         integral: Integral,
     ) -> Tensor:
         moved, changed = recentre(self.forest, part, rules, integral)
-        map_tensors(lambda whole, new: whole.index_copy_(1, draws, new), gaussian, moved)
+        set_draws(gaussian, draws, moved)
         return draws[changed]
 
     def _choose_rules(
@@ -132,40 +136,40 @@ class Marginal:
             self.rules = [rules[1] for rules in self.ladders]
             return
 
-        def result(rungs: list[int]) -> tuple[Tensor, Tensor]:
-            rules = [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
-            values, slopes = self._evaluate(theta, gaussian, rules, middle is not None)
-            return values, torch.zeros_like(values) if slopes is None else (
-                slopes * (theta - middle)
-            ).sum(-1)
+        @cache
+        def result(rungs: Rungs) -> Tensor:
+            values, slopes = self._evaluate(theta, gaussian, self._rules(rungs), middle is not None)
+            along = (
+                torch.zeros_like(values) if slopes is None else (slopes * (theta - middle)).sum(-1)
+            )
+            return torch.stack([values, along])
 
-        # Nested levels and gradients are right with the smallest rule only for exact Gaussians.
-        rungs = [int(len(self.ladders) > 1)] * len(self.ladders)
-        current = result(rungs)
+        # Parents need more than the smallest rule in order to be recentred.
+        rungs = (1,) * (len(self.ladders) - 1) + (0,)
         for depth in reversed(range(len(rungs))):
-            change = math.inf
-            while change > self.tolerance and self._affordable(finer := _raised(rungs, depth)):
-                refined = result(finer)
-                values, slopes = (new - old for new, old in zip(refined, current, strict=True))
+            change = 0.0
+            while (finer := self._raised(rungs, depth, 1)) is not None:
+                # The two smallest rules make errors of one order, and can agree by chance.
+                judge = (rungs[depth] == 0 and self._raised(rungs, depth, 2)) or finer
+                values, slopes = result(judge) - result(rungs)
                 change = _typical(values.sum(0) - values.sum(0).nanmedian()) + _typical(
                     slopes.sum(0)
                 )
-                if change > self.tolerance:
-                    rungs, current = finer, refined
-                else:
+                if change <= self.tolerance:
                     self._offset += values.nanmedian(1, keepdim=True)[0].nan_to_num(0.0, 0.0, 0.0)
-            self.error += change if math.isfinite(change) else 0.0
-        self.rules = [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
+                    break
+                rungs = finer
+            self.error += change
+        self.rules = self._rules(rungs)
 
-    def _affordable(self, rungs: list[int]) -> bool:
-        pairs = list(zip(self.ladders, rungs, strict=True))
-        if any(rung >= len(rules) for rules, rung in pairs):
-            return False
-        return math.prod(len(rules[rung]) for rules, rung in pairs) <= MAX_NODES
+    def _rules(self, rungs: Rungs) -> list[Rule]:
+        return [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
 
-
-def _raised(rungs: list[int], depth: int) -> list[int]:
-    return [rung + (level == depth) for level, rung in enumerate(rungs)]
+    def _raised(self, rungs: Rungs, depth: int, by: int) -> Rungs | None:
+        """None if there is no such rule, or if it would cost too much."""
+        raised = (*rungs[:depth], rungs[depth] + by, *rungs[depth + 1 :])
+        exists = raised[depth] < len(self.ladders[depth])
+        return raised if exists and math.prod(map(len, self._rules(raised))) <= MAX_NODES else None
 
 
 def _typical(differences: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyrofed.density.batch import Batch, gradient
 from pyrofed.density.forest import Forest
-from pyrofed.records import choose, map_tensors, record
+from pyrofed.records import T, choose, map_tensors, record
 
 Blocks = list[Tensor]
 
@@ -116,6 +116,14 @@ class Joint:
         return value.detach(), [slope.detach() for slope in slopes], rows
 
 
+def of_draws(tree: T, draws: Tensor) -> T:
+    return map_tensors(lambda tensor: tensor[:, draws], tree)
+
+
+def set_draws(tree: T, draws: Tensor, new: T) -> None:
+    map_tensors(lambda tensor, part: tensor.index_copy_(1, draws, part), tree, new)
+
+
 def times(matrix: Tensor, other: Tensor) -> Tensor:
     """A batched product. For the usual tiny blocks, broadcasting is far faster than BLAS."""
     if matrix.shape[-1] == 1:
@@ -196,11 +204,14 @@ def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list
             *choose(take, (new.value, new.distance), (old.value, old.distance)),
         )
 
-    cold = joint.start(theta.shape[1])
-    best = examine(theta, guess or cold)
-    if guess and not (best.distance < 30).all():  # the guess may come from far away
-        fresh = examine(theta, cold)
-        best = better(fresh.value > best.value, fresh, best)
+    best = examine(theta, guess or joint.start(theta.shape[1]))
+    # A guess may come from far away.
+    if guess and len(doubtful := (~(best.distance < 30)).any(0).nonzero()[:, 0]):
+        old, fresh = (
+            of_draws(best, doubtful),
+            examine(theta[:, doubtful], joint.start(len(doubtful))),
+        )
+        set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
     fraction = torch.ones_like(best.value)
     for _ in range(MAX_STEPS):
         moving = (best.distance * fraction.sqrt() > LAST_STEP) & (
@@ -209,7 +220,7 @@ def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list
         draws = moving.any(0).nonzero()[:, 0]
         if not len(draws):
             break
-        old, part = map_tensors(lambda t, draws=draws: t[:, draws], (best, fraction))
+        old, part = of_draws((best, fraction), draws)
         moves = zip(old.point, old.newton, forest.from_roots(part), strict=True)
         new = examine(theta[:, draws], [z + f[..., None] * step.loc for z, step, f in moves])
         gained = (new.value >= old.value - 1e-12 * old.value.abs()) & new.distance.isfinite()
@@ -217,7 +228,7 @@ def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list
         creeping = (old.distance > 5) & (new.distance > 0.4**part * old.distance)
         longer = torch.where(creeping, 2 * part, (4 * part).clamp(max=1))
         update = better(gained, new, old), torch.where(gained, longer, part / 5)
-        map_tensors(lambda t, u, draws=draws: t.index_copy_(1, draws, u), (best, fraction), update)
+        set_draws((best, fraction), draws, update)
     last = forest.from_roots(torch.where(best.distance <= LAST_STEP, 1.0, 0.0))
     return [
         replace(step, loc=z + (f[..., None] * step.loc).nan_to_num(0.0, 0.0, 0.0))

@@ -93,7 +93,7 @@ class Correction:
     def client_step(
         self, likelihood: Likelihood, state: None, request: Draws
     ) -> tuple[None, DrawsReply]:
-        loss = likelihood.losses(INTEGRAL_TOLERANCE / request.clients)
+        loss = likelihood.losses(INTEGRAL_TOLERANCE / 2 / request.clients)
         return None, DrawsReply(loss.values(request.theta[None]) / self.temperature, loss.errors())
 
     def server_step(self, server: Server, progress: Progress, total: DrawsReply) -> Progress:

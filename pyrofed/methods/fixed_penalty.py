@@ -7,7 +7,6 @@ server   λ_g ← (1 − α) mean λ_k + α (λ_0 + Σ η_k)
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -16,11 +15,11 @@ from pyrofed.density.likelihood import Likelihood
 from pyrofed.gaussians.families import Gaussian, Natural
 from pyrofed.methods.base import Outcome, Progress, Server
 from pyrofed.methods.rounds import (
-    INTEGRAL_TOLERANCE,
     Reply,
     Round,
     each,
     opening,
+    solve_locally,
     with_prior,
     zero_like,
 )
@@ -57,14 +56,14 @@ class FixedPenalty:
         shared, start = (each(q, len(likelihood)) for q in (request.shared, request.start))
         dual = dual or zero_like(shared.natural)
         problem = Subproblem(
-            likelihood.losses(math.inf if request.ball else INTEGRAL_TOLERANCE / request.clients),
+            likelihood.losses(request.integral_tolerance),
             1 / (self.temperature * self.penalty),
             shared.natural - dual * (1 / self.penalty),
             noise_for(shared, request.seed),
         )
         found = problem.of_loss(start)
         precision = 1e-3 if any(report.integrates for report in likelihood.reports) else EXACT
-        search = problem.solve(start, precision, max_steps=100, known=found)
+        search = solve_locally(problem, request, found, precision, max_steps=100)
         local, alpha = search.best, self._alpha(request.clients)
         gap = self.coordinates(local) - self.coordinates(shared)
         dual = dual + gap * (self.damping * self.penalty)

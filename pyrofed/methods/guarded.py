@@ -9,7 +9,6 @@ server takes natural-gradient steps with a line search, and clients only evaluat
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,12 +17,13 @@ from pyrofed.density.likelihood import Likelihood
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.methods.base import Outcome, Probe, Progress, Server
 from pyrofed.methods.rounds import (
-    INTEGRAL_TOLERANCE,
     Reply,
     Round,
     each,
+    grown,
     loss_at_solution,
     opening,
+    solve_locally,
     with_prior,
     zero_like,
 )
@@ -34,20 +34,23 @@ from pyrofed.solvers.search import Search
 from pyrofed.solvers.variational import Subproblem, noise_for
 
 #: Local solutions only steer the search, so they can be rough.
-LOCAL_TOLERANCE = float(os.environ.get("LT", 0.5))
-LOCAL_STEPS = int(os.environ.get("LS", 40))
-LOCAL_ROUNDS = int(os.environ.get("LR", 1))
-#: With numerical integrals, a search that stalls this near to stationary has reached their error.
-NOISE_FLOOR = 0.5
+LOCAL_TOLERANCE = 1.0
+LOCAL_STEPS = 60
+MAX_LOCAL_ROUNDS = 6
+#: Lengths of the remaining step, in standard deviations. Clients solve while it is above FAR,
+#: and steps are mixed once it is below NEAR.
+FAR = 10.0
+NEAR = 2.0
 
 
 @record
 class GuardedMemory:
     search: Search
-    #: The search as it stood before its candidate gave way to the clients' proposal.
+    #: The search as it stood before its candidate gave way to a bolder proposal.
     fallback: Search | None
     mixing: Mixing
-    rounds: int
+    #: The best objective after each round.
+    objectives: tuple[float, ...]
     probe: Probe | None
 
 
@@ -59,22 +62,22 @@ class Guarded:
 
     def start(self, server: Server) -> Progress:
         request = opening(server, self.family, penalty=1.0, tolerance=0.3)
-        memory = GuardedMemory(Search.start(request.start), None, Mixing(), 0, None)
+        memory = GuardedMemory(Search.start(request.start), None, Mixing(), (), None)
         return Progress(request, Outcome(request.shared), memory, {})
 
     def client_step(
         self, likelihood: Likelihood, dual: Natural | None, request: Round
     ) -> tuple[Natural | None, Reply]:
         q, weight = request.start, 1 / self.temperature
-        tolerance = math.inf if request.ball else INTEGRAL_TOLERANCE / request.clients
-        loss, noise = likelihood.losses(tolerance), noise_for(q, request.seed)
+        loss, noise = likelihood.losses(request.integral_tolerance), noise_for(q, request.seed)
         values, gradients = loss.gradients(q.draws(noise))
         found = from_draws(q, noise, values, gradients)
         if request.penalty is None:
             return None, Reply(found * weight, values=values * weight)
-        q, anchor = each(q, len(likelihood)), each(request.shared, len(likelihood)).natural
+        anchor = each(request.shared, len(likelihood)).natural
         base = anchor - (dual or zero_like(anchor))
-        search = Subproblem(loss, weight, base, noise).solve(q, LOCAL_TOLERANCE, LOCAL_STEPS, found)
+        problem = Subproblem(loss, weight, base, noise)
+        search = solve_locally(problem, request, found, LOCAL_TOLERANCE, LOCAL_STEPS)
         dual = choose(search.slope.finite, _convex_dual(search, base), zero_like(base))
         return dual, Reply(found * weight, dual, values * weight)
 
@@ -84,18 +87,18 @@ class Guarded:
         noise = noise_for(q, server.seed)
         draws = q.draws(noise)
         values, gradients = server.prior.gradients(draws)
-        search = memory.search.advance(total.expectation + from_draws(q, noise, values, gradients))
-        taken = bool(
-            (search.best.loc == q.loc).all() & (search.best.precision == q.precision).all()
-        )
-        taken &= bool(search.slope.value.isfinite())
+        found = total.expectation + from_draws(q, noise, values, gradients)
+        search = memory.search.advance(found)
+        taken = bool(search.taken)
         probe = Probe(draws[0], -(values + total.values)[0]) if taken else memory.probe
-        if not taken and memory.fallback is not None:
+        if request.ball:
+            search = replace(search, candidate=grown(request, found))
+        elif not taken and memory.fallback is not None:
             search = memory.fallback
         proposal, mixing = None, Mixing()
-        if total.contribution is not None and (taken or request.ball) and search.remaining > 1:
+        if total.contribution is not None and (request.ball or (taken and search.remaining > NEAR)):
             proposal = with_prior(server, total.contribution, request.shared, 1.0, 0.1).candidate
-        elif taken and self.family is FullGaussian and search.remaining < 2:
+        elif taken and self.family is FullGaussian and search.remaining <= NEAR:
             mixing = memory.mixing.extended(q.natural, search.slope.natural(q))
             proposal = mixing.extrapolate(q)
         if proposal is not None and not proposal.valid:
@@ -106,13 +109,11 @@ class Guarded:
             else replace(search, candidate=proposal, fraction=torch.ones(1)),
             None if proposal is None else search,
             mixing,
-            memory.rounds + 1,
+            (*memory.objectives, float(search.slope.value)),
             probe,
         )
-        outcome = self._outcome(server, memory)
-        solving = (
-            total.contribution is not None and proposal is not None and memory.rounds < LOCAL_ROUNDS
-        )
+        outcome = self._outcome(memory)
+        solving = total.contribution is not None and proposal is not None and _paying(memory)
         request = Round(
             memory.search.candidate, 1.0 if solving else None, server.seed, server.clients
         )
@@ -120,11 +121,11 @@ class Guarded:
         over = outcome.converged or outcome.failure is not None
         return Progress(None if over else request, outcome, memory, figures)
 
-    def _outcome(self, server: Server, memory: GuardedMemory) -> Outcome:
-        search = memory.search
+    def _outcome(self, memory: GuardedMemory) -> Outcome:
+        search, rounds = memory.search, len(memory.objectives)
         if search.remaining <= self.tolerance:  # so short a step needs no checking
             return Outcome(search.candidate, converged=True, probe=memory.probe)
-        if server.integrates and search.fraction < 0.05 and search.remaining < NOISE_FLOOR:
+        if self._at_floor(memory):
             return Outcome(search.best, converged=True, probe=memory.probe)
         failure = None
         if search.stalled:
@@ -132,10 +133,26 @@ class Guarded:
                 "no step improves the objective any more. The posterior may be improper, or the "
                 "log density may jump or be infinite for some values of the latent sites"
             )
-        elif not search.slope.value.isfinite() and memory.rounds > 5:
+        elif not search.slope.value.isfinite() and rounds > 5:
             failure = "the log density is not finite anywhere near the prior's centre"
         # After the first round the only Gaussian evaluated is the starting ball.
-        return Outcome(search.candidate if memory.rounds == 1 else search.best, failure=failure)
+        return Outcome(search.candidate if rounds == 1 else search.best, failure=failure)
+
+    def _at_floor(self, memory: GuardedMemory) -> bool:
+        """Whether the objective has stopped falling, with a gradient that is small but not zero.
+
+        At a kink, as of a Laplace prior, or under numerical integrals, it gets no smaller.
+        """
+        search, objectives = memory.search, memory.objectives
+        patience = 3 if self.family is FullGaussian else 15
+        gain = min(objectives[:-patience], default=math.inf) - min(objectives[-patience:])
+        flat = gain < self.tolerance**2 or bool(search.stalled)
+        return flat and bool(search.remaining < 0.5 + 0.1 * math.sqrt(search.best.dim))
+
+
+def _paying(memory: GuardedMemory) -> bool:
+    """Whether local solutions are still worth their cost: far away, and not yet creeping."""
+    return bool(memory.search.remaining > FAR) and len(memory.objectives) < MAX_LOCAL_ROUNDS
 
 
 def _convex_dual(search: Search, base: Natural) -> Natural:

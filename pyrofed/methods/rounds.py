@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import Gaussian, Natural
+from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import derive_seed, normals
 from pyrofed.methods.base import Server
 from pyrofed.records import map_tensors, record
@@ -17,6 +18,8 @@ from pyrofed.solvers.variational import Subproblem, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
 INTEGRAL_TOLERANCE = 0.05
+#: The first evaluation lies this near the prior's centre, where raw-scale data cannot overflow.
+BALL_RADIUS = 1e-7
 
 
 @record
@@ -35,6 +38,11 @@ class Round:
     @property
     def start(self) -> Gaussian:
         return self.ball or self.shared
+
+    @property
+    def integral_tolerance(self) -> float:
+        """One client's share. The first round is too far from the answer for accuracy to pay."""
+        return math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
 
 
 @record
@@ -66,10 +74,21 @@ def opening(server: Server, family: type[Gaussian], penalty: float, tolerance: f
     wide = family.independent(centre, flat[None].rsqrt())
     problem = Subproblem(proper, 1.0, wide.natural, noise_for(start, server.seed))
     shared = problem.solve(start, tolerance, max_steps=30).best
-    radius = 0.01 * shared.scale.clamp(max=1)
+    ball = family.independent(centre, BALL_RADIUS * shared.scale.clamp(max=1))
+    return Round(shared, penalty, server.seed, server.clients, ball)
+
+
+def grown(request: Round, found: Expectation) -> Gaussian:
+    """Where to search from, given a loss's derivatives in the ball: as wide as they allow."""
+    ball = request.start
+    curvature = found.curvature
+    if isinstance(ball, FullGaussian):
+        curvature = curvature.diagonal(dim1=-2, dim2=-1)
+    widest = 0.3 * ball.scale / BALL_RADIUS
+    radius = (curvature.abs().nan_to_num(0.0) * ball.dim + widest**-2).rsqrt()
     # Off centre, since a model that is symmetric about its prior's centre has a saddle there.
-    loc = centre + radius * normals(centre.shape, derive_seed(server.seed, "start"))
-    return Round(shared, penalty, server.seed, server.clients, family.independent(loc, radius))
+    offset = normals(ball.loc.shape, derive_seed(request.seed, "start"))
+    return ball.independent(ball.loc + 0.3 * radius * offset, radius)
 
 
 def with_prior(
@@ -83,6 +102,15 @@ def with_prior(
     """The server's update: the member that minimises E[weight ℓ₀ − ⟨total, T⟩] − entropy."""
     problem = Subproblem(server.prior, weight, total, noise_for(start, server.seed), point)
     return problem.solve(start, tolerance, max_steps=100)
+
+
+def solve_locally(
+    problem: Subproblem, request: Round, found: Expectation, tolerance: float, max_steps: int
+) -> Search:
+    """Each client's subproblem. ``found`` is its loss's expectation under the request's start."""
+    if request.ball:
+        return problem.solve(grown(request, found * problem.weight), tolerance, max_steps)
+    return problem.solve(each(request.shared, len(found.value)), tolerance, max_steps, found)
 
 
 def loss_at_solution(search: Search, base: Natural) -> Expectation:

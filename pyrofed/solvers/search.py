@@ -36,6 +36,8 @@ class Search:
     remaining: Tensor
     #: The part of that step that leads to ``candidate``.
     fraction: Tensor
+    #: Whether the last candidate became ``best``.
+    taken: Tensor
     #: What is known of the curvature that a diagonal or isotropic precision leaves out.
     secants: Secants | None
     #: Whether to minimise ℓ at the mean. The precision is then only Newton's matrix.
@@ -46,7 +48,7 @@ class Search:
         unknown = torch.full(q.loc.shape[:-1], math.inf)
         slope = Expectation(unknown, torch.zeros_like(q.loc), q.precision)
         secants = None if isinstance(q, FullGaussian) else Secants.empty(q.loc)
-        return cls(q, q, slope, unknown, torch.ones_like(unknown), secants, point)
+        return cls(q, q, slope, unknown, torch.ones_like(unknown), unknown < 0, secants, point)
 
     @property
     def stalled(self) -> Tensor:
@@ -80,7 +82,7 @@ class Search:
         started = slope.value.isfinite()
         candidate = choose(started, candidate, type(q)(q.loc, q.precision * 1e4))
         remaining = torch.where(started, remaining, math.inf)
-        return Search(candidate, best, slope, remaining, fraction, secants, point)
+        return Search(candidate, best, slope, remaining, fraction, taken, secants, point)
 
     def _next_fraction(self, taken: Tensor, found: Expectation) -> Tensor:
         move = self.candidate.loc - self.best.loc
