@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from pyrofed.density.data import Bound
-from pyrofed.density.program import Chooser, Program, Sites, with_role
-from pyrofed.density.sites import Role, Site
-from pyrofed.errors import DataError, ModelError
+from pyrofed.density.program import Sites
+from pyrofed.density.sites import Role, Site, with_trailing
+from pyrofed.density.supports import base_support, declared_support, moving_bounds
+from pyrofed.errors import DataError
 
 
 def check_not_empty(bound: Bound) -> None:
@@ -30,29 +30,55 @@ def empty_error(bound: Bound) -> DataError:
 
 def check_sites(sites: Sites, bound: Bound) -> None:
     """Refuse what Pyro would score without complaint, but wrongly."""
-    for site in with_role(sites, Role.OBSERVED).values():
-        _check_broadcast(site, bound.owner)
-        _check_support(site, bound.owner)
-    for site in with_role(sites, Role.OBSERVED, Role.SHARED, Role.LOCAL, Role.SUMMED).values():
-        _check_parameters(site, bound)
+    for site in sites.values():
+        if site.role is Role.OBSERVED:
+            _check_broadcast(site, bound.owner)
+            _check_support(site, bound.owner)
+        if site.role is not Role.DERIVED:
+            _check_weights(site, bound.owner)
+            _check_parameters(site, bound)
 
 
 def _check_broadcast(site: Site, owner: str) -> None:
+    """A value may repeat along a plate, but only one for which it has no axis of its own."""
     fn, freed, _ = site.unwrapped()
-    value = tuple(site.value.shape[: site.value.dim() - len(fn.event_shape)])
-    batch = tuple(fn.batch_shape)
-    width = max(len(value), len(batch))
-    pairs = list(zip(*((1,) * (width - len(s)) + s for s in (value, batch)), strict=True))
+    value, batch = _batch_shape(site), tuple(fn.batch_shape)
     plates = {dim - freed for dim in site.plates.values()}
-    repeated = [axis - width for axis, (v, b) in enumerate(pairs) if v == 1 < b]
-    clash = any(1 != v != b != 1 for v, b in pairs)
-    outer = any(b == 1 < v for v, b in pairs) or not plates.issuperset(repeated)
-    if clash or (repeated and math.prod(value) > 1 and outer):
-        raise DataError(
-            f"Site {site.name!r} on {owner} observes a value of shape {value} under a distribution "
-            f"of shape {batch}, so the rows do not line up. If one of them is a column, (N, 1), "
-            "use `.squeeze(-1)`."
-        )
+    repeated = _stretched(value, batch)
+    spare = {dim for dim in plates if dim < -len(value)}
+    clash = any(1 != v != b != 1 for v, b in zip(value[::-1], batch[::-1], strict=False))
+    if clash or (math.prod(value) > 1 and not spare.issuperset(repeated)):
+        raise _misaligned(site, owner, f"a value of shape {value}", batch)
+
+
+def _check_weights(site: Site, owner: str) -> None:
+    fn, _, mask = site.unwrapped()
+    scale = site.scale()
+    for kind, weights in (("mask", mask), ("scale", scale)):
+        if isinstance(weights, Tensor) and site.role is Role.OBSERVED:
+            scored = (_batch_shape(site), fn.batch_shape)
+            if set.intersection(*(_stretched(shape, weights.shape) for shape in scored)):
+                what = f"a {kind} of shape {tuple(weights.shape)}"
+                raise _misaligned(site, owner, what, tuple(fn.batch_shape))
+    if _violated(scale >= 0, mask) if isinstance(scale, Tensor) else not scale >= 0:
+        raise DataError(f"Site {site.name!r} on {owner} has a scale that is negative or NaN.")
+
+
+def _batch_shape(site: Site) -> tuple[int, ...]:
+    return tuple(site.value.shape[: site.value.dim() - len(site.unwrapped()[0].event_shape)])
+
+
+def _stretched(shape: Sequence[int], other: Sequence[int]) -> set[int]:
+    """The axes, from the right, along which broadcasting with ``other`` repeats ``shape``."""
+    longer = (axis for axis in range(-len(other), 0) if other[axis] > 1)
+    return {axis for axis in longer if axis < -len(shape) or shape[axis] == 1}
+
+
+def _misaligned(site: Site, owner: str, what: str, batch: tuple[int, ...]) -> DataError:
+    return DataError(
+        f"Site {site.name!r} on {owner} has {what} and a distribution of shape {batch}, so the "
+        "rows do not line up. If one of them is a column, (N, 1), use `.squeeze(-1)`."
+    )
 
 
 def _violated(holds: Tensor, mask: Tensor | bool) -> bool:
@@ -66,21 +92,24 @@ def _violated(holds: Tensor, mask: Tensor | bool) -> bool:
 
 def _check_support(site: Site, owner: str) -> None:
     fn, _, mask = site.unwrapped()
-    if isinstance(fn, dist.Unit):
+    support, value = declared_support(fn), site.value.double()
+    if isinstance(fn, dist.Unit | dist.NanMaskedNormal | dist.NanMaskedMultivariateNormal):
         return
-    if not _violated(fn.support.check(site.value.double()), mask):
+    if not _violated((support or constraints.real).check(value), mask):
         return
-    if type(fn).__name__.startswith("NanMasked"):
-        return
-    if site.value.isnan().any():
+    if _violated(~value.isnan(), with_trailing(mask, len(fn.event_shape))):
         raise DataError(
             f"Site {site.name!r} on {owner} observes NaN. Drop those rows, or hide them with "
             "`pyro.poutine.mask(mask=~y.isnan())`."
         )
-    kind = type(fn.support).__name__.strip("_")
+    advice = (
+        "A latent site sets that support: its prior must keep every observation inside."
+        if any(end.requires_grad for end in moving_bounds(support))
+        else "Check how the outcome is coded."
+    )
     raise DataError(
         f"Site {site.name!r} on {owner} observes a value outside the support of "
-        f"{type(fn).__name__} ({kind}). Check how the outcome is coded."
+        f"{type(fn).__name__} ({type(base_support(support)).__name__.strip('_')}). {advice}"
     )
 
 
@@ -91,109 +120,41 @@ def _components(fn: Any) -> Iterator[Any]:
             yield from _components(vars(fn)[inner])
 
 
+def _parameters(outer: Any) -> Iterator[tuple[Any, str, Tensor, Any]]:
+    """(distribution, name, value, constraint) for each parameter that the model gave."""
+    for fn in _components(outer):
+        with suppress(NotImplementedError):
+            for name, constraint in fn.arg_constraints.items():
+                value = vars(fn).get(name)
+                if isinstance(value, Tensor) and not constraints.is_dependent(constraint):
+                    yield fn, name, value, constraint
+
+
 def _check_parameters(site: Site, bound: Bound) -> None:
     outer, _, mask = site.unwrapped()
-    for fn in _components(outer):
-        try:
-            declared = fn.arg_constraints
-        except NotImplementedError:
-            continue
-        for name, constraint in declared.items():
-            value = vars(fn).get(name)
-            if not isinstance(value, Tensor) or constraints.is_dependent(constraint):
-                continue
-            if _violated(constraint.check(value), mask):
-                if not value.isfinite().all():
-                    raise NotFinite(site.name, bound)
-                raise DataError(
-                    f"Site {site.name!r} on {bound.owner} gives {type(fn).__name__} an invalid "
-                    f"`{name}`: it must satisfy {constraint}."
-                )
-
-
-class NotFinite(DataError):
-    """A log density or its gradient is NaN or infinite, at least at the point tried."""
-
-    def __init__(self, site: str, bound: Bound) -> None:
-        floats = {k: t for k, t in bound.tensors.items() if t.is_floating_point()}
-        spoilt = [key for key, tensor in floats.items() if not tensor.isfinite().all()]
-        cause = (
-            f"There is NaN or infinity in {' and '.join(map(repr, spoilt))}. Impute or drop those "
-            "rows: a mask hides a missing outcome, but not a missing covariate."
-            if spoilt
-            else "Look for a log of zero, a division by zero or an overflow in the model."
-        )
-        super().__init__(
-            f"The log density of site {site!r}, or its gradient, is not finite on {bound.owner}. "
-            + cause
-        )
-
-
-def check_discrete(sites: Sites, program: Program, owner: str) -> None:
-    for name, site in with_role(sites, Role.SUMMED).items():
-        fn = site.message["fn"]
-        if name.endswith("_unobserved") and not fn.has_enumerate_support:
-            raise ModelError(
-                f"Site {name!r} on {owner} comes from `obs_mask`, and cannot be summed out. Hide "
-                "missing outcomes with `.mask(...)` or `pyro.poutine.mask` instead."
-            )
-        if site.message["infer"].get("enumerate") != "parallel" or not fn.has_enumerate_support:
-            raise ModelError(
-                f"Site {name!r} on {owner} is discrete and not observed. If it is an outcome, put "
-                "it in the client's data. If it is a latent with finitely many values, give it "
-                '`infer={"enumerate": "parallel"}` and name it in `local`.'
-            )
-        if not program.is_local(name):
-            raise ModelError(
-                f"Discrete site {name!r} on {owner} is not in `local`. Only a client's own discrete "
-                f"sites can be summed out: pass `local=[{name!r}]` if that is what it is."
-            )
-        undeclared = [
-            dim
-            for dim, size in enumerate(fn.batch_shape, -len(fn.batch_shape))
-            if size > 1 and dim not in site.plates.values()
-        ]
-        if undeclared:
-            raise ModelError(
-                f"Discrete site {name!r} on {owner} needs a plate for each batch axis."
+    for fn, name, value, constraint in _parameters(outer):
+        if _violated(constraint.check(value), mask):
+            if not value.isfinite().all():
+                raise not_finite(site.name, bound)
+            raise BadPoint(
+                f"Site {site.name!r} on {bound.owner} gives {type(fn).__name__} an invalid "
+                f"`{name}`: it must satisfy {constraint}."
             )
 
 
-def check_repeatable(program: Program, bound: Bound, point: Chooser) -> None:
-    first, second = (program.unsummed.run(bound, point) for _ in range(2))
-    for name, site in first.items():
-        if site.role is Role.DERIVED:
-            continue
-        again = second[name].log_density() if name in second else torch.tensor(math.inf)
-        if not torch.allclose(site.log_density().sum(), again.sum(), 1e-12, 0, equal_nan=True):
-            raise ModelError(
-                f"Site {name!r} on {bound.owner} changes between two runs at the same latent "
-                "values. Draw random numbers only through `pyro.sample`, and read a `PyroSample` "
-                "only inside a call of its module (`module(x)`, not `module.forward(x)`)."
-            )
+class BadPoint(DataError):
+    """A fault that may lie with the latent values tried, such as an overflow."""
 
 
-@contextmanager
-def watching(bound: Bound) -> Iterator[None]:
-    """Refuse a model that writes to its arguments, or whose layers are in training mode."""
-
-    def check_layer(module: torch.nn.Module, _: Any) -> None:
-        name = type(module).__name__
-        if "BatchNorm" in name and (module.training or module.running_mean is None):
-            raise ModelError(
-                f"{name} on {bound.owner} normalises by batch statistics, which couples the rows. "
-                "Use LayerNorm or GroupNorm, or call `.eval()` to freeze its running statistics."
-            )
-        if "Dropout" in name and module.training and getattr(module, "p", 1) != 0:
-            raise ModelError(f"{name} on {bound.owner} makes the model random. Call `.eval()`.")
-
-    tensors = {k: v for k, v in (bound.arguments | bound.constants).items() if torch.is_tensor(v)}
-    versions = {key: tensor._version for key, tensor in tensors.items()}
-    with torch.nn.modules.module.register_module_forward_pre_hook(check_layer):
-        yield
-    for key, tensor in tensors.items():
-        if tensor._version != versions[key]:
-            raise ModelError(
-                f"The model changes its argument {key!r} in place on {bound.owner}, so each run "
-                f"would see other data. Write `{key} = {key} * c` instead of `{key} *= c`."
-            )
+def not_finite(site: str, bound: Bound) -> BadPoint:
+    spoilt = [key for key, tensor in bound.tensors.items() if not tensor.isfinite().all()]
+    cause = (
+        f"There is NaN or infinity in {' and '.join(map(repr, spoilt))}. Impute or drop those "
+        "rows: a mask hides a missing outcome, but not a missing covariate."
+        if spoilt
+        else "Look for a log of zero, a division by zero or an overflow in the model."
+    )
+    return BadPoint(
+        f"The log density of site {site!r}, or its gradient, is not finite on {bound.owner}. "
+        + cause
+    )

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrofed.density.arrays import as_tensors, stacked, widened
+from pyrofed.density.signature import NESTED, Model, Signature, root
 from pyrofed.errors import DataError, SettingsError, require
 from pyrofed.records import map_tensors
 
-Model = Callable[..., Any]
-#: Argument name → value. Positional arguments are named "0", "1" and so on.
+#: Argument name → value. Positional arguments are named "0", "1" and so on, and the entries
+#: of a dict argument "data/x", "data/y", so that their rows are found like any others.
 Arguments = dict[str, Any]
 
 
@@ -37,48 +38,42 @@ class Bound:
     model: Model
     arguments: Arguments
     constants: Arguments
-    #: The floating-point type that the user's data came in, if it has any floats.
+    #: The floating-point type that the user's arrays came in, if any holds floats.
     dtype: torch.dtype | None = None
+    #: The server's model and constants, if this client has a model of its own.
+    common: Bound | None = None
 
     def call(self) -> None:
-        positional = [value for key, value in self.arguments.items() if key.isdigit()]
-        named = {key: value for key, value in self.arguments.items() if not key.isdigit()}
+        named = _nested(self.arguments)
+        positional = [named.pop(key) for key in list(named) if key.isdigit()]
         self.model(*positional, **named, **self.constants)
 
     def given(self, arguments: Arguments) -> Bound:
-        return replace(self, arguments={**self.arguments, **arguments})
+        return replace(self, arguments={**self.arguments, **arguments}) if arguments else self
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {key: value for key, value in self.arguments.items() if isinstance(value, Tensor)}
 
 
-def parameters(model: Model) -> dict[str, inspect.Parameter]:
-    """The model's parameters, seen through a module or through Pyro's handlers."""
-    while hasattr(model, "func") and getattr(model, "args", None) and callable(model.args[-1]):  # type: ignore[attr-defined]
-        model = model.args[-1]  # type: ignore[attr-defined]
-    target = model.forward if isinstance(model, torch.nn.Module) else model
-    return dict(inspect.signature(target).parameters)
-
-
 def accepts(model: Model, name: str) -> bool:
-    known = parameters(model)
-    return name in known or any(p.kind is p.VAR_KEYWORD for p in known.values())
+    return Signature.of(model).accepts(name)
 
 
 def required(model: Model) -> list[str]:
     """The names of the parameters that have no default."""
-    return [
-        name
-        for name, p in parameters(model).items()
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    return list(Signature.of(model).required)
+
+
+def without_data(model: Model, constants: Arguments) -> Bound:
+    """The server's model."""
+    return Bound("the server", model, {}, Signature.of(model).select(constants))
 
 
 def named_clients(clients: Any) -> dict[str, Client]:
-    """Clients by name, from a mapping or a sequence."""
+    """Clients by name, from a mapping, a sequence or a pandas ``groupby``."""
     if isinstance(clients, pd.api.typing.DataFrameGroupBy):
-        clients = dict(iter(clients))
+        clients = _groups(clients)
     if isinstance(clients, Sequence) and not isinstance(clients, str):
         clients = dict(enumerate(clients))
     require(
@@ -92,61 +87,78 @@ def named_clients(clients: Any) -> dict[str, Client]:
     return named
 
 
+def _groups(grouped: Any) -> dict[Any, pd.DataFrame]:
+    tables = {k[0] if isinstance(k, tuple) and len(k) == 1 else k: t for k, t in grouped}
+    if sum(map(len, tables.values())) < len(grouped.obj):
+        raise DataError(
+            "Some rows have no value in the column that names their client, and `groupby` would "
+            "leave them out. Fill it in, or drop those rows."
+        )
+    return tables
+
+
 def bind_clients(model: Model, clients: Any, constants: Arguments) -> dict[str, Bound]:
-    return {
-        name: bind(f"client {name!r}", client.model or model, client.data, constants)
-        for name, client in named_clients(clients).items()
-    }
+    bound, common = {}, without_data(model, constants)
+    for name, client in named_clients(clients).items():
+        own = model if client.model is None else client.model
+        require(callable(own), f"The model of client {name!r} is not callable.")
+        found = bind(f"client {name!r}", own, client.data, constants)
+        bound[name] = found if own is model else replace(found, common=common)
+    return bound
 
 
 def bind(owner: str, model: Model, data: Any, constants: Arguments) -> Bound:
     """Check one client's data against the model's signature, and copy it to float64 tensors."""
-    dtypes: set[torch.dtype] = set()
+    signature, dtypes, arguments = Signature.of(model), set(), {}
 
     def widen(tensor: Tensor) -> Tensor:
         dtypes.add(tensor.dtype)
         return widened(tensor)
 
-    raw = _arguments(owner, model, data, constants)
-    arguments = {key: map_tensors(widen, _convert(owner, key, value)) for key, value in raw.items()}
-    own_constants = {key: value for key, value in constants.items() if accepts(model, key)}
-    _check_signature(owner, model, arguments, own_constants)
+    constants = signature.select(constants)
+    for key, value in _flat(_arguments(owner, signature, data, constants)):
+        with _numbers_only(f"Argument {key!r} of {owner}", DataError):
+            value = map_tensors(widen, stacked(value) if type(value) is list else as_tensors(value))
+        # As a tensor, a number can differ between the clients of a batch.
+        is_number = isinstance(value, float)
+        arguments[key] = torch.tensor(value, dtype=torch.float64) if is_number else value
+    _check_signature(owner, signature, arguments, constants)
     dtype = next((d for d in (torch.float64, torch.float32) if d in dtypes), None)
-    return Bound(owner, model, arguments, own_constants, dtype)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """A copy in the types that fits use. Being a copy, no model can change the user's data."""
-    dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-    kept = tensor.dtype == torch.bool
-    return tensor.detach().to(torch.get_default_device(), torch.bool if kept else dtype, copy=True)
+    return Bound(owner, model, arguments, constants, dtype)
 
 
 def prepare_constants(constants: Mapping[str, Any] | None) -> Arguments:
-    if constants is not None and not isinstance(constants, Mapping):
-        raise SettingsError("`constants` must be a mapping from argument name to value.")
+    require(
+        constants is None or isinstance(constants, Mapping),
+        "`constants` must be a mapping from argument name to value.",
+    )
+    prepared = {}
+    for key, value in (constants or {}).items():
+        with _numbers_only(f"Constant {key!r}", SettingsError):
+            prepared[key] = map_tensors(widened, as_tensors(value))
+    return prepared
 
-    def convert(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
-    return {key: map_tensors(widened, convert(value)) for key, value in (constants or {}).items()}
+@contextmanager
+def _numbers_only(what: str, error: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError):
+        raise error(
+            f"{what} is not an array of real numbers. Turn text, categories and dates into "
+            "numbers first, with the same codes on every client."
+        ) from None
 
 
-def _arguments(owner: str, model: Model, data: Any, constants: Arguments) -> Arguments:
+def _arguments(owner: str, signature: Signature, data: Any, constants: Arguments) -> Arguments:
     if isinstance(data, pd.DataFrame):
-        columns = [c for c in data.columns if isinstance(c, str) and c not in constants]
-        known = parameters(model)
-        if not any(column in known for column in columns):
-            known = dict.fromkeys(c for c in columns if accepts(model, c))  # type: ignore[assignment]
-        if repeated := [c for c in known if columns.count(c) > 1]:
-            raise DataError(f"The table of {owner} has two columns named {repeated[0]!r}.")
-        return {column: data[column] for column in columns if column in known}
+        return {
+            name: data[name] for name in _columns(owner, signature, data) if name not in constants
+        }
     if isinstance(data, Mapping):
         return {str(key): value for key, value in data.items()}
     if isinstance(data, tuple):
-        names = [n for n, p in parameters(model).items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        names = [name for name in signature.positional if name not in constants]
         if len(names) < len(data):
             names = [str(position) for position in range(len(data))]
         return dict(zip(names, data, strict=False))
@@ -156,37 +168,46 @@ def _arguments(owner: str, model: Model, data: Any, constants: Arguments) -> Arg
     )
 
 
-def _convert(owner: str, key: str, value: Any) -> Any:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float):
-        return torch.tensor(value, dtype=torch.float64)
-    if type(value) is dict:
-        return {name: _convert(owner, key, item) for name, item in value.items()}
-    if type(value) in (list, tuple) and any(isinstance(v, Tensor | np.ndarray) for v in value):
-        return type(value)(_convert(owner, key, item) for item in value)
-    if not isinstance(value, np.ndarray | pd.Series | pd.DataFrame | list):
-        return value
-    try:
-        if isinstance(value, pd.DataFrame):
-            value = value.to_numpy(dtype=float, na_value=np.nan)
-        return torch.from_numpy(np.array(value, order="C"))
-    except (TypeError, ValueError):
-        raise DataError(
-            f"Argument {key!r} of {owner} is not an array of numbers. Turn text, categories and "
-            "dates into numbers first, with the same codes on every client."
-        ) from None
+def _columns(owner: str, signature: Signature, table: pd.DataFrame) -> list[str]:
+    """The columns that the model names. One that names none and has ``**kwargs`` gets all."""
+    columns = [column for column in table.columns if isinstance(column, str)]
+    used = [column for column in columns if column in signature.names]
+    if not used and signature.takes_any:
+        used = columns
+    if repeated := [column for column in used if used.count(column) > 1]:
+        raise DataError(f"The table of {owner} has two columns named {repeated[0]!r}.")
+    return used
 
 
-def _check_signature(owner: str, model: Model, arguments: Arguments, constants: Arguments) -> None:
-    if both := sorted(arguments.keys() & constants.keys()):
+def _flat(arguments: Arguments, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in arguments.items():
+        if type(value) is dict and value and all(type(k) is str and NESTED not in k for k in value):
+            yield from _flat(value, prefix + key + NESTED)
+        else:
+            yield prefix + key, value
+
+
+def _nested(arguments: Arguments) -> Arguments:
+    """The inverse of `_flat`."""
+    tree: Arguments = {}
+    for key, value in arguments.items():
+        *parents, leaf = key.split(NESTED)
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return tree
+
+
+def _check_signature(
+    owner: str, signature: Signature, arguments: Arguments, constants: Arguments
+) -> None:
+    if both := [root(key) for key in arguments if root(key) in constants]:
         raise DataError(f"Argument {both[0]!r} is both in `constants` and in the data of {owner}.")
-    if "0" in arguments:
-        return
-    if unknown := [key for key in arguments if not accepts(model, key)]:
+    if unknown := [root(key) for key in arguments if not signature.accepts(key)]:
         raise DataError(
             f"The data of {owner} has {unknown[0]!r}, but the model's arguments are "
-            f"{list(parameters(model))}."
+            f"{list(signature.names)}."
         )
-    if missing := [n for n in required(model) if n not in arguments and n not in constants]:
+    if missing := signature.missing(arguments, constants):
         raise DataError(f"The data of {owner} lacks the model's argument {missing[0]!r}.")

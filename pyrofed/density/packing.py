@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -22,6 +23,14 @@ from pyrofed.errors import ModelError
 CALL_COST = 400
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
 BATCH_ROWS = 8192
+#: A phrase in vmap's error → what the model did.
+_OBSTACLES = {
+    ".item()": "the model reads a Python number from a tensor",
+    "control flow": "the model branches on a tensor's value",
+    "dynamic shape": "the model selects by a mask, or its shapes depend on values",
+    "doesn't have storage": "the model turns a tensor into a list or a NumPy array",
+    "random operation": "the model draws an initial value on every run",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,31 +71,52 @@ class Packer:
 
     def fastest(self, members: Sequence[Member]) -> tuple[list[Packed], str]:
         """Batches under the fastest evaluator that agrees with plain Pyro, and a note on it."""
-        objection = ""
-        for evaluator, packer in self._options():
+        reason = "the clients' data cannot be padded to one shape"
+        for evaluator, packer, variant in self._options(members):
             try:
-                packed = list(packer.pack(members, evaluator))
+                packed = list(packer.pack(variant, evaluator))
+                unpadded = evaluator.over_clients and packer.rows.axes is None
+                if (unpadded or variant is not members) and len(packed) >= len(members) > 1:
+                    continue  # no two clients share a batch, so nothing is gained
                 if _agrees(packed, members, self.theta):
-                    slower = evaluator.name != EVALUATORS[0].name
-                    return packed, evaluator.name + (objection if slower else "")
-                objection = " (a faster way disagreed with plain Pyro)"
+                    note = "" if evaluator.over_clients else f" ({reason})"
+                    return packed, evaluator.name + note
+                reason = "a faster way disagreed with plain Pyro"
             except Exception as error:
                 if not evaluator.over_draws:
                     raise
-                objection = f" (a faster way raised {type(error).__name__})"
+                reason = _obstacle(error)
         raise ModelError(
             f"The model gives different results for the same values on {members[0].bound.owner}. "
             "It must not keep state between runs."
         )
 
-    def _options(self) -> Iterator[tuple[Evaluator, Packer]]:
+    def _options(
+        self, members: Sequence[Member]
+    ) -> Iterator[tuple[Evaluator, Packer, Sequence[Member]]]:
         whole = replace(self, rows=replace(self.rows, axes=None))
-        for over_clients in (True, False):
-            packers = [self, whole] if over_clients and self.rows.axes is not None else [whole]
-            for packer in packers:
-                for evaluator in EVALUATORS:
-                    if evaluator.over_clients == over_clients:
-                        yield evaluator, packer
+        packers = [whole] if self.rows.axes is None else [self, whole]
+        stacking = [evaluator for evaluator in EVALUATORS if evaluator.over_clients]
+        for packer, variant in product(packers, [*self._with_tensors(members), members]):
+            yield from ((evaluator, packer, variant) for evaluator in stacking)
+        yield from ((e, whole, members) for e in EVALUATORS if not e.over_clients)
+
+    def _with_tensors(self, members: Sequence[Member]) -> Iterator[list[Member]]:
+        """Integers that differ between clients, such as counts of events, stack as tensors."""
+        keys = [
+            key
+            for key, value in members[0].bound.arguments.items()
+            if type(value) is int
+            and key not in self.rows.counts
+            and any(member.bound.arguments[key] != value for member in members)
+        ]
+        if keys:
+            yield [
+                replace(
+                    m, bound=m.bound.given({k: torch.tensor(m.bound.arguments[k]) for k in keys})
+                )
+                for m in members
+            ]
 
     def pack(self, members: Sequence[Member], evaluator: Evaluator) -> Iterator[Packed]:
         if not evaluator.over_clients:
@@ -160,8 +190,14 @@ class Packer:
         )
 
 
+def _obstacle(error: Exception) -> str:
+    """Why `torch.vmap` failed, in our words: the error's own may quote data."""
+    known = (reason for phrase, reason in _OBSTACLES.items() if phrase in str(error))
+    return next(known, f"a faster way raised {type(error).__name__}")
+
+
 def cheapest_cuts(sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """Cut falling sizes into runs, each padded to its first, at the least cost in rows and calls."""
+    """Cut falling sizes into runs, each padded to its first, at least cost in rows and calls."""
     starts = np.array([i for i in range(len(sizes)) if i == 0 or sizes[i] != sizes[i - 1]])
     heights, ends = np.array(sizes)[starts], [*starts[1:], len(sizes)]
     cost, opened = np.zeros(len(starts) + 1), []

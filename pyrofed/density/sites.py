@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import biject_to, constraints, transforms
+from torch.distributions import transforms
 
-from pyrofed.errors import ModelError
+from pyrofed.density.supports import declared_support, feasible, moving_bounds
 
 
 class Role(Enum):
@@ -35,6 +34,8 @@ class Site:
     role: Role
     free: Tensor | None = None
     transform: transforms.Transform | None = None
+    #: The mode that the model ran under, which its `log_prob` may need as well.
+    mode: AbstractContextManager[Any] | None = None
 
     @property
     def name(self) -> str:
@@ -64,29 +65,37 @@ class Site:
 
     def scored_value(self) -> Tensor:
         """The value as `log_prob` should see it: as floats, and valid wherever it is masked."""
-        fn, _, mask = self.unwrapped()
         if self.role is not Role.OBSERVED:
             return self.value
+        fn, _, mask = self.unwrapped()
         value = self.value if isinstance(fn, dist.Categorical) else self.value.double()
         if isinstance(mask, Tensor) and not isinstance(fn, dist.Unit):
             # Masking afterwards hides a NaN from the value but not from the gradient.
-            value = torch.where(with_trailing(mask, len(fn.event_shape)), value, _feasible(fn))
+            value = torch.where(with_trailing(mask, len(fn.event_shape)), value, feasible(fn))
         return value
 
     def log_prob(self) -> Tensor:
         """The masked log density, unscaled, with one entry for each independent element."""
         fn, _, mask = self.unwrapped()
-        if mask is False:
-            terms = torch.zeros(fn.batch_shape)
-        else:
-            terms = fn.log_prob(self.scored_value())
+        terms = torch.zeros(fn.batch_shape) if mask is False else self._score(fn)
         if mask is True:
             return terms
         return torch.where(torch.as_tensor(mask), terms, self.masked_value())
 
+    def _score(self, fn: Any) -> Tensor:
+        value = self.scored_value()
+        with self.mode or nullcontext():
+            terms = fn.log_prob(value)
+        support: Any = declared_support(fn) if self.role is Role.OBSERVED else None
+        if moving_bounds(support) and not support.is_discrete:
+            # A latent can move the support off the data, and `log_prob` would stay finite.
+            return torch.where(support.check(value), terms, -math.inf)
+        return terms
+
     def masked_value(self) -> float:
-        """What a masked element counts for. A summed one must still sum to one."""
-        return -math.log(len(self.value)) if self.role is Role.SUMMED else 0.0
+        """What a masked element counts for. An enumerated one must still sum to one."""
+        enumerated = self.role is Role.SUMMED and "_enumerate_dim" in self.message["infer"]
+        return -math.log(len(self.value)) if enumerated else 0.0
 
     def scale(self) -> Tensor | float:
         return with_trailing(self.message["scale"], self.unwrapped()[1])
@@ -122,99 +131,3 @@ class Site:
 def with_trailing(value: Any, dims: int) -> Any:
     """Append unit axes to a tensor. Plain numbers broadcast anyway."""
     return value[(..., *[None] * dims)] if dims and isinstance(value, Tensor) else value
-
-
-def base_support(support: Any) -> Any:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
-
-
-def bijection(name: str, support: Any) -> transforms.Transform:
-    """The map from unconstrained values onto a support."""
-    base = base_support(support)
-    if base is constraints.lower_cholesky or base is constraints.positive_definite:
-        return _Triangular(square=base is constraints.positive_definite)
-    try:
-        return biject_to(base)
-    except NotImplementedError:
-        raise ModelError(
-            f"Site {name!r} has the support {base}, which no smooth map from unconstrained "
-            "values covers. Sample an unconstrained site and transform it in the model."
-        ) from None
-
-
-class _Triangular(transforms.Transform):
-    """A vector to a Cholesky factor L or, if ``square``, to the matrix L Lᵀ."""
-
-    domain = constraints.real_vector
-    codomain = constraints.independent(constraints.real, 2)
-    bijective = True
-
-    def __init__(self, square: bool) -> None:
-        super().__init__()
-        self.square = square
-
-    def _call(self, x: Tensor) -> Tensor:
-        size = self.forward_shape(x.shape)[-1]
-        row, column = torch.arange(size)[:, None], torch.arange(size)
-        lower = x[..., row * (row + 1) // 2 + torch.minimum(row, column)]
-        factor = lower.tril(-1) + torch.diag_embed(lower.diagonal(dim1=-2, dim2=-1).exp())
-        return factor @ factor.mT if self.square else factor
-
-    def _inverse(self, y: Tensor) -> Tensor:
-        factor = torch.linalg.cholesky(y) if self.square else y
-        lower = factor.tril(-1) + torch.diag_embed(factor.diagonal(dim1=-2, dim2=-1).log())
-        row, column = torch.tril_indices(*y.shape[-2:])
-        return lower[..., row, column]
-
-    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        size = y.shape[-1]
-        row = torch.arange(size)
-        log_diagonal = x[..., row * (row + 3) // 2]
-        if not self.square:
-            return log_diagonal.sum(-1)
-        return size * math.log(2) + ((size - row + 1) * log_diagonal).sum(-1)
-
-    def forward_shape(self, shape: Any) -> Any:
-        size = math.isqrt(2 * shape[-1])
-        return (*shape[:-1], size, size)
-
-    def inverse_shape(self, shape: Any) -> Any:
-        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
-
-
-def centre(fn: Any, transform: transforms.Transform) -> Tensor:
-    """A typical unconstrained value, found without sampling. Draws from vague priors overflow."""
-    shape = fn.batch_shape + fn.event_shape
-    for value in _typical_values(fn):
-        with suppress(RuntimeError):
-            free = transform.inv(value.detach().double().expand(shape))
-            if free.isfinite().all():
-                return free
-    return torch.zeros(transform.inverse_shape(shape))
-
-
-def _typical_values(fn: Any) -> Iterator[Tensor]:
-    if isinstance(fn, torch.distributions.Independent):
-        yield from _typical_values(fn.base_dist)
-    if isinstance(fn, dist.MaskedDistribution):
-        return
-    if isinstance(fn, torch.distributions.TransformedDistribution):
-        for value in _typical_values(fn.base_dist):
-            yield transforms.ComposeTransform(fn.transforms)(value)
-    with suppress(NotImplementedError, AttributeError):
-        yield fn.mean
-    with suppress(NotImplementedError, AttributeError):
-        yield fn.icdf(torch.tensor(0.5))
-    with suppress(AttributeError):
-        yield fn.loc
-
-
-def _feasible(fn: Any) -> Any:
-    """Some value inside the support."""
-    support = base_support(fn.support)
-    if support.is_discrete:
-        return getattr(support, "lower_bound", 0)
-    transform = bijection("", support)
-    return transform(torch.zeros(transform.inverse_shape(fn.event_shape)))

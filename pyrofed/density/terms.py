@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -61,10 +62,7 @@ def log_terms(
         if tilts and site.name in tilts:
             variables, scale = (_variable(site),), site.message["scale"]
             factors.append(_Factor(site.name, tilts[site.name], variables, site.plates, scale))
-    # Innermost plates first. Within a plate, the model's order is the forward algorithm.
-    for site in sorted(summed, key=lambda site: -len(site.plates)):
-        factors = _sum_out(site, factors, summed, nesting)
-    return {factor.name: factor.terms * factor.scale for factor in factors}
+    return {factor.name: factor.terms * factor.scale for factor in _sum_out_all(factors, summed)}
 
 
 def _unscaled(site: Site, jacobian: bool) -> Tensor:
@@ -88,33 +86,47 @@ def _factor(site: Site, terms: Tensor, nesting: int) -> _Factor:
     known = site.message["infer"].get("_dim_to_id", {})
     if any(dim not in known for dim in dims):
         raise ModelError(
-            f"Site {site.name!r} gains a batch dimension under enumeration that no discrete site "
-            "explains. Index with `pyro.ops.indexing.Vindex`, and count dimensions from the right."
+            f"Site {site.name!r} on {site.message['owner']} gains a batch dimension under "
+            "enumeration that no discrete site explains. Index with `pyro.ops.indexing.Vindex`, "
+            "and count dimensions from the right."
         )
     shape = [terms.shape[dim] for dim in (*dims, *range(-nesting, 0))]
     variables = tuple(known[dim] for dim in dims)
     return _Factor(site.name, terms.reshape(shape), variables, site.plates, site.message["scale"])
 
 
-def _sum_out(site: Site, factors: list[_Factor], summed: list[Site], nesting: int) -> list[_Factor]:
-    variable = _variable(site)
-    touched = [factor for factor in factors if variable in factor.variables]
-    if not touched:
-        return factors
-    variables = tuple(dict.fromkeys([variable, *(v for f in touched for v in f.variables)]))
-    involved = [other for other in summed if _variable(other) in variables]
-    if any(not other.plates.keys() <= site.plates.keys() for other in involved) or any(
-        not site.plates.keys() <= factor.plates.keys() for factor in touched
+def _sum_out_all(factors: list[_Factor], summed: list[Site]) -> list[_Factor]:
+    """Innermost plates first. Within a plate, the model's order is the forward algorithm."""
+    order = {_variable(site): site for site in sorted(summed, key=lambda site: -len(site.plates))}
+    rank = {variable: position for position, variable in enumerate(order)}
+    # Each factor waits for the first of its variables. The last bucket's have none left.
+    buckets: list[list[_Factor]] = [[] for _ in range(len(order) + 1)]
+
+    def place(factor: _Factor) -> None:
+        buckets[min((rank[v] for v in factor.variables), default=-1)].append(factor)
+
+    for factor in factors:
+        place(factor)
+    for site, touched in zip(order.values(), buckets, strict=False):
+        if touched:
+            place(_sum_out(site, touched, order))
+    return buckets[-1]
+
+
+def _sum_out(site: Site, touched: list[_Factor], summed: Mapping[int, Site]) -> _Factor:
+    variables = tuple(dict.fromkeys([_variable(site), *(v for f in touched for v in f.variables)]))
+    plates, scale = site.plates, site.message["scale"]
+    if any(not summed[v].plates.keys() <= plates.keys() for v in variables) or any(
+        not plates.keys() <= factor.plates.keys() for factor in touched
     ):
         raise ModelError(
-            f"Discrete site {site.name!r} is used outside its plate, or together with one from an "
-            "unrelated plate, so it cannot be summed out."
+            f"Discrete site {site.name!r} on {site.message['owner']} is used outside its plate, or "
+            "together with one from an unrelated plate, so it cannot be summed out."
         )
-    scale = site.message["scale"]
-    outside = [dim for dim in range(-nesting, 0) if dim not in site.plates.values()]
-    joint = sum(_aligned(_relative(f, scale), variables, outside) for f in touched)
-    result = _Factor(site.name, joint.logsumexp(0), variables[1:], site.plates, scale)  # type: ignore[union-attr]
-    return [*(factor for factor in factors if factor not in touched), result]
+    nesting = touched[0].terms.dim() - len(touched[0].variables)
+    outside = [dim for dim in range(-nesting, 0) if dim not in plates.values()]
+    joint = reduce(torch.add, (_aligned(_relative(f, scale), variables, outside) for f in touched))
+    return _Factor(site.name, joint.logsumexp(0), variables[1:], plates, scale)
 
 
 def _relative(factor: _Factor, scale: Tensor | float) -> _Factor:

@@ -1,0 +1,72 @@
+"""Arrays, columns and lists as tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+ARRAYS = (np.ndarray, pd.Series, pd.Index, pd.DataFrame, pd.api.extensions.ExtensionArray)
+
+
+def as_tensors(value: Any) -> Any:
+    """Convert the arrays of numbers in a value. Raises `TypeError` for other arrays."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, ARRAYS):
+        return torch.from_numpy(_numbers(value))
+    if type(value) is dict:
+        return {key: as_tensors(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(as_tensors, value))
+    return value
+
+
+def stacked(items: list[Any]) -> Any:
+    """A list of numbers, or of equally long lists of them, as one tensor. Other lists stay."""
+    if not items:
+        return torch.zeros(0, dtype=torch.float64)
+    if all(isinstance(item, Tensor) and not item.dim() for item in items):
+        return torch.stack(items)
+    if any(isinstance(item, (Tensor, dict, *ARRAYS)) for item in items):
+        return as_tensors(items)
+    try:
+        array = np.array(items)
+    except ValueError:  # ragged
+        return [stacked(item) if type(item) is list else item for item in items]
+    return as_tensors(array)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A copy in the types that fits use. Being a copy, no model can change the user's data."""
+    if tensor.is_complex():
+        raise TypeError
+    dtype = torch.float64 if tensor.is_floating_point() else torch.int64
+    kept = tensor.dtype == torch.bool
+    return tensor.detach().to(torch.get_default_device(), torch.bool if kept else dtype, copy=True)
+
+
+def _numbers(value: Any) -> np.ndarray:
+    """A writable array of numbers, with NaN for whatever is missing."""
+    if isinstance(value, pd.DataFrame):
+        return np.stack([_numbers(column) for _, column in value.items()], -1)
+    if np.ma.is_masked(value):
+        return value.astype(float).filled(np.nan)
+    array = np.asarray(value)
+    if array.dtype == object:
+        array = _from_objects(array)
+    if array.dtype.kind not in "biuf":
+        raise TypeError
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _from_objects(array: np.ndarray) -> np.ndarray:
+    kind = pd.api.types.infer_dtype(array.ravel(), skipna=True)
+    if kind not in ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"):
+        raise TypeError
+    missing = pd.isna(array)
+    exact = {} if missing.any() else {"boolean": bool, "integer": int}
+    return np.where(missing, np.nan, array).astype(exact.get(kind, float))
