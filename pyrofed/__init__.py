@@ -1,7 +1,8 @@
 """Fit an ordinary Pyro model across sites that cannot pool their data."""
 
-from pyrofed import baselines
+from pyrofed import baselines, plots
 from pyrofed.density.data import Client
+from pyrofed.describing import describe
 from pyrofed.errors import (
     ApproximationWarning,
     ConvergenceError,
@@ -14,7 +15,9 @@ from pyrofed.errors import (
     SettingsError,
 )
 from pyrofed.fitting import fit
+from pyrofed.loading import load
 from pyrofed.methods.bayes_admm import BayesADMM
+from pyrofed.results.comparison import Stack, compare, stack
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.posterior import Posterior
 
@@ -32,6 +35,12 @@ __all__ = [
     "PyrofedError",
     "PyrofedWarning",
     "SettingsError",
+    "Stack",
     "baselines",
+    "compare",
+    "describe",
     "fit",
+    "load",
+    "plots",
+    "stack",
 ]

@@ -1,32 +1,29 @@
-"""`fit`: set-up, the method's rounds and the correction, and the result that they give."""
+"""`fit`: its arguments, its progress bar, and how it ends."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from pyrofed.density.data import Model, bind_clients, prepare_constants
-from pyrofed.density.prior import agree_on_prior, check_constants
+from pyrofed.density.data import Model
 from pyrofed.density.program import Program
 from pyrofed.density.scope import isolated
 from pyrofed.errors import ApproximationWarning, ConvergenceError, ConvergenceWarning, require
-from pyrofed.federation.clients import InProcess, Invitation
-from pyrofed.federation.loop import CORRECTION, ROUND, Federation
-from pyrofed.gaussians.families import FullGaussian, Gaussian
-from pyrofed.methods.base import Method, Outcome, Progress, Server
+from pyrofed.federation.clients import Invitation
+from pyrofed.federation.loop import ROUND
+from pyrofed.methods.base import Method
 from pyrofed.methods.bayes_admm import BayesADMM
-from pyrofed.methods.correction import Correction
-from pyrofed.records import map_tensors, record
 from pyrofed.results.estimate import Estimate
-from pyrofed.results.findings import Findings
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.result import require_count
+from pyrofed.run import Run
 
 
 def fit(
@@ -84,119 +81,46 @@ def fit(
     names = (local,) if isinstance(local, str) else tuple(local or ())
     require(all(isinstance(name, str) for name in names), "`local` must hold the names of sites.")
     invitation = Invitation(Program(names, method.point), coupled_rows)
-    with isolated(seed, device):
-        run = _Run(model, clients, constants, method, invitation, seed)
-    steps, stopped = run.steps(rounds), None
+    scope = partial(isolated, seed, device)
+    with scope():
+        run = Run(model, clients, constants, method, invitation, seed, checkpoint)
+    interrupted = None
+    try:
+        _drive(run, rounds, scope, progress, callback)
+    except KeyboardInterrupt:
+        if not run.rounds:
+            raise
+        interrupted = "the fit was interrupted"
+    return _conclude(run, rounds, interrupted)
+
+
+def _drive(
+    run: Run,
+    rounds: int | None,
+    scope: Callable[[], AbstractContextManager[None]],
+    progress: bool,
+    callback: Callable[[Any], Any] | None,
+) -> None:
+    steps, done = run.steps(rounds), len(run.federation.history)
     with tqdm(
-        disable=not progress, desc="pyrofed", unit=" exchanges", initial=1, leave=False
+        disable=not progress, desc="pyrofed", unit=" exchanges", initial=done, leave=False
     ) as bar:
-        try:
+        while True:
             # The callback runs outside the scope, under the user's own defaults.
-            while stage := _isolated_next(steps, seed, device):
-                bar.set_postfix(
-                    {"stage": stage, **(run.state.correction or run.state.method).figures},
-                    refresh=False,
-                )
-                bar.update()
-                if callback is not None and stage == ROUND:
-                    figures = callback(run.result("the fit is still running"))
-                    if isinstance(figures, Mapping):
-                        run.federation.history[-1].update(
-                            {str(k): float(v) for k, v in figures.items()}
-                        )
-        except KeyboardInterrupt:
-            if not run.federation.count(ROUND):
-                raise
-            stopped = "the fit was interrupted"
-    return _conclude(run, rounds, stopped)
+            with scope():
+                stage = next(steps, None)
+            if stage is None:
+                return
+            bar.set_postfix({"stage": stage, **run.figures}, refresh=False)
+            bar.update()
+            if callback is not None and stage == ROUND:
+                figures = callback(run.result("the fit is still running"))
+                if isinstance(figures, Mapping):
+                    run.annotate({str(name): float(value) for name, value in figures.items()})
 
 
-def _isolated_next(
-    steps: Iterator[str], seed: int, device: torch.device | str | None
-) -> str | None:
-    with isolated(seed, device):
-        return next(steps, None)
-
-
-@record
-class FitState:
-    """The server's side of a fit."""
-
-    method: Progress
-    correction: Progress | None = None
-
-
-class _Run:
-    def __init__(
-        self,
-        model: Model,
-        clients: Any,
-        constants: Mapping[str, Any] | None,
-        method: Method,
-        invitation: Invitation,
-        seed: int,
-    ) -> None:
-        public = prepare_constants(constants)
-        bound = bind_clients(model, clients, public)
-        check_constants([model, *(client.model for client in bound.values())], public)
-        self.method, self.clients = method, InProcess(bound)
-        self.federation = Federation(self.clients)
-        self.reports = self.federation.set_up(invitation)
-        prior = agree_on_prior(
-            model, public, self.reports, invitation.program.local, invitation.coupled_rows
-        )
-        rows = sum(report.rows for report in self.reports.values())
-        integrates = any(report.integrates for report in self.reports.values())
-        self.server = Server(prior, len(bound), rows, integrates, seed)
-        self.temperature = getattr(method, "temperature", 1.0)
-        self.state = FitState(method.start(self.server))
-
-    @property
-    def outcome(self) -> Outcome:
-        return self.state.method.outcome
-
-    @property
-    def gaussian(self) -> Gaussian:
-        return map_tensors(lambda tensor: tensor[0], self.outcome.gaussian)
-
-    def steps(self, rounds: int | None) -> Iterator[str]:
-        """Make one exchange at a time, and name its stage."""
-        budget = rounds or self.method.max_rounds(self.server)
-        exchanges = self.federation.run(ROUND, self.method, self.server, self.state.method)
-        while self.federation.count(ROUND) < budget and (progress := next(exchanges, None)):
-            self.state = FitState(progress)
-            yield ROUND
-        wanted = getattr(self.method, "correct", False) and isinstance(self.gaussian, FullGaussian)
-        if not (wanted and self.outcome.converged):
-            return
-        correction = Correction(self.temperature)
-        start = self.state.correction or correction.start(
-            self.server, self.gaussian, self.outcome.probe
-        )
-        self.state = replace(self.state, correction=start)
-        for progress in self.federation.run(CORRECTION, correction, self.server, start):
-            self.state = replace(self.state, correction=progress)
-            yield CORRECTION
-
-    def result(self, stopped: str) -> Posterior | Estimate:
-        correction = self.state.correction
-        findings = Findings(
-            specification=self.server.prior.specification,
-            method=repr(self.method),
-            temperature=self.temperature,
-            gaussian=self.gaussian,
-            corrected=None if correction is None else correction.outcome,
-            converged=self.outcome.converged,
-            stopped=None if self.outcome.converged else self.outcome.failure or stopped,
-            history=tuple(dict(row) for row in self.federation.history),
-            evaluators={name: report.evaluator for name, report in self.reports.items()},
-            rows=self.server.rows,
-        )
-        return (Estimate if self.method.point else Posterior)(self.server.prior, findings)
-
-
-def _conclude(run: _Run, rounds: int | None, interrupted: str | None) -> Posterior | Estimate:
-    spent = f"{run.federation.count(ROUND)} rounds were not enough"
+def _conclude(run: Run, rounds: int | None, interrupted: str | None) -> Posterior | Estimate:
+    spent = f"{run.rounds} rounds were not enough"
     if rounds is None:
         spent += ". If the posterior is proper, allow more with `rounds=`"
     result = run.result(interrupted or spent)

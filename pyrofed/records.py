@@ -7,8 +7,9 @@ classes declared with `record`, so it never runs code from a file.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from functools import partial, reduce
 from typing import Any, TypeVar, dataclass_transform
 
 import safetensors.torch
@@ -51,6 +52,10 @@ def map_tensors(function: Callable[..., Any], tree: T, *others: T) -> T:
     return node
 
 
+def sum_trees(trees: Iterable[T]) -> T:
+    return reduce(partial(map_tensors, torch.add), trees)
+
+
 def choose(condition: Tensor, chosen: T, otherwise: T) -> T:
     """`torch.where` along the leading axes of two trees."""
 
@@ -72,16 +77,17 @@ def flatten(tree: Any) -> tuple[str, dict[str, Tensor]]:
         if _is_record(node):
             return {type(node).__name__: {k: outline(v) for k, v in _contents(node).items()}}
         if isinstance(node, dict):
-            return {"dict": {key: outline(value) for key, value in node.items()}}
+            return {"dict": [[outline(key), outline(value)] for key, value in node.items()]}
         if isinstance(node, list | tuple):
-            return [outline(item) for item in node]
+            items = [outline(item) for item in node]
+            return {"list": items} if isinstance(node, list) else items
         return node
 
     return json.dumps(outline(tree), separators=(",", ":")), tensors
 
 
 def unflatten(text: str, tensors: dict[str, Tensor]) -> Any:
-    """The inverse of `flatten`. Sequences come back as tuples."""
+    """The inverse of `flatten`."""
 
     def build(node: Any) -> Any:
         if isinstance(node, list):
@@ -91,8 +97,9 @@ def unflatten(text: str, tensors: dict[str, Tensor]) -> Any:
         ((kind, body),) = node.items()
         if kind == "tensor":
             return tensors[body].to(torch.get_default_device())
-        parts = {key: build(value) for key, value in body.items()}
-        return parts if kind == "dict" else _RECORDS[kind](**parts)
+        if kind in ("dict", "list"):
+            return (dict if kind == "dict" else list)(build(body))
+        return _RECORDS[kind](**{key: build(value) for key, value in body.items()})
 
     return build(json.loads(text))
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyrofed.density.data import Bound
 from pyrofed.density.layout import Layout
 from pyrofed.density.program import Program, Sites, at, changing_sites, total
 from pyrofed.density.sites import Role, Site
 from pyrofed.density.terms import Padding, log_terms
+from pyrofed.records import T, map_tensors
 
 #: Elements per call: enough to hide Python's overhead, few enough to stay in cache.
 CHUNK = 2**19
@@ -32,19 +36,25 @@ class Evaluator:
     rewrites: bool = False
 
     def map(
-        self, function: Callable[..., Tensor], in_dims: tuple[int | None, ...]
-    ) -> Callable[..., Tensor]:
+        self, function: Callable[..., T], in_dims: tuple[int | None, ...], randomness: str = "error"
+    ) -> Callable[..., T]:
         """``function`` over a leading axis of the arguments whose ``in_dims`` entry is 0."""
         if self.over_draws:
-            return torch.vmap(function, in_dims)
+            return torch.vmap(function, in_dims, randomness=randomness)
 
-        def loop(*arguments: Tensor) -> Tensor:
+        def loop(*arguments: Any) -> T:
             pairs = list(zip(arguments, in_dims, strict=True))
-            count = next(len(argument) for argument, dim in pairs if dim == 0)
-            calls = ([a[i] if dim == 0 else a for a, dim in pairs] for i in range(count))
-            return torch.stack([function(*call) for call in calls])
+            calls = (
+                [map_tensors(itemgetter(i), a) if dim == 0 else a for a, dim in pairs]
+                for i in range(_length(arguments[in_dims.index(0)]))
+            )
+            return map_tensors(lambda *found: torch.stack(found), *(function(*c) for c in calls))
 
         return loop
+
+
+def _length(draws: Tensor | dict[str, Tensor]) -> int:
+    return len(draws if isinstance(draws, Tensor) else next(iter(draws.values())))
 
 
 #: Fastest first.
@@ -89,8 +99,24 @@ class Batch:
         keys = self.members[0].tensors
         return {key: torch.stack([m.arguments[key] for m in self.members]) for key in keys}
 
+    def measured(self, theta: Tensor, z: Tensor) -> Batch:
+        """This batch, with its ``work`` raised to the largest value that the model computes."""
+        with LargestTensor() as largest:
+            self.terms(theta.clone().requires_grad_(), z.clone().requires_grad_(), {}, None)
+        return replace(self, work=max(self.work, largest.size))
+
     def draws_per_call(self, nodes: int = 1) -> int:
         return max(1, CHUNK // (len(self) * (self.work + self.shared.dim) * nodes))
+
+    def over_draws(self, function: Callable[..., T], theta: Tensor, *others: Any) -> T:
+        """``function`` of each draw of its arguments, in stretches and without gradients."""
+        mapped = self.evaluator.map(function, (0,) * (1 + len(others)))
+        with torch.no_grad():
+            parts = [
+                mapped(*map_tensors(itemgetter(draws), (theta, *others)))
+                for draws in torch.arange(len(theta)).split(self.draws_per_call())
+            ]
+        return map_tensors(lambda *found: torch.cat(found), *parts)
 
     def run(self, theta: Tensor, z: Tensor, data: dict[str, Tensor]) -> Sites:
         """Run the model at one point, with ``data`` in place of the first member's."""
@@ -167,8 +193,22 @@ class Batch:
         )
 
 
+class LargestTensor(TorchFunctionMode):
+    """Finds the size of the largest result that tracks a gradient, such as a hidden layer."""
+
+    size = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.size = max(self.size, result.numel())
+        return result
+
+
 def gradient(outputs: Tensor, inputs: Tensor, *, keep: bool = False, again: bool = False) -> Tensor:
-    """The gradient of a sum. ``keep`` retains the graph, and ``again`` makes the result part of it."""
+    """The gradient of a sum. ``keep`` retains the graph, and ``again`` extends it."""
     if not outputs.requires_grad:
         return torch.zeros_like(inputs)
     (found,) = torch.autograd.grad(

@@ -21,10 +21,18 @@ class Likelihood:
     """The checked batches of some clients. `losses` evaluates them."""
 
     def __init__(self, survey: Survey) -> None:
-        self.parts, self.reports, self.shared = survey.parts, survey.reports, survey.shared
+        self._survey, self.reports, self.shared = survey, survey.reports, survey.shared
+        self._skipped: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.reports)
+
+    @cached_property
+    def parts(self) -> list[Packed]:
+        return [
+            replace(p, batch=replace(p.batch, skipped=self._skipped).measured(p.theta, p.start[0]))
+            for p in self._survey.parts
+        ]
 
     @cached_property
     def forests(self) -> list[Forest | None]:
@@ -33,10 +41,21 @@ class Likelihood:
             for part in self.parts
         ]
 
+    def rows_of(self, part: Packed) -> int:
+        """The number of rows in each of a batch's members, padding included."""
+        report, member = self.reports[int(part.clients[0])], part.batch.members[0]
+        keys = [key for key in member.tensors if report.forms[key].shape[:1] == (None,)]
+        return (
+            len(member.tensors[keys[0]])
+            if keys
+            else max((len(t) for t in member.tensors.values() if t.dim()), default=1)
+        )
+
     def skip(self, factors: Collection[str]) -> None:
         """Leave out the terms that the server counts in its prior."""
-        if tuple(factors) != tuple(self.parts[0].batch.skipped):
-            self.parts = [replace(p, batch=replace(p.batch, skipped=factors)) for p in self.parts]
+        if tuple(factors) != self._skipped:
+            self._skipped = tuple(factors)
+            vars(self).pop("parts", None)
 
     def losses(self, tolerance: float = math.inf) -> Losses:
         """A fresh evaluator, whose integrals over local sites err by about ``tolerance`` a client.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
@@ -13,7 +14,7 @@ from pyrofed.density.forest import Forest
 from pyrofed.density.modes import Blocks, Conditional, Joint, find_modes, of_draws, set_draws
 from pyrofed.density.quadrature import Integral, integrate, recentre
 from pyrofed.density.rules import Rule, ladder
-from pyrofed.records import map_tensors
+from pyrofed.records import T, map_tensors
 
 #: The draws on which rules are compared.
 PILOT_DRAWS = 12
@@ -35,51 +36,44 @@ class Marginal:
         #: How much the integral's error varies between draws, in nats, as far as is known.
         self.error = 0.0
         self._offset = torch.zeros(len(batch), 1)
-        self._last: tuple[Tensor, Blocks] | None = None
+        self._modes: Blocks | None = None
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        gaussian = self.prepare(theta, differentiate)
-        values, slopes = self._evaluate(theta, gaussian, self.rules, differentiate)
+        parts = [
+            self.evaluate(part, gaussian, self.rules, differentiate)
+            for part, gaussian in self.gaussians(theta, differentiate)
+        ]
+        values, slopes = _concatenate(parts)
         return values + self._offset, slopes
 
-    def prepare(self, theta: Tensor, differentiate: bool = False) -> list[Conditional]:
-        """The Gaussian at the mode for each draw. The first call also chooses the rules."""
-        # A second derivative keeps several copies of each intermediate value alive.
-        step = max(1, self.batch.draws_per_call() // 2)
-        first = min(step, max(64, 4 * theta.shape[2])) if self._last is None else step
-        sizes = [first] + [step] * math.ceil(max(0, theta.shape[1] - first) / step)
-        ends = torch.tensor(sizes).cumsum(0)[:-1].tolist()
-        gaussian = _concatenate([self._modes(part) for part in theta.tensor_split(ends, 1)])
+    def gaussians(
+        self, theta: Tensor, differentiate: bool = False
+    ) -> Iterator[tuple[Tensor, list[Conditional]]]:
+        """Stretches of draws, with the Gaussian at each one's mode. The first sets the rules."""
+        head = theta if differentiate else theta[:, : max(64, 4 * theta.shape[2])]
+        gaussian = self._find_modes(head, self._modes)
+        self._modes = [conditional.loc.clone() for conditional in gaussian]
         if not self.rules:
-            pilot = map_tensors(lambda t: t[:, :PILOT_DRAWS].clone(), (theta, gaussian))
-            self._choose_rules(*pilot, theta.mean(1, keepdim=True) if differentiate else None)
-        return gaussian
+            pilot = of_draws((head, gaussian), torch.arange(min(PILOT_DRAWS, head.shape[1])))
+            self._choose_rules(*pilot, head.mean(1, keepdim=True) if differentiate else None)
+        yield head, gaussian
+        if head.shape[1] < theta.shape[1]:
+            predict = _linear_predictor(head[0], self._modes)
+            for part in theta[:, head.shape[1] :].split(self._step, 1):
+                yield part, self._find_modes(part, predict(part[0]))
 
-    def _modes(self, theta: Tensor) -> list[Conditional]:
-        gaussian = find_modes(self.joint, theta, self._guess(theta))
-        self._last = theta, [conditional.loc for conditional in gaussian]
-        return gaussian
+    @property
+    def _step(self) -> int:
+        """A second derivative keeps several copies of each intermediate value alive."""
+        return max(1, self.batch.draws_per_call() // 2)
 
-    def _guess(self, theta: Tensor) -> Blocks | None:
-        """Predict the modes from the last ones: linearly, if all members had the same draws."""
-        if self._last is None:
-            return None
-        before, modes = self._last
-        if len(theta) == len(before) == 1 and before.shape[1] > 2 * theta.shape[2]:
-            centre, scale = before[0].mean(0), before[0].std(0) + 1e-300
-            old, new = (
-                torch.nn.functional.pad((t[0] - centre) / scale, (0, 1), value=1.0)
-                for t in (before, theta)
-            )
-            solve = torch.linalg.pinv(old.nan_to_num(0.0, 0.0, 0.0), rtol=1e-9)
-            return [
-                torch.einsum("sp,cpw->csw", new, torch.einsum("pt,ctw->cpw", solve, m))
-                for m in modes
-            ]
-        index = torch.arange(theta.shape[1]) % before.shape[1]
-        return [mode[:, index] for mode in modes]
+    def _find_modes(self, theta: Tensor, guess: Blocks | None) -> list[Conditional]:
+        stretches = torch.arange(theta.shape[1]).split(self._step)
+        return _concatenate(
+            [find_modes(self.joint, *of_draws((theta, guess), d)) for d in stretches]
+        )
 
-    def _evaluate(
+    def evaluate(
         self, theta: Tensor, gaussian: list[Conditional], rules: list[Rule], differentiate: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Integrate in chunks of draws. ``gaussian`` is recentred in place where it misses."""
@@ -108,7 +102,7 @@ class Marginal:
         """The smallest rules cannot measure a spread, and the largest need no help."""
         return (
             math.isfinite(self.tolerance)
-            and all(len(r) > 2 * r.nodes.shape[-1] for r in rules[:1])
+            and len(rules[0]) > 2 * rules[0].nodes.shape[-1]
             and any(len(r) < 17 ** r.nodes.shape[-1] for r in rules)
         )
 
@@ -138,9 +132,11 @@ class Marginal:
 
         @cache
         def result(rungs: Rungs) -> Tensor:
-            values, slopes = self._evaluate(theta, gaussian, self._rules(rungs), middle is not None)
+            values, slopes = self.evaluate(theta, gaussian, self._rules(rungs), middle is not None)
             along = (
-                torch.zeros_like(values) if slopes is None else (slopes * (theta - middle)).sum(-1)
+                torch.zeros_like(values)
+                if slopes is None or middle is None
+                else (slopes * (theta - middle)).sum(-1)
             )
             return torch.stack([values, along])
 
@@ -177,5 +173,17 @@ def _typical(differences: Tensor) -> float:
     return float(finite.abs().mean()) if len(finite) else 0.0
 
 
-def _concatenate(parts: list[list[Conditional]]) -> list[Conditional]:
+def _concatenate(parts: list[T]) -> T:
     return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
+
+
+def _linear_predictor(theta: Tensor, modes: Blocks) -> Callable[[Tensor], Blocks]:
+    """The least-squares map from draws of the shared sites to the local sites' modes."""
+    centre, scale = theta.mean(0), theta.std(0) + 1e-300
+
+    def design(draws: Tensor) -> Tensor:
+        return torch.nn.functional.pad((draws - centre) / scale, (0, 1), value=1.0)
+
+    solve = torch.linalg.pinv(design(theta), rtol=1e-9)
+    slopes = [torch.einsum("ps,csw->cpw", solve, mode) for mode in modes]
+    return lambda draws: [torch.einsum("sp,cpw->csw", design(draws), slope) for slope in slopes]

@@ -65,7 +65,7 @@ class Joint:
         return flat.unflatten(0, (len(self.batch), -1)).movedim(1, -1)
 
     def __call__(self, theta: Tensor, nodes: Blocks, apart: bool = False) -> tuple[Tensor, Blocks]:
-        """The terms without local sites, (members, draws), and each level's (cells, draws, nodes)."""
+        """The terms free of local sites, (members, draws), and by level (cells, draws, nodes)."""
         if self.forest.is_trivial and not apart:
             whole = self.batch(theta, self.vector(nodes))
             free, by_level = torch.zeros(whole.shape[:2]), [whole[self.forest.levels[0].parent]]

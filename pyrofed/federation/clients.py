@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from pyrofed.density.data import Bound
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.density.program import Program
 from pyrofed.density.survey import Report, survey
+from pyrofed.files import digest
 from pyrofed.methods.base import Stage
 from pyrofed.records import map_tensors, record
 
@@ -66,3 +69,17 @@ class InProcess:
         state, replies = stage.client_step(self.likelihood, accepted, request.body)
         self.states = {base: accepted, str(request.number): state}
         return map_tensors(lambda reply: reply.sum(0, keepdim=True), replies)
+
+    def identity(self) -> dict[str, str]:
+        """The clients' names, and a hash of each one's tensors."""
+        hashes = {
+            f"the data of {bound.owner}": digest(
+                "", {key: t.cpu() for key, t in bound.tensors.items()}
+            )
+            for bound in self.clients.values()
+        }
+        return {"the list of clients": repr(list(self.clients)), **hashes}
+
+    def probe(self) -> Tensor:
+        """Each client's loss at one point, which shows changes that no hash of tensors would."""
+        return self.likelihood.losses().values(self.likelihood.parts[0].theta[None, None])

@@ -124,7 +124,7 @@ def _aim(server: Server) -> int:
 
 
 def _df(dim: int) -> float:
-    """Heavy tails, but in high dimension not so heavy that most draws miss the Gaussian's shell."""
+    """Heavy tails, but in high dimension not so heavy that draws miss the Gaussian's shell."""
     return max(6, dim)
 
 
@@ -148,7 +148,7 @@ def _evidence(log_ratios: Tensor) -> tuple[float, float]:
 
 
 def _trusted(ratios: Tensor, shape: float) -> bool:
-    """Pareto k misfires on weights that are all but equal, so a small largest weight overrules it."""
+    """Pareto k misfires on nearly equal weights, so a small largest weight overrules it."""
     return shape < PARETO_LIMIT or float(ratios.softmax(0).max()) < 0.004
 
 
@@ -170,9 +170,9 @@ def _judge(
     doubt = None
     if size < ENOUGH or not _trusted(ratios, shape):
         doubt = (
-            f"the importance weights stayed poor ({size:.0f} effective draws, Pareto k {shape:.2f}), "
-            "so the posterior is far from Gaussian. Look for several modes, or for a funnel that "
-            "a non-centred form or `local` would remove"
+            f"the importance weights stayed poor ({size:.0f} effective draws, Pareto k "
+            f"{shape:.2f}), so the posterior is far from Gaussian. Look for several modes, or "
+            "for a funnel that a non-centred form or `local` would remove"
         )
     elif error > INTEGRAL_LIMIT:
         doubt = (
@@ -187,5 +187,6 @@ def _judge(
         # The gaps are then a far better estimate of the evidence than ratios to a Student-t.
         evidence = float(mean - misfit**2 / 2), float(misfit / math.sqrt(size / 2)) + 1e-9
         return Corrected(None, None, *evidence, size, shape, doubt)
-    draws = (theta[kept], log_weights[kept]) if size >= USABLE else (None, None)
-    return Corrected(*draws, *_evidence(ratios), size, shape, doubt)
+    if size < USABLE:
+        return Corrected(None, None, *_evidence(ratios), size, shape, doubt)
+    return Corrected(theta[kept], log_weights[kept], *_evidence(ratios), size, shape, doubt)

@@ -83,6 +83,7 @@ class Guarded:
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
         memory: GuardedMemory = progress.memory
+        assert total.values is not None
         request, q = progress.request, progress.request.start
         noise = noise_for(q, server.seed)
         draws = q.draws(noise)

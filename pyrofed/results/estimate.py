@@ -5,6 +5,7 @@ from __future__ import annotations
 import pandas as pd
 from torch import Tensor
 
+from pyrofed.results.draws import Source
 from pyrofed.results.result import Result
 from pyrofed.results.tables import noted, scalars
 
@@ -16,12 +17,12 @@ class Estimate(Result):
     def values(self) -> dict[str, Tensor]:
         """Site → its constrained value."""
         with self._scope():
-            found = self._prior.constrain(self._theta(1, 0))
+            found = self._prior.constrain(self._context(1, 0).theta)
         return self._in_dtype({name: value[0] for name, value in found.items()})
 
     def summary(self) -> pd.DataFrame:
         names, values = scalars({name: value[None] for name, value in self.values.items()})
         return noted(pd.DataFrame({"value": values[0]}, index=names), self.notes)
 
-    def _theta(self, count: int, seed: int) -> Tensor:
-        return self._findings.gaussian.loc.expand(count, -1)
+    def _source(self, count: int, seed: int) -> Source:
+        return lambda draws: self._findings.gaussian.loc.expand(len(draws), -1)

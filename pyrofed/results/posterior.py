@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
-from pyrofed.errors import SettingsError, require
+from pyrofed.errors import ApproximationWarning, SettingsError, require
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.gaussians.noise import balanced_normals, derive_seed, normals, permutation, uniforms
+from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.methods.correction import Corrected
+from pyrofed.records import sum_trees
+from pyrofed.results.checking import Statistics, check_table, influence_table, replicate_sums
+from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.guides import FittedGaussian, Guide
+from pyrofed.results.inference_data import to_arviz
+from pyrofed.results.leave_one_out import ClientScores, Loo, score_rows
 from pyrofed.results.result import Result, require_count
 from pyrofed.results.tables import noted, summarise
 
+LOO_DRAWS = 2000
 SUMMARY_DRAWS = 20_000
 #: A summary of a large model takes fewer draws, so as to hold no more numbers than this.
 SUMMARY_NUMBERS = 20_000_000
@@ -26,10 +32,66 @@ class Posterior(Result):
     """The posterior of the shared sites, given all clients' data."""
 
     def sample(self, n: int = 1000, given: Any = None, seed: int = 0) -> dict[str, Tensor]:
-        """Site → (n, *shape), constrained."""
+        """Site → (n, *shape), constrained. ``given`` a client's data, its local sites too."""
         require_count("n", n)
         with self._scope(seed):
-            return self._in_dtype(self._prior.constrain(self._theta(n, seed)))
+            context = self._context(n, seed)
+            draws = self._prior.constrain(context.theta)
+            if given is not None:
+                draws |= context.local_draws(context.bind("the client given", given))[0]
+            return self._in_dtype(draws)
+
+    def loo(self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0) -> Loo:
+        """The leave-one-out score (PSIS-LOO) of the fitted clients. Only totals leave a client."""
+        loo = sum_trees(c.totals() for c in client_scores([self], clients, draws, seed)).of_model(0)
+        warn_if_unreliable(loo)
+        return loo
+
+    def check(
+        self,
+        clients: Any,
+        statistics: Statistics | None = None,
+        site: str | None = None,
+        draws: int = 1000,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """A posterior predictive check: pooled figures of the outcome, real and replicated.
+
+        Args:
+            clients: The fitted clients. Only sums leave each.
+            statistics: Name → an elementwise function of the outcome, whose mean is checked
+                beside the outcome's mean, sd and share of zeros.
+            site: The outcome to check, if there are several.
+            draws: The number of replicated data sets.
+            seed: The same seed gives the same check.
+        """
+        with self._scope(seed):
+            sums = sum_trees(
+                replicate_sums(simulation, self._factors, name, statistics or {})
+                for simulation, name in self._conditioned(clients, clients, site, draws, seed)
+            )
+            return check_table(sums, statistics or {})
+
+    def influence(self, clients: Any) -> pd.DataFrame:
+        """How much each fitted client at hand moves the answer, from one Newton step.
+
+        ``information`` is its share of the posterior precision. ``shift`` is the most that a
+        shared value would move without it, in posterior sds, and ``site`` is where.
+        """
+        with self._scope():
+            context, found = self._context(1, 0), self._findings
+            return influence_table(
+                context, found.gaussian, found.temperature, context.bind_clients(clients)
+            )
+
+    def to_arviz(
+        self, draws: int = 4000, given: Any = None, data: Any = None, seed: int = 0
+    ) -> Any:
+        """Draws for ArviZ, as one chain. With ``data``, predictions for it too."""
+        groups = {"posterior": self.sample(draws, given, seed)}
+        if data is not None:
+            groups["posterior_predictive"] = self.predict(data, draws, given, seed)
+        return to_arviz(groups, self.notes)
 
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
         """The mean, the standard deviation and a central interval of each scalar."""
@@ -39,7 +101,9 @@ class Posterior(Result):
         with self._scope():
             weighted = self._weighted[0] is not None
             theta = (
-                self._theta(count, 0) if weighted else q.draws(balanced_normals(count, q.dim, 0))
+                self._context(count, 0).theta
+                if weighted
+                else q.draws(balanced_normals(count, q.dim, 0))
             )
             return noted(summarise(self._prior.constrain(theta), prob), self.notes)
 
@@ -99,13 +163,32 @@ class Posterior(Result):
         corrected = self._findings.corrected
         return (None, None) if corrected is None else (corrected.draws, corrected.log_weights)
 
-    def _theta(self, count: int, seed: int) -> Tensor:
-        q, (draws, log_weights) = self._findings.gaussian, self._weighted
-        seed = derive_seed(seed, "sample")
+    def _source(self, count: int, seed: int) -> Source:
+        draws, log_weights = self._weighted
         if draws is None or log_weights is None:
-            return q.draws(normals((count, q.dim), seed))
-        # Systematic resampling repeats no draw more often than its weight demands.
-        order = permutation(len(draws), seed)
-        marks = (uniforms((1,), seed) + permutation(count, seed + 1)) / count
-        picks = torch.searchsorted(log_weights[order].softmax(0).cumsum(0), marks)
-        return draws[order[picks.clamp(max=len(draws) - 1)]]
+            return from_gaussian(self._findings.gaussian, seed)
+        return from_weighted(draws, log_weights, count, seed)
+
+
+def client_scores(
+    posteriors: list[Posterior], clients: Any, draws: int, seed: int
+) -> list[ClientScores]:
+    """Have each client score its rows under each posterior."""
+    by_model = []
+    for posterior in posteriors:
+        with posterior._scope(seed):
+            context = posterior._context(draws, seed)
+            bound = list(context.bind_clients(clients).values())
+            by_model.append(score_rows(context, bound))
+    return [
+        ClientScores(client.owner, scores) for client, *scores in zip(bound, *by_model, strict=True)
+    ]
+
+
+def warn_if_unreliable(loo: Loo) -> None:
+    if loo.unreliable:
+        message = (
+            f"{loo.unreliable} of {loo.observations} observations have a Pareto k above 0.7. The "
+            "fit leans on each of them, so their leave-one-out scores may be too high."
+        )
+        warnings.warn(message, ApproximationWarning, 3)

@@ -13,8 +13,16 @@ from torch import Tensor
 
 from pyrofed.density.prior import Prior
 from pyrofed.density.scope import isolated
+from pyrofed.density.simulation import Simulation
 from pyrofed.errors import require
+from pyrofed.files import FilePath
+from pyrofed.records import sum_trees
+from pyrofed.results.context import Context
+from pyrofed.results.draws import Source
 from pyrofed.results.findings import Findings
+from pyrofed.results.prediction import Ensemble, outcomes, simulate
+from pyrofed.results.scoring import Score, choose_outcome, score_client
+from pyrofed.results.storage import write_result
 from pyrofed.results.tables import paragraphs
 
 #: The repr summarises models with at most this many shared values.
@@ -53,12 +61,101 @@ class Result(ABC):
             notes.append(f"Tempered: the log likelihood is divided by {found.temperature:g}.")
         return notes
 
+    def predict(
+        self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
+    ) -> dict[str, Tensor]:
+        """Simulated outcomes and `pyro.deterministic` sites, each as (draws, *shape).
+
+        Args:
+            data: The model's arguments, in any form that a client's data takes. Outcomes that
+                it holds are simulated afresh.
+            draws: The number of posterior draws.
+            given: A client's own data, to predict with its local sites. Otherwise the prediction
+                is for a new client.
+            seed: The same seed gives the same predictions.
+        """
+        with self._scope(seed):
+            simulation = self._simulation(data, draws, given, seed)
+            wanted = set(outcomes(simulation, self._factors))
+            names = [
+                n
+                for n, s in simulation.sites.items()
+                if n in wanted or s.message["infer"].get("_deterministic")
+            ]
+            return simulate(simulation, names, self._dtype)
+
+    def ensemble(
+        self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
+    ) -> dict[str, Ensemble]:
+        """Observed site → its predictive distribution. The arguments are those of `predict`."""
+        with self._scope(seed):
+            simulation = self._simulation(data, draws, given, seed)
+            names = outcomes(simulation, self._factors)
+            return {name: Ensemble(simulation, name, self._dtype, seed) for name in names}
+
+    def score(
+        self,
+        clients: Any,
+        given: Any = None,
+        site: str | None = None,
+        draws: int = 1000,
+        seed: int = 0,
+    ) -> Score:
+        """The log density, accuracy and calibration on held-out data. Only totals leave a client.
+
+        Args:
+            clients: The held-out data, as for `fit`.
+            given: The fitted clients. Held-out data of the same name is then predicted with that
+                client's local sites. Any other is a new client's.
+            site: The outcome whose accuracy and calibration to report, if there are several.
+            draws: The number of posterior draws.
+            seed: The same seed gives the same score.
+        """
+        with self._scope(seed):
+            totals = (
+                score_client(simulation, self._factors, name, seed)
+                for simulation, name in self._conditioned(clients, given, site, draws, seed)
+            )
+            return sum_trees(totals).score()
+
+    def save(self, path: FilePath) -> None:
+        """Write one file for `pyrofed.load`. It holds no pickle and none of any client's rows."""
+        with self._scope():
+            write_result(path, self._prior, self._findings)
+
+    def _context(self, draws: int, seed: int) -> Context:
+        require_count("draws", draws)
+        return Context(self._prior, draws, self._source(draws, seed))
+
+    def _simulation(self, data: Any, draws: int, given: Any, seed: int) -> Simulation:
+        context = self._context(draws, seed)
+        known = None if given is None else context.bind("the client given", given)
+        return context.simulation(context.bind("the data to predict", data, complete=False), known)
+
+    def _conditioned(
+        self, clients: Any, given: Any, site: str | None, draws: int, seed: int
+    ) -> Iterator[tuple[Simulation, str]]:
+        """Each client's simulation with its outcomes kept, and the outcome that was asked for."""
+        context = self._context(draws, seed)
+        known = {} if given is None else context.bind_clients(given)
+        for name, client in context.bind_clients(clients).items():
+            simulation = context.simulation(client, known.get(name), conditioned=True)
+            yield simulation, choose_outcome(simulation, self._factors, site)
+
+    @property
+    def _factors(self) -> tuple[str, ...]:
+        return self._findings.specification.factors
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return getattr(torch, self._findings.specification.dtype)
+
     @abstractmethod
     def summary(self) -> pd.DataFrame: ...
 
     @abstractmethod
-    def _theta(self, count: int, seed: int) -> Tensor:
-        """(count, dim): draws of the unconstrained shared sites."""
+    def _source(self, count: int, seed: int) -> Source:
+        """Where ``count`` draws of the unconstrained shared sites come from."""
 
     @contextmanager
     def _scope(self, seed: int = 0) -> Iterator[None]:
@@ -67,16 +164,15 @@ class Result(ABC):
             yield
 
     def _in_dtype(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        dtype = getattr(torch, self._findings.specification.dtype)
-        return {k: v.to(dtype) if v.is_floating_point() else v for k, v in values.items()}
+        return {k: v.to(self._dtype) if v.is_floating_point() else v for k, v in values.items()}
 
     def _headline(self) -> list[str]:
         found = self._findings
         seconds = sum(row["seconds"] for row in found.history)
         status = "converged" if found.converged else "not converged"
         lines = [
-            f"{type(self).__name__} from {len(found.evaluators):,} clients and {found.rows:,} rows: "
-            f"{status} after {len(found.history)} exchanges in {seconds:.2f} s."
+            f"{type(self).__name__} from {len(found.evaluators):,} clients and {found.rows:,} "
+            f"rows: {status} after {len(found.history)} exchanges in {seconds:.2f} s."
         ]
         slow = dict.fromkeys(way for way in found.evaluators.values() if "(" in way or ";" in way)
         return lines + [f"Evaluated {way}." for way in slow]

@@ -65,7 +65,7 @@ def adapt(
     """A mixture fitted to weighted draws by EM, with as many components as they can support."""
     dim = guide.dim
     # Weights on too few draws are flattened, so that the proposal moves there in several steps.
-    while effective_size(log_weights) < min(50 + 4 * dim, log_weights.isfinite().sum() / 4):
+    while effective_size(log_weights) < min(50 + 4 * dim, int(log_weights.isfinite().sum()) / 4):
         log_weights = 0.85 * log_weights
     weights, size = log_weights.softmax(0), float(effective_size(log_weights))
     white = (theta - guide.loc) @ guide.cholesky

@@ -1,0 +1,126 @@
+"""The log likelihood of each observation under each draw, for leave-one-out scores."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyrofed.density.batch import Batch
+from pyrofed.density.forest import Forest
+from pyrofed.density.local_draws import TOLERANCE, Picked, pick_continuous
+from pyrofed.density.marginal import Marginal
+from pyrofed.density.packing import Packed
+from pyrofed.density.quadrature import integrate
+from pyrofed.density.sites import Role, with_trailing
+from pyrofed.errors import ModelError
+
+
+def observation_numbers(
+    shapes: dict[str, torch.Size], rows: int, axes: dict[str, int]
+) -> dict[str, Tensor]:
+    """For each term, the observation that it belongs to.
+
+    The terms of one row, such as an event and its censoring, are one observation. Terms
+    that have no axis of rows follow the rows, each as an observation of its own.
+    """
+    numbers, following = {}, rows
+    for name, shape in shapes.items():
+        fitting = [axis for axis in range(-len(shape), 0) if shape[axis] == rows]
+        if fitting:
+            axis = axes[name] if axes.get(name) in fitting else fitting[0]
+            numbers[name] = with_trailing(torch.arange(rows), -1 - axis).expand(shape)
+        else:
+            numbers[name] = following + torch.arange(math.prod(shape)).view(shape)
+            following += math.prod(shape)
+    return numbers
+
+
+def pointwise(part: Packed, forest: Forest | None, rows: int, theta: Tensor) -> list[Tensor]:
+    """For each member of a batch, (observations, draws). Padding and masked rows are left out.
+
+    Local sites that only one observation depends on are integrated out, since without that
+    observation nothing is known of them. The others are drawn from their posterior.
+    """
+    batch = part.batch
+    numbers, count = _number_terms(part, rows)
+    if forest is None:
+        stretches = theta.split(batch.draws_per_call())
+        with torch.no_grad():
+            found = [_gather(batch(t[None], elementwise=True), numbers, count) for t in stretches]
+    else:
+        marginal = Marginal(batch, forest, part.start, TOLERANCE * len(batch))
+        cells = _SoleCells(forest, numbers)
+        found = [
+            cells.values(marginal, picked, count)
+            for picked in pick_continuous(marginal, theta[None])
+        ]
+    by_member = torch.cat(found, 1)[:-1].unflatten(0, (len(batch), -1))
+    return [values[(values != 0).any(1)] for values in by_member]
+
+
+def _number_terms(part: Packed, rows: int) -> tuple[Tensor, int]:
+    """Each term's observation, numbered through the batch; the total stands for "none"."""
+    batch: Batch = part.batch
+    sites = batch.run(part.theta, part.start[0], {})
+    terms = batch.terms(part.theta, part.start[0], {}, None)
+    for name in terms:
+        if sites[name].role is Role.SUMMED and rows not in (1, *terms[name].shape):
+            raise ModelError(
+                f"Discrete site {name!r} ties the rows of {batch.members[0].owner} together, so "
+                "one row cannot be left out. Use `score` on held-out clients instead."
+            )
+    shapes = {name: t.shape for name, t in terms.items() if sites[name].role is not Role.LOCAL}
+    known = observation_numbers(shapes, rows, batch.axes)
+    own = torch.cat([known.get(n, torch.full(t.shape, -1)).flatten() for n, t in terms.items()])
+    each = int(own.max()) + 1
+    numbers = own + each * torch.arange(len(batch))[:, None]
+    return numbers.masked_fill(own < 0, each * len(batch)).flatten(), each * len(batch)
+
+
+def _gather(terms: Tensor, numbers: Tensor, count: int) -> Tensor:
+    """(observations + 1, draws), from terms of (members, draws, terms)."""
+    flat = terms.expand(-1, -1, len(numbers) // len(terms)).mT.flatten(0, 1)
+    return torch.zeros(count + 1, terms.shape[1]).index_add_(0, numbers, flat)
+
+
+class _SoleCells:
+    """The topmost cells whose subtrees hold exactly one observation."""
+
+    def __init__(self, forest: Forest, numbers: Tensor) -> None:
+        self.none = none = int(numbers.max())
+        cells, observed = forest.cell_of_term, numbers != none
+        lowest, highest = (
+            list(
+                forest.split(
+                    torch.full((forest.cells,), start).scatter_reduce(
+                        0, cells[observed], numbers[observed], how
+                    )
+                )[1:]
+            )
+            for start, how in ((none, "amin"), (-1, "amax"))
+        )
+        for depth in reversed(range(1, len(forest.levels))):
+            for bounds, how in ((lowest, "amin"), (highest, "amax")):
+                bounds[depth - 1] = bounds[depth - 1].scatter_reduce(
+                    0, forest.levels[depth].parent, bounds[depth], how
+                )
+        covered, self.observations = [torch.zeros(forest.members, dtype=torch.bool)], []
+        for level, low, high in zip(forest.levels, lowest, highest, strict=True):
+            above = covered[-1][level.parent]
+            self.observations.append(torch.where((low == high) & ~above, low, none))
+            covered.append(above | (low == high))
+        self.numbers = numbers.masked_fill(torch.cat(covered)[cells], none)
+
+    @torch.no_grad()
+    def values(self, marginal: Marginal, picked: Picked, count: int) -> Tensor:
+        joint = marginal.joint
+        terms = marginal.batch(picked.theta, joint.vector(picked.nodes(marginal)), elementwise=True)
+        values = _gather(terms[:, :, 0], self.numbers, count)
+        for depth, observations in enumerate(self.observations):
+            if (observations != self.none).any():
+                rules = [*picked.rules[:depth], *marginal.rules[depth:]]
+                shares = integrate(joint, picked.theta, picked.gaussian, rules).shares[depth]
+                values.index_add_(0, observations, shares[:, :, 0].logsumexp(-1))
+        return values

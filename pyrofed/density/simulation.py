@@ -1,0 +1,192 @@
+"""Running a model forwards from posterior draws, to simulate or to score its outcomes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyrofed.density.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
+from pyrofed.density.data import Bound
+from pyrofed.density.program import Program, Sites, blamed_on, total
+from pyrofed.density.scope import Lenient
+from pyrofed.density.sites import Role, Site
+from pyrofed.errors import ModelError
+from pyrofed.records import map_tensors
+
+Values = dict[str, Tensor]
+
+_FILLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "bernoulli_"}
+
+
+class _Reached(BaseException):
+    """The run has come to the site that was asked for."""
+
+
+class _FreshNoise(TorchFunctionMode):
+    """Samplers fill a new buffer in place, which vmap allows only if the buffer is batched."""
+
+    def __init__(self, batched: Tensor) -> None:
+        super().__init__()
+        self.batched = batched
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _FILLERS:
+            args = (self.batched.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+class _Forward(Messenger):
+    """Sets the known latents, and draws every other site from the model."""
+
+    def __init__(
+        self, simulation: Simulation, known: Values, until: str | None, batched: Tensor | None
+    ) -> None:
+        super().__init__()
+        self.simulation, self.known, self.until, self.batched = simulation, known, until, batched
+        self.sites: Sites = {}
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        msg["value"], msg["done"] = self.known[msg["name"]], True
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if site_is_subsample(msg):
+            return
+        name, role = msg["name"], self._role(msg)
+        self.sites[name] = site = Site(msg, role)
+        if name == self.until:
+            raise _Reached
+        if role is Role.SHARED:
+            msg["value"] = self.known[name]
+        elif role is Role.LOCAL:
+            msg["value"] = self._local(site)
+        elif role is Role.OBSERVED and not (self.simulation.conditioned or is_factor(site)):
+            msg["value"] = self._draw(site)
+        msg["done"] = msg["value"] is not None
+
+    def _role(self, msg: dict[str, Any]) -> Role:
+        if msg["is_observed"]:
+            fn = Site(msg, Role.OBSERVED).unwrapped()[0]
+            return Role.DERIVED if isinstance(fn, dist.Delta) else Role.OBSERVED
+        if msg["name"] in self.simulation.shared:
+            return Role.SHARED
+        return Role.LOCAL if self.simulation.program.is_local(msg["name"]) else Role.OBSERVED
+
+    def _draw(self, site: Site) -> Tensor:
+        with _FreshNoise(self.batched) if self.batched is not None else nullcontext():
+            return site.message["fn"].sample()
+
+    def _local(self, site: Site) -> Tensor:
+        """A known client's effects. Groups that it has not had yet are drawn afresh."""
+        fn, known = site.message["fn"], self.known.get(site.name)
+        shape = (*fn.batch_shape, *fn.event_shape)
+        if known is None:
+            return self._draw(site)
+        if known.dim() != len(shape):
+            raise ModelError(f"Local site {site.name!r} has other axes than on the client given.")
+        known = known[tuple(map(slice, shape))]
+        if known.shape == shape:
+            return known
+        pad = [
+            n
+            for have, want in zip(known.shape[::-1], shape[::-1], strict=True)
+            for n in (0, want - have)
+        ]
+        is_known = torch.nn.functional.pad(torch.ones(known.shape, dtype=torch.bool), pad)
+        return torch.where(is_known, torch.nn.functional.pad(known, pad), self._draw(site))
+
+
+def is_factor(site: Site) -> bool:
+    return isinstance(site.unwrapped()[0], dist.Unit)
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """A model on some data, with constrained draws of the latents that are known."""
+
+    program: Program
+    bound: Bound
+    shared: tuple[str, ...]
+    draws: int
+    #: The numbers of some draws → site → its values in those draws.
+    known: Callable[[Tensor], Values]
+    #: Whether outcomes keep the values in the data, instead of being drawn.
+    conditioned: bool = False
+    #: The evaluators that have not failed yet.
+    _evaluators: list[Evaluator] = field(
+        default_factory=lambda: [e for e in EVALUATORS if not e.over_clients], init=False
+    )
+
+    @cached_property
+    def _trial(self) -> tuple[Sites, bool, int]:
+        """One plain run: its sites, whether it needs `Lenient`, and its largest tensor's size."""
+        first = map_tensors(lambda tensor: tensor[0], self.known(torch.arange(1)))
+        tracked = {k: v.clone().requires_grad_(v.is_floating_point()) for k, v in first.items()}
+        with blamed_on(self.bound.owner), LargestTensor() as largest:
+            try:
+                sites, lenient = (
+                    self._run(tracked, None, None, self.program.lenient),
+                    self.program.lenient,
+                )
+            except RuntimeError:
+                sites, lenient = self._run(tracked, None, None, True), True
+        drawn = sum(site.value.numel() for site in sites.values())
+        for site in sites.values():
+            site.message["value"] = site.value.detach()
+        return sites, lenient, max(drawn, largest.size)
+
+    @property
+    def sites(self) -> Sites:
+        return self._trial[0]
+
+    def _run(
+        self, known: Values, until: str | None, batched: Tensor | None, lenient: bool
+    ) -> Sites:
+        handler = _Forward(self, known, until, batched)
+        with ExitStack() as stack:
+            stack.enter_context(suppress(_Reached))
+            stack.enter_context(handler)
+            if lenient:
+                stack.enter_context(Lenient(batched))
+            self.bound.call()
+        return handler.sites
+
+    def map(
+        self, read: Callable[[Sites], Values], until: str | None = None, size: int = 1
+    ) -> Iterator[Values]:
+        """``read`` of each draw's run, in stretches of draws that keep memory bounded.
+
+        ``size`` is the most elements that ``read`` makes for one draw.
+        """
+        for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial[2], size))):
+            known = self.known(draws)
+            with blamed_on(self.bound.owner), torch.no_grad():
+                found = self._stretch(read, known, until)
+            yield found
+
+    def _stretch(self, read: Callable[[Sites], Values], known: Values, until: str | None) -> Values:
+        while True:
+            evaluator = self._evaluators[0]
+
+            def one(values: Values, evaluator: Evaluator = evaluator) -> Values:
+                batched = total([next(iter(values.values())).flatten()[:1].isnan() * 0.0])
+                lenient = self._trial[1] or evaluator.rewrites
+                return read(self._run(values, until, batched, lenient))
+
+            try:
+                return evaluator.map(one, (0,), randomness="different")(known)
+            except Exception:
+                if not evaluator.over_draws:
+                    raise
+                self._evaluators.pop(0)

@@ -1,0 +1,56 @@
+"""The state of a fit in process, on disk after each exchange."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrofed.errors import FileError
+from pyrofed.files import FilePath, Format
+from pyrofed.records import record
+
+#: It holds clients' state, so only its owner may read it.
+CHECKPOINT = Format("checkpoint", version=1, mode=0o600)
+
+
+@record
+class Snapshot:
+    #: What the fit was started with, by the name under which an error mentions it.
+    identity: dict[str, str | Tensor]
+    server: Any
+    clients: dict[str, Any]
+    history: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: FilePath
+    identity: dict[str, str | Tensor]
+
+    def read(self) -> Snapshot | None:
+        """The last snapshot, or None if there is no file. Any other file is refused and kept."""
+        if not Path(self.path).expanduser().exists():
+            return None
+        snapshot: Snapshot = CHECKPOINT.read(self.path)
+        for name, value in self.identity.items():
+            if not _same(value, snapshot.identity.get(name)):
+                raise FileError(
+                    f"The checkpoint {str(self.path)!r} belongs to another fit: {name} changed. "
+                    "To start afresh, delete it or name another file."
+                )
+        return snapshot
+
+    def write(self, server: Any, clients: dict[str, Any], history: list[dict[str, Any]]) -> None:
+        CHECKPOINT.write(self.path, Snapshot(self.identity, server, clients, history))
+
+
+def _same(now: str | Tensor, before: str | Tensor | None) -> bool:
+    if isinstance(now, Tensor) and isinstance(before, Tensor):
+        return now.shape == before.shape and torch.allclose(
+            now, before, 1e-9, 1e-12, equal_nan=True
+        )
+    return isinstance(now, str) and now == before

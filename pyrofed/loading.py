@@ -1,0 +1,25 @@
+"""`load`: a saved result, joined to its model again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyrofed.density.data import Model
+from pyrofed.density.scope import isolated
+from pyrofed.errors import require
+from pyrofed.files import FilePath
+from pyrofed.results.estimate import Estimate
+from pyrofed.results.posterior import Posterior
+from pyrofed.results.storage import read_result
+
+
+def load(path: FilePath, model: Model) -> Any:
+    """The `Posterior` or `Estimate` that was saved at ``path``. No client's data is needed.
+
+    Raises:
+        FileError: The file is damaged, has a newer format, or was fitted with another model.
+    """
+    require(callable(model), f"`model` must be callable, not a {type(model).__name__}.")
+    with isolated():
+        prior, findings = read_result(path, model)
+    return (Estimate if prior.program.point else Posterior)(prior, findings)

@@ -1,0 +1,198 @@
+"""Plots of results. Each draws on the matplotlib axes given, or on new ones, and returns them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pyrofed.density.data import named_clients
+from pyrofed.errors import require
+from pyrofed.extras import import_extra
+from pyrofed.results.posterior import Posterior
+from pyrofed.results.result import Result
+from pyrofed.results.scoring import Score
+from pyrofed.results.tables import scalars
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["calibration", "convergence", "forest", "predictive_band", "site_effects", "traffic"]
+
+#: The levels of a 90% interval, a 50% interval and the median.
+LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
+MAX_INTERVALS = 300
+
+
+def convergence(results: Result | Mapping[str, Result], ax: Axes | None = None) -> Axes:
+    """The length of the step that remained after each round."""
+    ax = _axes(ax)
+    for label, result in _named(results).items():
+        remaining = result.history.query("stage == 'round'")["remaining"]
+        ax.semilogy(range(1, len(remaining) + 1), remaining, "o-", markersize=4, label=label)
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    ax.set(xlabel="round", ylabel="step that remains")
+    return _with_legend(ax)
+
+
+def traffic(result: Result, ax: Axes | None = None) -> Axes:
+    """The kilobytes of each exchange, over all clients."""
+    ax, history = _axes(ax), result.history
+    for shift, column, label in (
+        (-0.2, "bytes_down", "to clients"),
+        (0.2, "bytes_up", "from clients"),
+    ):
+        ax.bar(history.index + shift, history[column] / 1000, 0.4, label=label, log=True)
+    rounds = (history["stage"] == "round").cumsum().astype(str)
+    names = rounds.where(history["stage"] == "round", history["stage"])[:: 1 + len(history) // 16]
+    ax.set_xticks(names.index, names, rotation=45, ha="right", rotation_mode="anchor")
+    ax.set(
+        xlabel="exchange",
+        ylabel="kB",
+        ylim=(history[["bytes_down", "bytes_up"]].min(axis=None) / 3000, None),
+    )
+    return _with_legend(ax)
+
+
+def forest(
+    posteriors: Posterior | Mapping[str, Posterior],
+    sites: Sequence[str] | str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Medians with 50% and 90% intervals of shared sites, for one posterior or several."""
+    series = {}
+    for label, posterior in _named(posteriors).items():
+        draws = posterior.sample(4000)
+        series[label] = _quantiles({site: draws[site] for site in _known(sites, draws)})
+    ax = _intervals(series, ax)
+    ax.set_xlabel("median, with 50% and 90% intervals")
+    return ax
+
+
+def site_effects(
+    posterior: Posterior, clients: Any, site: str, index: int | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each client's value of a local site, in order. ``index`` picks an element of a vector."""
+    found: dict[str, np.ndarray] = {}
+    for name, client in named_clients(clients).items():
+        draws = posterior.sample(1000, given=client)
+        values = draws[_known(site, draws)[0]]
+        found |= _quantiles({name: values if index is None else values[:, index]})
+    ax = _intervals({"": dict(sorted(found.items(), key=lambda item: item[1][2]))}, ax)
+    element = site if index is None else f"{site}[{index}]"
+    ax.set_xlabel(_plain(f"{element}: median, with 50% and 90% intervals"))
+    return ax
+
+
+def predictive_band(
+    result: Result,
+    data: Any,
+    x: Any,
+    site: str | None = None,
+    given: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The predictive mean, with 50% and 90% bands, of an outcome or a deterministic site.
+
+    ``x`` names a column of ``data``, or is the position of each row on the horizontal axis.
+    """
+    ax, predictions = _axes(ax), result.predict(data, given=given)
+    site = _known(site, predictions)[-1]
+    position = np.asarray(data[x] if isinstance(x, str) else x)
+    values = predictions[site].double().cpu().numpy()
+    require(
+        position.ndim == 1 and values.shape[1:] == position.shape,
+        f"`x` has the shape {position.shape} and site {site!r} {values.shape[1:]}. "
+        "Both need one number a row.",
+    )
+    order = position.argsort()
+    bands = np.quantile(values[:, order], LEVELS, axis=0)
+    (line,) = ax.plot(position[order], values.mean(0)[order], label="mean")
+    for low, high, alpha, label in ((1, 3, 0.35, "50%"), (0, 4, 0.15, "90%")):
+        ax.fill_between(
+            position[order],
+            bands[low],
+            bands[high],
+            color=line.get_color(),
+            alpha=alpha,
+            linewidth=0,
+            label=label,
+        )
+    ax.set(xlabel=_plain(x) if isinstance(x, str) else "", ylabel=_plain(site))
+    return _with_legend(ax)
+
+
+def calibration(scores: Score | Mapping[str, Score], ax: Axes | None = None) -> Axes:
+    """Observed against predicted frequencies, with two standard errors, from `score`."""
+    ax = _axes(ax)
+    ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
+    for label, score in _named(scores).items():
+        predicted, observed, count = score.calibration.to_numpy().T
+        error = 2 * np.sqrt(predicted * (1 - predicted) / count)
+        ax.errorbar(predicted, observed, error, fmt="o-", markersize=4, linewidth=1, label=label)
+    ax.set(
+        xlabel="predicted frequency", ylabel="observed frequency", xlim=(0, 1), ylim=(-0.02, 1.02)
+    )
+    return _with_legend(ax)
+
+
+def _axes(ax: Axes | None, height: float = 3.6) -> Axes:
+    if ax is None:
+        pyplot = import_extra("matplotlib.pyplot", "plot")
+        ax = pyplot.subplots(figsize=(6, height), layout="constrained")[1]
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _plain(text: str) -> str:
+    """Users' names are text, not mathematics."""
+    return text.replace("$", r"\$")
+
+
+def _named(things: Any) -> dict[str, Any]:
+    named = things if isinstance(things, Mapping) else {"": things}
+    # A legend would drop a label that starts with an underscore.
+    return {
+        " " * str(name).startswith("_") + _plain(str(name)): thing for name, thing in named.items()
+    }
+
+
+def _with_legend(ax: Axes) -> Axes:
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(frameon=False)
+    return ax
+
+
+def _known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[str]:
+    names = list(draws) if sites is None else [sites] if isinstance(sites, str) else list(sites)
+    for name in names:
+        require(name in draws, f"There is no site {name!r} here, only {list(draws)}.")
+    return names
+
+
+def _quantiles(draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    names, values = scalars(draws)
+    return dict(zip(names, np.quantile(values, LEVELS, axis=0).T, strict=True))
+
+
+def _intervals(series: Mapping[str, Mapping[str, np.ndarray]], ax: Axes | None) -> Axes:
+    names = list(dict.fromkeys(name for rows in series.values() for name in rows))
+    require(
+        len(names) <= MAX_INTERVALS,
+        f"{len(names)} intervals are too many to draw; the limit is {MAX_INTERVALS}.",
+    )
+    ax = _axes(ax, 1 + len(names) * (0.1 + 0.1 * len(series)))
+    for number, (label, rows) in enumerate(series.items()):
+        y = np.array([names.index(name) for name in rows]) + 0.7 * (
+            (number + 0.5) / len(series) - 0.5
+        )
+        levels = np.array(list(rows.values())).T
+        (dots,) = ax.plot(levels[2], y, "o", markersize=5, markerfacecolor="white", label=label)
+        ax.hlines(y, levels[0], levels[4], dots.get_color(), linewidth=1, zorder=1)
+        ax.hlines(y, levels[1], levels[3], dots.get_color(), linewidth=3, zorder=1)
+    ax.set_yticks(range(len(names)), map(_plain, names))
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.grid(axis="x", color="0.92")
+    ax.set_axisbelow(True)
+    return _with_legend(ax)

@@ -1,0 +1,171 @@
+"""Comparing fitted models by their leave-one-out scores, and stacking them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyrofed.density.scope import isolated
+from pyrofed.errors import require
+from pyrofed.gaussians.noise import derive_seed, permutation
+from pyrofed.records import sum_trees
+from pyrofed.results.leave_one_out import ClientScores, LooTotals
+from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
+from pyrofed.results.prediction import Ensemble
+from pyrofed.results.result import require_count
+
+#: Stacking stops when no weights could score higher by more than this many nats.
+STACKING_GAP = 1e-4
+MAX_STACKING_STEPS = 200
+
+
+def compare(
+    posteriors: Mapping[str, Posterior], clients: Any, draws: int = LOO_DRAWS, seed: int = 0
+) -> pd.DataFrame:
+    """Rank models that were fitted to the same clients, best first.
+
+    The columns are each model's `Loo` figures, its difference from the best with that
+    difference's standard error, and its stacking weight.
+    """
+    require(
+        isinstance(posteriors, Mapping)
+        and len(posteriors) > 0
+        and all(isinstance(p, Posterior) for p in posteriors.values()),
+        "`posteriors` must be a mapping from name to Posterior.",
+    )
+    scores = client_scores(list(posteriors.values()), clients, draws, seed)
+    with isolated():
+        totals: LooTotals = sum_trees(client.totals() for client in scores)
+        alone, best = torch.eye(len(posteriors)), int(totals.scores.argmax())
+        weights = _stacking_weights(scores, len(posteriors))
+    loos = [totals.of_model(index) for index in range(len(posteriors))]
+    warn_if_unreliable(max(loos, key=lambda loo: loo.unreliable))
+    table = pd.DataFrame(map(vars, loos), index=list(posteriors))
+    table.insert(2, "elpd_diff", table["elpd"] - loos[best].elpd)
+    table.insert(3, "se_diff", [totals.standard_error(row - alone[best]) for row in alone])
+    table.insert(4, "weight", weights.tolist())
+    return table.sort_values("elpd", ascending=False)
+
+
+def _stacking_weights(clients: list[ClientScores], models: int) -> Tensor:
+    """Maximise the mixture's score (Yao et al., 2018) by Newton's method with a log barrier."""
+    weights, barrier = torch.full((models,), 1 / models), 1.0
+    for _ in range(MAX_STACKING_STEPS):
+        _, slope, curvature = sum_trees(client.mixture(weights) for client in clients)
+        # The score is concave, so this bounds what is left to gain.
+        gap = float(slope.max() - slope @ weights)
+        if gap < STACKING_GAP:
+            break
+        barrier = min(barrier, gap / (4 * models))
+        inverse = torch.linalg.inv(curvature + torch.diag(barrier / weights**2))
+        uphill, across = inverse @ (slope + barrier / weights), inverse.sum(1)
+        step = uphill - across * uphill.sum() / across.sum()
+        weights = weights + step * min(1.0, 0.9 / float((-step / weights).max().clamp(min=1e-12)))
+    return weights / weights.sum()
+
+
+def stack(
+    posteriors: Mapping[str, Posterior], clients: Any, draws: int = LOO_DRAWS, seed: int = 0
+) -> Stack:
+    """The mixture of fitted models that predicts left-out rows best."""
+    return Stack(posteriors, compare(posteriors, clients, draws, seed)["weight"].to_dict())
+
+
+class Stack:
+    """Several fitted models that predict together."""
+
+    def __init__(self, posteriors: Mapping[str, Posterior], weights: Mapping[str, float]) -> None:
+        valid = (
+            weights.keys() == posteriors.keys()
+            and min(weights.values()) >= 0
+            and sum(weights.values()) > 0
+        )
+        require(valid, "`weights` must give each posterior a weight of zero or more.")
+        self.posteriors = dict(posteriors)
+        self.weights = {name: weights[name] / sum(weights.values()) for name in posteriors}
+
+    def __repr__(self) -> str:
+        return (
+            f"Stack({', '.join(f'{name}: {weight:.3f}' for name, weight in self.weights.items())})"
+        )
+
+    def predict(
+        self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
+    ) -> dict[str, Tensor]:
+        """As `Posterior.predict`, for the sites that all the models have."""
+        require_count("draws", draws)
+        ends = (torch.tensor([0.0, *self.weights.values()]).cumsum(0) * draws).round().long()
+        parts = [
+            posterior.predict(data, max(count, 1), given, derive_seed(seed, name))
+            for (name, posterior), count in zip(
+                self.posteriors.items(), ends.diff().tolist(), strict=True
+            )
+        ]
+        order = permutation(draws, seed)
+        return {
+            site: torch.cat(
+                [part[site][:count] for part, count in zip(parts, ends.diff(), strict=True)]
+            )[order]
+            for site in parts[0]
+            if all(site in part for part in parts)
+        }
+
+    def ensemble(
+        self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
+    ) -> dict[str, Distribution]:
+        """As `Posterior.ensemble`, for the sites that all the models have."""
+        parts = [
+            posterior.ensemble(data, draws, given, seed) for posterior in self.posteriors.values()
+        ]
+        common = [site for site in parts[0] if all(site in part for part in parts)]
+        return {
+            site: StackedEnsemble([p[site] for p in parts], list(self.weights.values()))
+            for site in common
+        }
+
+
+class StackedEnsemble(Distribution):
+    """A weighted mixture of several models' ensembles, which may be of different families."""
+
+    arg_constraints = Ensemble.arg_constraints
+
+    def __init__(self, parts: list[Ensemble], weights: list[float]) -> None:
+        self._parts, self._weights = parts, torch.tensor(weights, dtype=torch.float64)
+        super().__init__(parts[0].batch_shape, parts[0].event_shape, validate_args=False)
+
+    def _mix(self, figures: list[Tensor]) -> Tensor:
+        stacked = torch.stack(figures, -1)
+        return stacked @ self._weights.to(stacked)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        stacked = torch.stack([part.log_prob(value) for part in self._parts], -1)
+        return (stacked + self._weights.log().to(stacked)).logsumexp(-1)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self._mix([part.cdf(value) for part in self._parts])
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mix([part.mean for part in self._parts])
+
+    @property
+    def variance(self) -> Tensor:
+        mean = self.mean
+        return self._mix([part.variance + (part.mean - mean).square() for part in self._parts])
+
+    @property
+    def probs(self) -> Tensor:
+        return self._mix([part.probs for part in self._parts])
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        picks = torch.multinomial(self._weights, torch.Size(sample_shape).numel(), replacement=True)
+        counts = picks.bincount(minlength=len(self._parts)).tolist()
+        drawn = torch.cat(
+            [part.sample((n,)) for part, n in zip(self._parts, counts, strict=True) if n]
+        )
+        return drawn[torch.randperm(len(drawn))].reshape(self._extended_shape(sample_shape))

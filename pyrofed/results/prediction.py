@@ -1,0 +1,188 @@
+"""Simulated outcomes, and the predictive distribution as a mixture over posterior draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from pyrofed.density.program import Sites, with_role
+from pyrofed.density.scope import isolated
+from pyrofed.density.simulation import Simulation, Values, is_factor
+from pyrofed.density.sites import Role, Site
+from pyrofed.errors import DataError, SettingsError
+from pyrofed.records import sum_trees
+
+
+def outcomes(simulation: Simulation, factors: Sequence[str] = ()) -> list[str]:
+    """The observed sites that can be simulated. ``factors`` are those that are really priors."""
+    observed = with_role(simulation.sites, Role.OBSERVED)
+    return [name for name, site in observed.items() if not is_factor(site) and name not in factors]
+
+
+def simulate(simulation: Simulation, names: Sequence[str], dtype: torch.dtype) -> Values:
+    """Site → (draws, *shape)."""
+    found = {}
+    for name in names:
+        value = simulation.sites[name].value
+        kind = dtype if value.is_floating_point() else value.dtype
+        found[name] = torch.empty((simulation.draws, *value.shape), dtype=kind)
+    first = 0
+    for part in simulation.map(lambda sites: {name: sites[name].value for name in names}):
+        for name, values in part.items():
+            found[name][first : first + len(values)] = values
+        first += len(values)
+    return found
+
+
+def by_row(site: Site) -> Any:
+    """The site's distribution with rows as its batch, even if `to_event` made them one event."""
+    fn = site.message["fn"]
+    while isinstance(fn, dist.MaskedDistribution):
+        fn = fn.base_dist
+    if isinstance(fn, torch.distributions.Independent) and not fn.batch_shape:
+        return dist.Independent(fn.base_dist, fn.reinterpreted_batch_ndims - 1)
+    return fn
+
+
+def _base(fn: Any) -> Any:
+    return fn.base_dist if isinstance(fn, torch.distributions.Independent) else fn
+
+
+class Ensemble(Distribution):
+    """An outcome's predictive distribution: its likelihood, averaged over posterior draws.
+
+    Nothing of the size draws × rows is stored. Each figure runs the model again, in stretches.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, simulation: Simulation, name: str, dtype: torch.dtype, seed: int) -> None:
+        self._simulation, self._name, self._dtype, self._seed = simulation, name, dtype, seed
+        self._example = by_row(simulation.sites[name])
+        self._device = torch.get_default_device()
+        batch, event = map(torch.Size, (self._example.batch_shape, self._example.event_shape))
+        super().__init__(batch, event, validate_args=False)
+
+    def __repr__(self) -> str:
+        kind, shape = type(_base(self._example)).__name__, tuple(self.batch_shape)
+        return f"Ensemble({self._simulation.draws} draws of {kind}, batch_shape={shape})"
+
+    @constraints.dependent_property
+    def support(self) -> Any:
+        return self._example.support
+
+    def _stretches(self, figure: Callable[[Any], Tensor], size: int = 1) -> Iterator[Tensor]:
+        def read(sites: Sites) -> Values:
+            return {"figure": figure(by_row(sites[self._name]))}
+
+        return (part["figure"] for part in self._simulation.map(read, self._name, size))
+
+    def _average(self, figure: Callable[[Any], Tensor], size: int = 1) -> Tensor:
+        """The seed is the same each time, so new clients' effects are too."""
+        with isolated(self._seed, self._device):
+            figure(self._example)  # a figure that the family lacks fails as it does in torch
+            sums = (part.sum(0) for part in self._stretches(figure, size))
+            return sum_trees(sums) / self._simulation.draws
+
+    def _value(self, value: Any) -> tuple[Tensor, int]:
+        """An outcome as the likelihood takes it, and the number of elements that it gives."""
+        value = (
+            value if isinstance(value, Tensor) else torch.tensor(getattr(value, "values", value))
+        )
+        shape, own = tuple(value.shape), (*self.batch_shape, *self.event_shape)
+        if any(1 != a != b != 1 for a, b in zip(shape[::-1], own[::-1], strict=False)):
+            raise DataError(f"Site {self._name!r} has the shape {own}, but the value has {shape}.")
+        if shape == (*own, 1) and math.prod(own) > 1:
+            raise DataError(f"The value of site {self._name!r} is a column. Use `.squeeze(-1)`.")
+        size = math.prod(shape[: max(0, len(shape) - len(own))]) * math.prod(own)
+        return value.to(self._device, torch.float64), size
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log predictive density of each row. It is −inf outside the support."""
+        value, size = self._value(value)
+
+        def figure(fn: Any) -> Tensor:
+            if isinstance(fn, dist.Categorical):
+                return fn.log_prob(value.nan_to_num().clamp(0, fn.param_shape[-1] - 1))
+            return fn.log_prob(value)
+
+        with isolated(self._seed, self._device):
+            found = torch.tensor(-math.inf)
+            for part in self._stretches(lambda fn: _inside(fn, value, figure(fn)), size):
+                found = torch.logaddexp(found, part.logsumexp(0) if len(part) > 1 else part[0])
+        missing = (
+            value.isnan().flatten(value.dim() - len(self.event_shape)).any(-1)
+            if self.event_shape
+            else value.isnan()
+        )
+        return (
+            (found - math.log(self._simulation.draws))
+            .masked_fill(missing, math.nan)
+            .to(self._dtype)
+        )
+
+    def cdf(self, value: Tensor) -> Tensor:
+        value, size = self._value(value)
+        return self._average(lambda fn: _base(fn).cdf(value), size).to(self._dtype)
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        return self._average(lambda fn: _moments(fn)[0])
+
+    @property
+    def mean(self) -> Tensor:
+        """For a categorical outcome this is the mean of the codes; see `probs`."""
+        return self._mean.to(self._dtype)
+
+    @property
+    def variance(self) -> Tensor:
+        mean = self._mean
+
+        def about_mean(fn: Any) -> Tensor:
+            own_mean, variance = _moments(fn)
+            return variance + (own_mean - mean).square()
+
+        return self._average(about_mean).to(self._dtype)
+
+    @property
+    def probs(self) -> Tensor:
+        """The predictive probabilities of a binary or categorical outcome."""
+        if not self.is_class:
+            raise SettingsError(f"Site {self._name!r} is neither binary nor categorical.")
+        return self._average(lambda fn: _base(fn).probs).to(self._dtype)
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(_base(self._example), dist.Bernoulli | dist.Categorical)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Each sample takes one posterior draw for all its rows. It follows torch's global seed."""
+        count = math.prod(sample_shape)
+        picks, known = torch.randint(self._simulation.draws, (count,)), self._simulation.known
+        with isolated(int(torch.randint(2**62, ())), self._device):
+            simulation = replace(self._simulation, draws=count, known=lambda d: known(picks[d]))
+            drawn = simulate(simulation, [self._name], self._dtype)
+        return drawn[self._name].reshape(self._extended_shape(sample_shape))
+
+
+def _inside(fn: Any, value: Tensor, log_prob: Tensor) -> Tensor:
+    """Unvalidated, many families give a finite density outside their support."""
+    if fn.support is constraints.real:
+        return log_prob
+    return torch.where(fn.support.check(value), log_prob, -math.inf)
+
+
+def _moments(fn: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(_base(fn), dist.Categorical):
+        return fn.mean, fn.variance
+    probs = _base(fn).probs
+    codes = torch.arange(probs.shape[-1], dtype=probs.dtype)
+    return probs @ codes, probs @ codes**2 - (probs @ codes) ** 2

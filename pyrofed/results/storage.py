@@ -1,0 +1,86 @@
+"""Saved results. A file holds findings and the model's fingerprint, but no code and no rows."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from pyrofed.density import made_up
+from pyrofed.density.data import Model, accepts
+from pyrofed.density.prior import Prior
+from pyrofed.density.program import at_centre
+from pyrofed.density.sites import Role
+from pyrofed.errors import FileError, ModelError, SettingsError
+from pyrofed.files import FilePath, Format
+from pyrofed.records import flatten, record
+from pyrofed.results.findings import Findings
+
+RESULT = Format("result", version=1, mode=0o666)
+
+
+@record
+class SavedResult:
+    findings: Findings
+    #: Site → its log densities on made-up arguments, at a few fixed points.
+    fingerprint: dict[str, Tensor]
+
+
+def write_result(path: FilePath, prior: Prior, findings: Findings) -> None:
+    for name, value in findings.specification.constants.items():
+        try:
+            flatten(value)
+        except TypeError:
+            raise SettingsError(
+                f"Constant {name!r} is a {type(value).__name__}, which only pickle could save. "
+                "Use numbers, text and tensors, or bind it to the model with `functools.partial`."
+            ) from None
+    RESULT.write(path, SavedResult(findings, fingerprint(prior)))
+
+
+def read_result(path: FilePath, model: Model) -> tuple[Prior, Findings]:
+    saved: SavedResult = RESULT.read(path)
+    specification, other = (
+        saved.findings.specification,
+        f"{str(path)!r} was fitted with another model",
+    )
+    if odd := [key for key in specification.forms if not key.isdigit() and not accepts(model, key)]:
+        raise FileError(f"{other}: this one has no argument {odd[0]!r}.")
+    try:
+        prior = Prior(model, specification)
+    except ModelError as error:
+        raise FileError(f"{other}. {error}") from error
+    found = fingerprint(prior)
+    for site in saved.fingerprint | found:
+        old, new = saved.fingerprint.get(site), found.get(site)
+        # The slack allows for a float32 constant that another machine rounds otherwise.
+        if (
+            old is None
+            or new is None
+            or old.shape != new.shape
+            or not torch.allclose(old, new, 1e-6, 1e-9, equal_nan=True)
+        ):
+            raise FileError(f"{other}: site {site!r} differs.")
+    return prior, saved.findings
+
+
+def fingerprint(prior: Prior) -> dict[str, Tensor]:
+    """Every site's log density, the likelihood's too. Files depend on these exact points."""
+    found: dict[str, list[Tensor]] = {}
+    forms = prior.specification.forms
+    for size in (0.01, 0.5):
+
+        def moved(
+            msg: dict, role: Role, transform: torch.distributions.Transform, size: float = size
+        ) -> Tensor:
+            centre = at_centre(msg, role, transform)
+            steps = torch.arange(1, centre.numel() + 1).view(centre.shape) + len(msg["name"])
+            return centre if role is Role.SUMMED else centre + size * steps.sin()
+
+        for bound in made_up.stand_ins(prior.stand_in, forms):
+            for name, site in prior.program.run(bound, moved, partial=True).items():
+                with suppress(Exception):  # a made-up outcome may lie outside its support
+                    if site.role is not Role.DERIVED:
+                        found.setdefault(name, []).append(site.log_density().sum().detach())
+    return {name: torch.stack(values) for name, values in found.items() if values}

@@ -1,0 +1,140 @@
+"""A fit in progress: set-up, the method's rounds and the correction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from pyrofed.density.data import Model, bind_clients, prepare_constants
+from pyrofed.density.prior import agree_on_prior, check_constants
+from pyrofed.federation.checkpoint import Checkpoint
+from pyrofed.federation.clients import InProcess, Invitation
+from pyrofed.federation.loop import CORRECTION, ROUND, Federation
+from pyrofed.files import FilePath
+from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.methods.base import Method, Outcome, Progress, Server
+from pyrofed.methods.correction import Correction
+from pyrofed.records import map_tensors, record
+from pyrofed.results.estimate import Estimate
+from pyrofed.results.findings import Findings
+from pyrofed.results.posterior import Posterior
+from pyrofed.results.storage import fingerprint
+
+
+@record
+class FitState:
+    """The server's side of a fit."""
+
+    method: Progress
+    correction: Progress | None = None
+
+
+class Run:
+    def __init__(
+        self,
+        model: Model,
+        clients: Any,
+        constants: Mapping[str, Any] | None,
+        method: Method,
+        invitation: Invitation,
+        seed: int,
+        checkpoint: FilePath | None,
+    ) -> None:
+        public = prepare_constants(constants)
+        bound = bind_clients(model, clients, public)
+        check_constants([model, *(client.model for client in bound.values())], public)
+        self.method, self.clients = method, InProcess(bound)
+        self.temperature = getattr(method, "temperature", 1.0)
+        self.federation = Federation(self.clients)
+        self.reports = self.federation.set_up(invitation)
+        prior = agree_on_prior(
+            model, public, self.reports, invitation.program.local, invitation.coupled_rows
+        )
+        rows = sum(report.rows for report in self.reports.values())
+        integrates = any(report.integrates for report in self.reports.values())
+        self.server = Server(prior, len(bound), rows, integrates, seed)
+        self.checkpoint = (
+            None if checkpoint is None else Checkpoint(checkpoint, self._identity(invitation))
+        )
+        if self.checkpoint and (snapshot := self.checkpoint.read()):
+            self.clients.states, self.federation.history = snapshot.clients, snapshot.history
+            self.state: FitState = snapshot.server
+        else:
+            self._reach(FitState(method.start(self.server)))
+
+    def _identity(self, invitation: Invitation) -> dict[str, str | Tensor]:
+        """What must be the same for a checkpoint to belong to this fit."""
+        sites = fingerprint(self.server.prior)
+        return {
+            "the method or its settings": repr(self.method),
+            "the seed": str(self.server.seed),
+            "`local` or `coupled_rows`": repr(invitation),
+            **self.clients.identity(),
+            **{f"the model's site {name!r}": values for name, values in sites.items()},
+            "the model or its constants": self.clients.probe(),
+        }
+
+    def _reach(self, state: FitState) -> None:
+        self.state = state
+        if self.checkpoint:
+            self.checkpoint.write(state, self.clients.states, self.federation.history)
+
+    @property
+    def rounds(self) -> int:
+        return self.federation.count(ROUND)
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.state.method.outcome
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return (self.state.correction or self.state.method).figures
+
+    @property
+    def gaussian(self) -> Gaussian:
+        return map_tensors(lambda tensor: tensor[0], self.outcome.gaussian)
+
+    def annotate(self, figures: dict[str, float]) -> None:
+        """Add the user's own figures to the last row of the history."""
+        self.federation.history[-1].update(figures)
+        self._reach(self.state)
+
+    def steps(self, rounds: int | None) -> Iterator[str]:
+        """Make one exchange at a time, and name its stage."""
+        budget = rounds or self.method.max_rounds(self.server)
+        exchanges = self.federation.run(ROUND, self.method, self.server, self.state.method)
+        while self.rounds < budget and (progress := next(exchanges, None)):
+            self._reach(FitState(progress))
+            yield ROUND
+        wanted = getattr(self.method, "correct", False) and isinstance(self.gaussian, FullGaussian)
+        if not (wanted and self.outcome.converged):
+            return
+        correction = Correction(self.temperature)
+        start = self.state.correction or correction.start(
+            self.server, self.gaussian, self.outcome.probe
+        )
+        self.state = replace(self.state, correction=start)
+        for progress in self.federation.run(CORRECTION, correction, self.server, start):
+            self._reach(replace(self.state, correction=progress))
+            yield CORRECTION
+
+    def result(self, stopped: str) -> Posterior | Estimate:
+        """The work so far. ``stopped`` is the reason to give if it has not converged."""
+        correction = self.state.correction
+        findings = Findings(
+            specification=self.server.prior.specification,
+            method=repr(self.method),
+            temperature=self.temperature,
+            gaussian=self.gaussian,
+            corrected=None if correction is None else correction.outcome,
+            converged=self.outcome.converged,
+            stopped=None if self.outcome.converged else self.outcome.failure or stopped,
+            history=tuple(dict(row) for row in self.federation.history),
+            evaluators={name: report.evaluator for name, report in self.reports.items()},
+            rows=self.server.rows,
+        )
+        return (Estimate if self.method.point else Posterior)(self.server.prior, findings)
