@@ -31,6 +31,8 @@ class Probe:
 
     draws: Tensor
     log_joint: Tensor
+    #: Of the Gaussian nearest to the prior, which bounds where else mass can be.
+    prior_precision: Tensor
 
 
 @record
