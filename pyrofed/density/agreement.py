@@ -8,8 +8,8 @@ from dataclasses import replace
 from pyrofed.density import made_up
 from pyrofed.density.cohort import Report
 from pyrofed.density.data import Arguments, without_data
-from pyrofed.density.fingerprint import Fingerprint, agree
-from pyrofed.density.probe import mismatch
+from pyrofed.density.fingerprint import agree
+from pyrofed.density.probe import check_shapes
 from pyrofed.density.reading import latent_names, unknown_local
 from pyrofed.density.signature import Model, Signature
 from pyrofed.density.specification import DryRun, Specification
@@ -29,7 +29,7 @@ def agreed(
         if not any(pattern in report.matched for report in reports.values()):
             raise unknown_local(pattern, latent_names(run.sites))
     for client, report in reports.items():
-        _check_prior(f"client {client!r}", report.prior, run.landmarks.prior)
+        _check_prior(f"client {client!r}", report, run)
     factors = _common_factors(run, reports)
     return replace(draft, factors=factors, fingerprint=run.fingerprint(factors))
 
@@ -60,11 +60,10 @@ def _draft(
     )
 
 
-def _check_prior(owner: str, theirs: Fingerprint, ours: Fingerprint) -> None:
-    for name in ours | theirs:
-        if name not in theirs or name not in ours or theirs[name].shape != ours[name].shape:
-            raise mismatch(name, owner, "the server")
-        if not agree(theirs[name], ours[name]):
+def _check_prior(owner: str, report: Report, run: DryRun) -> None:
+    check_shapes(report.shared, run.specification.shared, owner, "the server")
+    for name, values in run.landmarks.prior.items():
+        if not agree(report.prior[name], values):
             raise _other_prior(f"Shared site {name!r}", owner)
 
 

@@ -136,9 +136,11 @@ def _check_parameters(site: Site, bound: Bound) -> None:
         if _violated(constraint.check(value), mask):
             if not value.isfinite().all():
                 raise not_finite(site.name, bound)
+            # A bound that is a tensor may be data.
+            rule = "" if moving_bounds(constraint) else f": it must satisfy {constraint}"
             raise BadPoint(
                 f"Site {site.name!r} on {bound.owner} gives {type(fn).__name__} an invalid "
-                f"`{name}`: it must satisfy {constraint}."
+                f"`{name}`{rule}."
             )
 
 

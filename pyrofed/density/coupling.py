@@ -40,6 +40,18 @@ def verify_rows(
     """
     if not rows.arguments:
         return rows, None
+    verified, objection = _verify(rows, cohort, program, points)
+    if objection is not None and rows.counts and len({*map(rows.count, cohort)}) == 1:
+        # With one number of rows everywhere, an integer may equal it by chance.
+        other = _verify(replace(rows, counts=()), cohort, program, points)
+        if other[0].axes is not None:
+            return other
+    return verified, objection
+
+
+def _verify(
+    rows: Rows, cohort: Sequence[Bound], program: Program, points: Sequence[Chooser]
+) -> tuple[Rows, ModelError | None]:
     tests = [_Test(rows, bound, program.unsummed, points) for bound in cohort[:TESTED_CLIENTS]]
     try:
         verified = replace(rows, axes=tests[0].sampled().axes())
@@ -182,8 +194,8 @@ def _coupled_error(name: str, owner: str) -> ModelError:
     return ModelError(
         f"Site {name!r} on {owner} couples the rows: a row's likelihood depends on which other "
         "rows the client holds, so the fit would differ from the pooled one. If the model "
-        "standardises its inputs, do that beforehand, with the same figures on every client. If "
-        "it is meant, as in a time series, pass `coupled_rows=True`."
+        "standardises its inputs, do that beforehand with pooled figures from "
+        "`pyrofed.describe`. If it is meant, as in a time series, pass `coupled_rows=True`."
     )
 
 

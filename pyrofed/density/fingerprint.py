@@ -25,16 +25,21 @@ Fingerprint = dict[str, Tensor]
 
 
 def site_values(sites: Sites, role: Role) -> Fingerprint:
-    """For each site with this role that can be scored: its log density and any latent value."""
+    """For each site with this role that can be scored: its log density, and a latent's digest."""
     values = {}
     for name, site in with_role(sites, role).items():
         fn = site.message["fn"]
         if site.free is not None and site.value.shape != fn.batch_shape + fn.event_shape:
             continue  # broadcasting would hide that its size depends on the arguments
         with suppress(Exception), torch.no_grad():
-            latent = [] if site.free is None else [site.value.flatten()]
+            latent = [] if site.free is None else _digest(site.value.flatten())
             values[name] = torch.cat([site.log_density().sum()[None], *latent])
     return values
+
+
+def _digest(value: Tensor) -> list[Tensor]:
+    """Enough of a value to tell two supports apart, in a size that does not grow with it."""
+    return [value[:1], value.abs().sum()[None]]
 
 
 def agree(a: Tensor | None, b: Tensor | None) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "dot", "linear", "einsum"}
+_DIFFERENCES = {"sub", "__sub__", "__rsub__"}
 _BUFFERS = {"zeros", "ones", "empty", "full", "eye"}
 _BUFFERS |= {f"new_{n}" for n in _BUFFERS} | {f"{n}_like" for n in _BUFFERS} | {"clone"}
 
@@ -32,7 +33,8 @@ class Float32Watch(TorchFunctionMode):
 class Lenient(TorchFunctionMode):
     """Makes common idioms run in float64 and under `torch.vmap`, at some cost per operation.
 
-    Float32 tensors that a model holds or asks for, and integers in matrix products, are widened.
+    Float32 tensors that a model holds or asks for are widened, as are integers in matrix
+    products and booleans in differences.
     Given ``batched``, a zero that carries vmap's axes, new buffers gain those axes too, so that
     the model can assign into them, as `OrderedLogistic` does.
     """
@@ -51,21 +53,23 @@ class Lenient(TorchFunctionMode):
             found = func(*args)
             return torch.float64 if found is torch.float32 else found
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        args = (*args[:in_place], *_widen(args[in_place:], name in _PRODUCTS))
+        args = (*args[:in_place], *_widen(args[in_place:], name))
         if name == "__setitem__" and _is_mask_fill(*args):
             args[0].masked_fill_(args[1], args[2])
             return None
-        result = func(*args, **{key: _widen(value, False) for key, value in (kwargs or {}).items()})
+        result = func(*args, **{key: _widen(value, name) for key, value in (kwargs or {}).items()})
         if self.batched is not None and name in _BUFFERS and result.is_floating_point():
             return result + self.batched
         return result
 
 
-def _widen(value: Any, integers: bool) -> Any:
+def _widen(value: Any, operation: str) -> Any:
     if isinstance(value, Tensor):
-        return value.double() if integers or value.dtype == torch.float32 else value
+        if value.dtype == torch.bool and operation in _DIFFERENCES:
+            return value.long()
+        return value.double() if operation in _PRODUCTS or value.dtype == torch.float32 else value
     if type(value) in (list, tuple):
-        return type(value)([_widen(item, integers) for item in value])
+        return type(value)([_widen(item, operation) for item in value])
     return torch.float64 if value is torch.float32 else value
 
 

@@ -29,6 +29,7 @@ _OBSTACLES = {
     "control flow": "the model branches on a tensor's value",
     "dynamic shape": "the model selects by a mask, or its shapes depend on values",
     "doesn't have storage": "the model turns a tensor into a list or a NumPy array",
+    "index_put_": "the model assigns into a tensor by a mask or an index",
     "random operation": "the model draws an initial value on every run",
 }
 

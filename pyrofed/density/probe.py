@@ -44,6 +44,11 @@ def mismatch(name: str, owner: str, other: str) -> Mismatch:
     )
 
 
+def check_shapes(found: Layout, expected: Layout, owner: str, other: str) -> None:
+    if odd := found.shapes.items() ^ expected.shapes.items():
+        raise mismatch(min(odd)[0], owner, other)
+
+
 @dataclass(frozen=True, eq=False)
 class Reading:
     """What one client's run gave."""

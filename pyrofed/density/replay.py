@@ -35,7 +35,8 @@ class Enumerate(EnumMessenger):
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if isinstance(msg["value"], Tensor):
-            super()._pyro_post_sample({**msg, "value": torch.empty(()).expand(msg["value"].shape)})
+            blank = torch.empty((), dtype=torch.bool)  # `Lenient` would batch floats
+            super()._pyro_post_sample({**msg, "value": blank.expand(msg["value"].shape)})
 
 
 class Replay(Messenger):

@@ -48,6 +48,8 @@ def guess_rows(cohort: Sequence[Bound], sites: Sites) -> Rows:
         return leading, any(lengths[0] in s for s in shapes), len(set(lengths)) > 1, lengths[0]
 
     lengths = max(by_lengths, key=plausibility)
+    if 0 in lengths and any(other != lengths and len(set(other)) > 1 for other in by_lengths):
+        return Rows()  # a client lacks this kind of row, but there is another kind
     counts = [
         key
         for key, value in cohort[0].arguments.items()

@@ -70,6 +70,8 @@ def _seeded(seed: int, device: torch.device | str | None) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
         stack.enter_context(torch.random.fork_rng(devices=[device] if on_gpu else []))
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if on_gpu:
             with torch.cuda.device(device):
@@ -89,6 +91,9 @@ def _without_handlers() -> Iterator[None]:
 
 def _whole_plate(name: str, size: Any = None, subsample_size: Any = None, *rest: Any) -> Any:
     """Ignore ``subsample_size``. No handler can: a plate rejects indices of another length."""
+    if isinstance(size, int) and size == 0:
+        # Pyro rejects an empty plate, but one client may well have, say, no censored rows.
+        return -1, -1, torch.arange(0)
     return _subsample(name, size, None, *rest)
 
 

@@ -15,6 +15,9 @@ from torch.distributions import biject_to, constraints, transforms
 
 def declared_support(fn: Any) -> Any:
     """None for a distribution that declares none, as a user's own likelihood often does."""
+    if isinstance(fn, torch.distributions.Multinomial):
+        # It cannot take a total for each row, and its density does not use the one that it has.
+        return constraints.independent(constraints.nonnegative_integer, 1)
     try:
         support = fn.support
     except NotImplementedError:

@@ -14,8 +14,10 @@ from pyrofed.density.cohort import Report, prepare
 from pyrofed.density.data import Bound
 from pyrofed.density.layout import Layout
 from pyrofed.density.packing import Packed
-from pyrofed.density.probe import mismatch
+from pyrofed.density.probe import check_shapes, mismatch
 from pyrofed.density.program import Program
+
+__all__ = ["Report", "Survey", "mismatch", "survey"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +41,7 @@ def survey(clients: Sequence[Bound], program: Program, coupled_rows: bool) -> Su
         packed, reported = prepare(cohort, program, coupled_rows)
         parts, reports = parts + packed, reports | reported
         new, first = packed[0].batch, parts[0].batch
-        if odd := new.shared.shapes.items() ^ first.shared.shapes.items():
-            raise mismatch(min(odd)[0], new.members[0].owner, first.members[0].owner)
+        check_shapes(new.shared, first.shared, new.members[0].owner, first.members[0].owner)
     return Survey(parts, [reports[index] for index in range(len(clients))], parts[0].batch.shared)
 
 
@@ -49,6 +50,6 @@ def _kind(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.dtype, value.dim(), value.shape[1:]
     if isinstance(value, int):
-        return (type(value),)
+        return "number", isinstance(value, bool)
     # Any other object is of one kind only with itself: it may hold data, and need not hash.
     return value if isinstance(value, str) else id(value)

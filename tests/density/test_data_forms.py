@@ -10,6 +10,7 @@ import pytest
 import torch
 from density_tools import (
     NAMES,
+    PER_CLIENT,
     SIZES,
     SetUp,
     assert_density,
@@ -178,6 +179,24 @@ def test_an_integer_that_counts_the_rows_follows_the_padding():
     assert len(found.likelihood.parts) == 1
 
 
+def test_an_integer_may_equal_the_number_of_rows_by_chance():
+    def model(freedom, y):
+        observe(dist.StudentT(freedom, coefficient()), y)
+
+    pooled = table("y", rows=8)
+    found = SetUp(model, [(4, part) for part in pooled["y"].split(4)])
+    assert_density(found, plain_pyro(model, {**pooled, "freedom": 4}))
+
+
+def test_a_boolean_column_can_be_subtracted():
+    def model(keep, y):
+        observe(dist.Normal(coefficient() * (1 - keep), 1.0), y)
+
+    pooled = table("keep", "y")
+    found = SetUp(model, frame(pooled).groupby("site"))
+    assert_density(found, plain_pyro(model, pooled | {"keep": pooled["keep"].double()}))
+
+
 def grouped(levels, scale, group, y):
     effects = pyro.sample("effects", dist.Normal(0.0, scale).expand([levels]).to_event(1))
     observe(dist.Normal(effects[group], 1.0), y)
@@ -224,6 +243,27 @@ def test_clients_of_one_row_are_padded_and_batched():
     assert_density(SetUp(regression, split(POOLED, (17, 1, 1))), plain_pyro(regression, POOLED))
     three = table("x", "y", rows=3)
     assert_density(SetUp(regression, split(three, (1, 1, 1))), plain_pyro(regression, three))
+
+
+def test_a_client_may_lack_one_of_two_kinds_of_row():
+    def model(events, censored):
+        rate = noise_scale()
+        observe(dist.Exponential(rate), events)
+        with pyro.plate("censored_rows", len(censored)):
+            pyro.factor("survival", -rate * censored)
+
+    times = table("positive")["positive"]
+    pooled = {"events": times[:12], "censored": times[12:]}
+    parts = zip(pooled["events"].split([9, 0, 3]), pooled["censored"].split([3, 4, 0]), strict=True)
+    assert_density(SetUp(model, list(parts)), plain_pyro(model, pooled), PER_CLIENT)
+
+
+def test_a_client_with_covariates_of_the_columns_but_no_rows_is_empty():
+    def model(times, y):
+        observe(dist.Normal(coefficient() * times, 1.0).to_event(1), y)
+
+    clients = {"oslo": (torch.ones(2), torch.ones(3, 2)), "lyon": (torch.ones(2), torch.ones(0, 2))}
+    refusal(model, clients, "'lyon'", "no rows")
 
 
 @pytest.mark.parametrize(

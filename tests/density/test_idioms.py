@@ -229,6 +229,12 @@ def laplace_and_zero_inflated_outcomes(x, y, count):
     observe(dist.ZeroInflatedPoisson((w * x).exp(), gate=gate), count, "count")
 
 
+@idiom()
+def multinomial_with_unequal_totals(count, group):
+    counts = torch.stack([count, group], -1)
+    observe(dist.Multinomial(logits=coefficient("w", 2), validate_args=False), counts)
+
+
 class Logistic(dist.TorchDistribution):
     """As users write a likelihood: a `log_prob`, and neither a support nor constraints."""
 
@@ -254,6 +260,12 @@ def observed_wishart(matrix):
 @idiom(PER_CLIENT)
 def nan_masked_normal(x, y, keep):
     observe(dist.NanMaskedNormal(coefficient() * x, 1.0), y.masked_fill(~keep, math.nan))
+
+
+@idiom(PER_CLIENT)
+def nan_masked_multivariate_normal(matrix):
+    fn = dist.NanMaskedMultivariateNormal(coefficient("w", 2), torch.eye(2) + 1)
+    observe(fn, matrix.masked_fill(matrix > 1, math.nan))
 
 
 @idiom(PER_CLIENT)
@@ -362,6 +374,16 @@ def test_nan_outcomes_under_a_mask_count_for_nothing():
     x, y, keep = table("x", "positive", "keep").values()
     found = SetUp(model, split({"x": x, "positive": y.masked_fill(~keep, math.nan)}))
     assert_density(found, plain_pyro(model, {"x": x[keep], "positive": y[keep]}))
+
+
+def test_a_row_without_exposure_counts_for_nothing():
+    def model(positive, count):
+        observe(dist.Poisson(positive * coefficient().exp()), count)
+
+    exposure, count, keep = table("positive", "count", "keep").values()
+    found = SetUp(model, split({"positive": exposure * keep, "count": count * keep}))
+    assert_density(found, plain_pyro(model, {"positive": exposure[keep], "count": count[keep]}))
+    refusal(model, split({"positive": exposure * keep, "count": count + 1}), "'y'", "not finite")
 
 
 def test_sufficient_statistics_do_not_couple_rows():

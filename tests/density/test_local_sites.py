@@ -248,6 +248,14 @@ def masked_outcomes(y, keep, **_):
         pyro.sample("y", dist.Normal(means[coin("z", share)], 1.0).mask(keep), obs=y)
 
 
+def filling_a_buffer(y, **_):
+    share, means = mixture()
+    both = torch.zeros(2)
+    both[1] = means[1]
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(both[coin("z", share)], 1.0), obs=y)
+
+
 def chain_sites(data):
     return {f"z_{t}": () for t in range(len(data["y"]))}
 
@@ -259,6 +267,7 @@ def chain_sites(data):
         (per_client, ["kind"], lambda data: {"kind": ()}),
         (nested, ["kind", "z"], lambda data: {"kind": (), "z": data["y"].shape}),
         (chain, ["z_*"], chain_sites),
+        (filling_a_buffer, ["z"], lambda data: {"z": data["y"].shape}),
         (masked_outcomes, ["z"], lambda data: {"z": data["y"].shape}),
     ],
 )
@@ -313,9 +322,7 @@ def test_a_value_that_the_data_rules_out_is_not_taken_for_coupling():
     def model(count):
         share, means = mixture()
         with pyro.plate("rows", len(count)):
-            absent = coin("z", share) == 1
-            present = dist.Poisson(means[0].exp()).log_prob(count)
-            pyro.factor("y", torch.where(absent, (count == 0).double().log(), present))
+            pyro.sample("y", dist.Poisson((1 - coin("z", share)) * means[0].exp()), obs=count)
 
     def summed(count):
         share, means = mixture()

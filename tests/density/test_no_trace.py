@@ -74,6 +74,19 @@ def test_a_fit_leaves_no_trace_even_if_it_raises(model, validate):
         assert all(data[key].tolist() == copies[name][key].tolist() for key in data)
 
 
+def test_a_distribution_built_outside_the_model_is_still_usable():
+    weights = dist.Categorical(torch.tensor([0.25, 0.75]))
+
+    def model(y):
+        observe(
+            dist.MixtureSameFamily(weights, dist.Normal(coefficient() * torch.arange(2), 1.0)), y
+        )
+
+    fit(model, split(table("y")), rounds=1)
+    assert weights.logits.dtype == torch.float32
+    assert weights.logits.exp().tolist() == pytest.approx([0.25, 0.75])
+
+
 def test_the_callers_handlers_see_nothing_of_a_fit():
     with poutine.trace() as outer, pyro.plate("outer", 7):
         fit(regression, split(table("x", "y")))
@@ -104,6 +117,16 @@ def test_the_set_up_messages_are_the_same_whatever_the_values_in_the_rows(model,
         return encode([found.reports, found.prior.specification])
 
     assert messages(0.0) == messages(1.5)
+
+
+def test_a_report_does_not_grow_with_the_number_of_shared_values():
+    def size(dim):
+        found = SetUp(
+            lambda y: observe(dist.Normal(coefficient("w", dim).sum(), 1.0), y), [table("y")]
+        )
+        return len(encode(found.reports))
+
+    assert size(9000) == size(1000)
 
 
 def test_the_set_up_imports_neither_sympy_nor_dynamo():

@@ -129,6 +129,12 @@ def probability_above_one(binary):
     observe(dist.Bernoulli(1.4 + coefficient() / 100), binary)
 
 
+@refused("'u'", "invalid `low`")
+def bounds_in_the_wrong_order(x, y):
+    observe(dist.Normal(coefficient(), 1.0), y)
+    pyro.sample("u", dist.Uniform(x.max(), x.min()))
+
+
 @refused("'y'", "A latent site sets that support")
 def support_that_excludes_the_data(positive):
     observe(dist.Uniform(0.0, pyro.sample("top", dist.LogNormal(0.0, 1.0))), positive)
@@ -286,7 +292,7 @@ def failing_model(y):
     raise KeyError(y)
 
 
-@pytest.mark.filterwarnings("ignore:.*(copy construct|requires_grad=True)")
+@pytest.mark.filterwarnings("ignore:.*(copy construct|requires_grad=True|batching rule)")
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_wrong_model_is_refused(name):
     model, phrases = REFUSED[name]
