@@ -36,7 +36,7 @@ class Evaluator:
     rewrites: bool = False
 
     def map(
-        self, function: Callable[..., T], in_dims: tuple[int | None, ...], randomness: str = "error"
+        self, function: Callable[..., T], in_dims: tuple[int | None, ...], randomness: str = "same"
     ) -> Callable[..., T]:
         """``function`` over a leading axis of the arguments whose ``in_dims`` entry is 0."""
         if self.over_draws:
@@ -128,7 +128,7 @@ class Batch:
         bound = self.members[0].given(data)
         sites = self.program.run(bound, at(values), until=self.until, batched=batched)
         if missing := [name for name in values if name not in sites]:
-            raise changing_sites(missing[0])
+            raise changing_sites(missing[0], bound.owner)
         return sites
 
     def terms(
@@ -188,7 +188,7 @@ class Batch:
             0,
             None if self.real is None else 0,
         )
-        return torch.vmap(member, in_dims)(
+        return self.evaluator.map(member, in_dims)(
             theta[0] if common else theta, z, self._stacked, self.real
         )
 

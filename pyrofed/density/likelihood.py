@@ -116,8 +116,8 @@ class Losses:
         return values, slopes
 
     def errors(self) -> Tensor:
-        """Each client's share of the estimated error of the integrals so far, in nats."""
-        errors = torch.zeros(self.count)
+        """(clients, 2): each one's share of `Marginal.error`."""
+        errors = torch.zeros(self.count, 2)
         for part, evaluate in zip(self.parts, self.evaluators, strict=True):
             errors[part.clients] += evaluate.error / len(part.batch)
         return errors

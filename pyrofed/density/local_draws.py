@@ -140,6 +140,10 @@ def _constrain(
     def read(theta: Tensor, z: Tensor, fixed: dict[str, Tensor]) -> dict[str, Tensor]:
         sites = replace(batch, program=batch.program.unsummed, fixed=fixed).run(theta, z, {})
         named = with_role(sites, Role.LOCAL, Role.DERIVED)
-        return {name: site.value for name, site in named.items() if batch.program.is_local(name)}
+        return {
+            name: site.value
+            for name, site in named.items()
+            if site.role is Role.LOCAL or batch.program.is_local(name)
+        }
 
     return batch.over_draws(read, theta, z, discrete)

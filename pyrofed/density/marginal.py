@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from pyrofed.density.batch import Batch, gradient
 from pyrofed.density.forest import Forest
 from pyrofed.density.modes import Blocks, Conditional, Joint, find_modes, of_draws, set_draws
-from pyrofed.density.quadrature import Integral, integrate, recentre
+from pyrofed.density.quadrature import Integral, integrate, place_nodes, recentre
 from pyrofed.density.rules import Rule, ladder
 from pyrofed.records import T, map_tensors
 
@@ -20,6 +21,8 @@ from pyrofed.records import T, map_tensors
 PILOT_DRAWS = 12
 MAX_NODES = 5000
 MAX_RECENTRINGS = 6
+#: A parent whose nodes find its mean this many standard deviations away is off centre.
+OFF_CENTRE = 1.1
 
 #: For each level, the place of its rule on its ladder.
 Rungs = tuple[int, ...]
@@ -33,10 +36,11 @@ class Marginal:
         self.joint = Joint(batch, forest, start)
         self.ladders = [ladder(level.width, start.device) for level in forest.levels]
         self.rules: list[Rule] = []
-        #: How much the integral's error varies between draws, in nats, as far as is known.
-        self.error = 0.0
+        #: In nats: how much the integral's error varies between draws, and how large it is.
+        self.error = torch.zeros(2)
         self._offset = torch.zeros(len(batch), 1)
         self._modes: Blocks | None = None
+        self._blurs = False
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
         parts = [
@@ -52,6 +56,9 @@ class Marginal:
         """Stretches of draws, with the Gaussian at each one's mode. The first sets the rules."""
         head = theta if differentiate else theta[:, : max(64, 4 * theta.shape[2])]
         gaussian = self._find_modes(head, self._modes)
+        if not self.rules and len(self.ladders) > 1 and self._is_off_centre(head, gaussian):
+            self._blurs = True
+            gaussian = self._find_modes(head, None)
         self._modes = [conditional.loc.clone() for conditional in gaussian]
         if not self.rules:
             pilot = of_draws((head, gaussian), torch.arange(min(PILOT_DRAWS, head.shape[1])))
@@ -69,9 +76,41 @@ class Marginal:
 
     def _find_modes(self, theta: Tensor, guess: Blocks | None) -> list[Conditional]:
         stretches = torch.arange(theta.shape[1]).split(self._step)
-        return _concatenate(
-            [find_modes(self.joint, *of_draws((theta, guess), d)) for d in stretches]
+        find = self._find_blurred_modes if self._blurs else partial(find_modes, self.joint)
+        return _concatenate([find(*of_draws((theta, guess), draws)) for draws in stretches])
+
+    def _is_off_centre(self, theta: Tensor, gaussian: list[Conditional]) -> bool:
+        """Whether some parent's mass is often far from the joint mode, as in a funnel."""
+        rules = [rules[1] for rules in self.ladders]
+        pilot = of_draws((theta, gaussian), torch.arange(min(PILOT_DRAWS, theta.shape[1])))
+        with torch.no_grad():
+            shares = integrate(self.joint, *pilot, rules).shares
+        means = [
+            s.softmax(-1).mean(2) @ rule.nodes for s, rule in zip(shares[:-1], rules, strict=False)
+        ]
+        return any(
+            (~(mean.abs() < OFF_CENTRE)).any(-1).double().mean(1).max() > 0.5 for mean in means
         )
+
+    def _find_blurred_modes(self, theta: Tensor, guess: Blocks | None) -> list[Conditional]:
+        """Average the density over the children's spread, so that parents follow their mass.
+
+        This is variational inference on the tree, alternating between its means and its widths.
+        """
+        top = Rule(torch.zeros(1, self.forest.levels[0].width), torch.zeros(1))
+        rules = [top, *(rules[0] for rules in self.ladders[1:])]
+        gaussian = find_modes(self.joint, theta, guess, max_steps=0)
+        for _ in range(MAX_RECENTRINGS):
+            centred = [replace(level, loc=torch.zeros_like(level.loc)) for level in gaussian]
+            old, blur = gaussian, place_nodes(self.forest, centred, rules)
+            gaussian = find_modes(self.joint, theta, [level.loc for level in old], blur)
+            widths = [
+                new.root.norm(dim=-1) / was.root.norm(dim=-1)
+                for new, was in zip(gaussian[1:], old[1:], strict=True)
+            ]
+            if not any((ratio.log().abs() > 0.15).any() for ratio in widths):
+                break
+        return gaussian
 
     def evaluate(
         self, theta: Tensor, gaussian: list[Conditional], rules: list[Rule], differentiate: bool
@@ -92,19 +131,12 @@ class Marginal:
                     if slopes is not None:
                         slopes[:, draws] = gradient(integral.value, point)
                 values[:, draws] = integral.value.detach()
-                if attempt < MAX_RECENTRINGS and self._may_miss(rules):
+                # The smallest rule cannot measure a spread.
+                if attempt < MAX_RECENTRINGS and rules[0] is not self.ladders[0][0]:
                     missed.append(self._recentre(gaussian, part, draws, rules, integral))
             if not missed or not len(pending := torch.cat(missed)):
                 break
         return values, slopes
-
-    def _may_miss(self, rules: list[Rule]) -> bool:
-        """The smallest rules cannot measure a spread, and the largest need no help."""
-        return (
-            math.isfinite(self.tolerance)
-            and len(rules[0]) > 2 * rules[0].nodes.shape[-1]
-            and any(len(r) < 17 ** r.nodes.shape[-1] for r in rules)
-        )
 
     def _recentre(
         self,
@@ -114,7 +146,7 @@ class Marginal:
         rules: list[Rule],
         integral: Integral,
     ) -> Tensor:
-        moved, changed = recentre(self.forest, part, rules, integral)
+        moved, changed = recentre(self.forest, part, rules, integral, math.isfinite(self.tolerance))
         set_draws(gaussian, draws, moved)
         return draws[changed]
 
@@ -152,11 +184,31 @@ class Marginal:
                     slopes.sum(0)
                 )
                 if change <= self.tolerance:
-                    self._offset += values.nanmedian(1, keepdim=True)[0].nan_to_num(0.0, 0.0, 0.0)
+                    self._offset += self._shortfall(result, rungs, judge, depth)
                     break
                 rungs = finer
-            self.error += change
+            self.error[0] += change
         self.rules = self._rules(rungs)
+
+    def _shortfall(
+        self, result: Callable[[Rungs], Tensor], rungs: Rungs, judge: Rungs, depth: int
+    ) -> Tensor:
+        """What a rule misses at every draw alike, as of heavy tails. Only the evidence sees it."""
+
+        def gap(fine: Rungs, coarse: Rungs) -> Tensor:
+            return (
+                (result(fine) - result(coarse))[0]
+                .nanmedian(1, keepdim=True)[0]
+                .nan_to_num(0.0, 0.0, 0.0)
+            )
+
+        changes = [float(gap(judge, rungs).sum().abs())]
+        # Once the rules have disagreed, one agreement between neighbours may be chance.
+        while max(changes[-2:]) > 2 * self.tolerance and (finer := self._raised(judge, depth, 1)):
+            changes.append(float(gap(finer, judge).sum().abs()))
+            judge = finer
+        self.error[1] += changes[-1]
+        return gap(judge, rungs)
 
     def _rules(self, rungs: Rungs) -> list[Rule]:
         return [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]

@@ -20,6 +20,8 @@ Blocks = list[Tensor]
 #: Newton's last step may be this many standard deviations. The quadrature absorbs the rest.
 LAST_STEP = 0.4
 MAX_STEPS = 40
+#: The curvature that stands in where there is none at all, as exactly at a kink.
+FLATTEST = 1e-8
 
 
 @record
@@ -64,9 +66,9 @@ class Joint:
             flat = torch.where(self.unused, self.rest[:-1, None, None], flat)
         return flat.unflatten(0, (len(self.batch), -1)).movedim(1, -1)
 
-    def __call__(self, theta: Tensor, nodes: Blocks, apart: bool = False) -> tuple[Tensor, Blocks]:
+    def __call__(self, theta: Tensor, nodes: Blocks) -> tuple[Tensor, Blocks]:
         """The terms free of local sites, (members, draws), and by level (cells, draws, nodes)."""
-        if self.forest.is_trivial and not apart:
+        if self.forest.is_trivial:
             whole = self.batch(theta, self.vector(nodes))
             free, by_level = torch.zeros(whole.shape[:2]), [whole[self.forest.levels[0].parent]]
         else:
@@ -85,12 +87,15 @@ class Joint:
         free, *by_level = self.forest.split(summed)
         return free[..., 0], by_level
 
-    def value(self, theta: Tensor, point: Blocks) -> Tensor:
-        """(trees, draws)."""
-        by_level = self(theta, [block[:, :, None] for block in point])[1]
-        return self.forest.to_roots([values[..., 0] for values in by_level])
+    def value(self, theta: Tensor, point: Blocks, blur: Blocks | None) -> Tensor:
+        """(trees, draws), averaged over the offsets in ``blur`` if there are any."""
+        nodes = [block[:, :, None] for block in point]
+        by_level = self(theta, nodes if blur is None else list(map(torch.add, nodes, blur)))[1]
+        return self.forest.to_roots([values.mean(-1) for values in by_level])
 
-    def derivatives(self, theta: Tensor, point: Blocks) -> tuple[Tensor, Blocks, Blocks]:
+    def derivatives(
+        self, theta: Tensor, point: Blocks, blur: Blocks | None
+    ) -> tuple[Tensor, Blocks, Blocks]:
         """The value, the gradient, and minus each cell's Hessian with its ancestors and itself.
 
         No term joins two cells of a level, so one product per column serves all of them.
@@ -102,7 +107,7 @@ class Joint:
             return [part.view(block.shape) for part, block in zip(parts, point, strict=True)]
 
         with torch.enable_grad():
-            value = self.value(theta, blocks(flat))
+            value = self.value(theta, blocks(flat), blur)
             slopes = blocks(gradient(value, flat, again=True))
             columns = [
                 blocks(-gradient(slope[..., i], flat, keep=True))
@@ -136,7 +141,7 @@ def times(matrix: Tensor, other: Tensor) -> Tensor:
 def _root(precision: Tensor, slope: Tensor) -> Tensor:
     """R with R Rᵀ the inverse of a block. One that is not positive borrows the squared slope."""
     if precision.shape[-1] == 1:
-        mended = precision.abs() + slope[..., None].square() + 1e-100
+        mended = precision.abs() + slope[..., None].square() + FLATTEST
         return torch.where(precision > 0, precision, mended).rsqrt()
     factor, failed = torch.linalg.cholesky_ex(precision)
     identity = torch.eye(precision.shape[-1])
@@ -146,7 +151,7 @@ def _root(precision: Tensor, slope: Tensor) -> Tensor:
             precision[bad].nan_to_num(0.0, 0.0, 0.0).clamp(-1e150, 1e150)
         )
         along = times(vectors.mT, slope[bad][..., None])[..., 0]
-        values = values.abs() + torch.where(values > 0, 0.0, along.square()) + 1e-100
+        values = values.abs() + torch.where(values > 0, 0.0, along.square()) + FLATTEST
         root[bad] = vectors * values.rsqrt()[..., None, :]
     return root
 
@@ -187,12 +192,18 @@ def _newton(forest: Forest, slopes: Blocks, rows: Blocks) -> tuple[list[Conditio
     return steps, forest.to_roots(lengths[::-1], "amax")
 
 
-def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list[Conditional]:
+def find_modes(
+    joint: Joint,
+    theta: Tensor,
+    guess: Blocks | None,
+    blur: Blocks | None = None,
+    max_steps: int = MAX_STEPS,
+) -> list[Conditional]:
     """A Gaussian at the mode of each tree, for each draw. Each tree has its own line search."""
     forest = joint.forest
 
-    def examine(theta: Tensor, point: Blocks) -> _Iterate:
-        value, slopes, rows = joint.derivatives(theta, point)
+    def examine(draws: Tensor, point: Blocks) -> _Iterate:
+        value, slopes, rows = joint.derivatives(theta[:, draws], point, of_draws(blur, draws))
         newton, distance = _newton(forest, slopes, rows)
         return _Iterate(point, newton, value.nan_to_num(-math.inf, -math.inf, -math.inf), distance)
 
@@ -204,16 +215,16 @@ def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list
             *choose(take, (new.value, new.distance), (old.value, old.distance)),
         )
 
-    best = examine(theta, guess or joint.start(theta.shape[1]))
+    best = examine(torch.arange(theta.shape[1]), guess or joint.start(theta.shape[1]))
     # A guess may come from far away.
     if guess and len(doubtful := (~(best.distance < 30)).any(0).nonzero()[:, 0]):
         old, fresh = (
             of_draws(best, doubtful),
-            examine(theta[:, doubtful], joint.start(len(doubtful))),
+            examine(doubtful, joint.start(len(doubtful))),
         )
         set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
     fraction = torch.ones_like(best.value)
-    for _ in range(MAX_STEPS):
+    for _ in range(max_steps):
         moving = (best.distance * fraction.sqrt() > LAST_STEP) & (
             best.value + best.distance
         ).isfinite()
@@ -222,7 +233,7 @@ def find_modes(joint: Joint, theta: Tensor, guess: Blocks | None = None) -> list
             break
         old, part = of_draws((best, fraction), draws)
         moves = zip(old.point, old.newton, forest.from_roots(part), strict=True)
-        new = examine(theta[:, draws], [z + f[..., None] * step.loc for z, step, f in moves])
+        new = examine(draws, [z + f[..., None] * step.loc for z, step, f in moves])
         gained = (new.value >= old.value - 1e-12 * old.value.abs()) & new.distance.isfinite()
         # Down the wall of an exponential, Newton's steps are all equally short: lengthen them.
         creeping = (old.distance > 5) & (new.distance > 0.4**part * old.distance)

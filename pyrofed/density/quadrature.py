@@ -83,12 +83,17 @@ def _log_det(root: Tensor) -> Tensor:
 
 
 def recentre(
-    forest: Forest, gaussian: list[Conditional], rules: list[Rule], integral: Integral
+    forest: Forest,
+    gaussian: list[Conditional],
+    rules: list[Rule],
+    integral: Integral,
+    thorough: bool,
 ) -> tuple[list[Conditional], Tensor]:
     """Move each Gaussian that misses the mass that its own nodes found, and say for which draws.
 
     A joint mode can be many standard deviations from a parent's marginal mass, and the
-    curvature at a kink says little about the spread around it.
+    curvature at a kink says little about the spread around it. Unless ``thorough``, only
+    Gaussians that are far too wide are mended.
     """
     moved, reach, chain = [], torch.ones(()), torch.zeros(())
     changed = torch.zeros(integral.value.shape[1], dtype=torch.bool)
@@ -96,14 +101,7 @@ def recentre(
         zip(forest.levels, gaussian, rules, integral.shares, strict=True)
     ):
         reach = share.softmax(-1) * (reach[level.parent].flatten(2)[..., None] if depth else 1)
-        weights = reach.sum(2)
-        mean = weights @ rule.nodes
-        variance = (weights @ rule.nodes.square() - mean.square()).clamp(min=0)
-        noise = 0 if level.width <= 2 else 3 * weights.square().sum(-1, keepdim=True).sqrt()
-        off, spread = mean.abs() > 0.7 + noise, variance.log().abs() > 0.7 + 2 * noise
-        misses = (off | spread).any(-1)
-        # Weight piled on an outer node shows where to go, but not how wide to be.
-        stretch = torch.where(spread & ~off, variance.clamp(0.1, 4).sqrt(), 1.0)
+        mean, stretch, misses = _misfit(rule, share, reach.sum(2), thorough)
         shift = times(old.root, mean[..., None])[..., 0].nan_to_num() * misses[..., None]
         if depth:
             chain = chain[level.parent]
@@ -113,3 +111,24 @@ def recentre(
         moved.append(replace(old, loc=old.loc + shift, root=root))
         changed |= misses.any(0)
     return moved, changed
+
+
+def _misfit(
+    rule: Rule, share: Tensor, weights: Tensor, thorough: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The whitened mean of each cell's mass, the factor for its width, and if either matters."""
+    mean = weights @ rule.nodes
+    variance = (weights @ rule.nodes.square() - mean.square()).clamp(min=0)
+    noise = 0 if rule.nodes.shape[-1] <= 2 else 3 * weights.square().sum(-1, keepdim=True).sqrt()
+    # Weight piled on an outer node shows where to go, but not how wide to be.
+    off = mean.abs() > 0.7 + noise
+    collapsed = (variance < (0.4 if thorough else 0.1)) & ~off
+    stretch = variance.clamp(0.1, 4).sqrt()
+    if collapsed.any():  # the variance may have underflowed, but the fall to the next node has not
+        first, second = share.topk(2).values.unbind(-1)
+        fall = (first - second).nan_to_num(1e4, 1e4).amin(2)[..., None]
+        stretch = torch.where(collapsed, torch.minimum(stretch, 2 * fall.rsqrt()), stretch)
+    if rule.far_reaching or not thorough:
+        return mean * collapsed, torch.where(collapsed, stretch, 1.0), collapsed.any(-1)
+    spread = (variance.log().abs() > 0.7 + 2 * noise) & ~off
+    return mean, torch.where(spread, stretch, 1.0), (off | spread).any(-1)

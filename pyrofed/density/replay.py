@@ -65,7 +65,7 @@ class Replay(Messenger):
             raise ModelError(f"The model has two sites named {name!r} on {self.owner}.")
         if msg["is_observed"]:
             msg["value"] = torch.as_tensor(msg["value"])
-        if _is_derived(msg):
+        if is_derived(msg):
             self._record(msg, Role.DERIVED)
         elif msg["is_observed"]:
             self._record(msg, Role.OBSERVED)
@@ -136,7 +136,7 @@ def names_of(msg: Message) -> tuple[str, str]:
     return msg["name"], msg["infer"].get(STANDS_FOR, msg["name"])
 
 
-def _is_derived(msg: Message) -> bool:
+def is_derived(msg: Message) -> bool:
     """Whether a site is a `Delta` at its own value, and so only names a function of others."""
     fn, _, mask = Site(msg, Role.OBSERVED).unwrapped()
     if not isinstance(fn, dist.Delta):

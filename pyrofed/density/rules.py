@@ -26,6 +26,8 @@ class Rule:
     nodes: Tensor
     #: (..., count)
     log_weights: Tensor
+    #: Whether the nodes reach so far out that a poor centre or too small a width does no harm.
+    far_reaching: bool = False
 
     def __len__(self) -> int:
         return self.nodes.shape[-2]
@@ -34,7 +36,7 @@ class Rule:
 @lru_cache(maxsize=32)
 def ladder(width: int, device: torch.device) -> list[Rule]:
     """Rules of growing size. All are exact for a Gaussian, or nearly so."""
-    lines = [*map(_hermite, (3, 5, 9)), *map(_stretched, (17, 33, 65, 129))]
+    lines = [*map(_hermite, (3, 5, 9)), *map(_stretched, (21, 41, 81, 161))]
     products = [_product(line, width) for line in lines if len(line) ** width <= MAX_PRODUCT_NODES]
     rules = [_random(2 * width, width), *products]
     while width > 2 and len(rules[-1]) < 2048:
@@ -51,15 +53,15 @@ def _hermite(count: int) -> Rule:
 
 def _stretched(count: int) -> Rule:
     """The trapezoid rule after a sinh, which also reaches heavy tails, kinks and second modes."""
-    reach = math.asinh(count / 3)
+    reach = math.asinh(count**1.5 / 12)
     t = torch.linspace(-reach, reach, count)
     nodes, log_weights = 1.5 * t.sinh(), t.cosh().log()
-    return Rule(nodes[:, None], log_weights - (log_weights - nodes**2 / 2).logsumexp(0))
+    return Rule(nodes[:, None], log_weights - (log_weights - nodes**2 / 2).logsumexp(0), True)
 
 
 def _product(line: Rule, width: int) -> Rule:
     index = torch.cartesian_prod(*[torch.arange(len(line))] * width).view(-1, width)
-    return Rule(line.nodes[index, 0], line.log_weights[index].sum(-1))
+    return Rule(line.nodes[index, 0], line.log_weights[index].sum(-1), line.far_reaching)
 
 
 def _random(count: int, width: int) -> Rule:

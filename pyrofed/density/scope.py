@@ -17,10 +17,6 @@ from pyro.poutine.reparam_messenger import ReparamMessenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 
-from pyrofed.density.lenient import Lenient
-
-__all__ = ["STANDS_FOR", "Lenient", "isolated"]
-
 #: The key in a site's ``infer`` that names the site which a reparametriser replaced with it.
 STANDS_FOR = "_pyrofed_stands_for"
 

@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from pyrofed.density.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
 from pyrofed.density.data import Bound
+from pyrofed.density.lenient import Lenient
 from pyrofed.density.program import Program, Sites, blamed_on, total
-from pyrofed.density.scope import Lenient
+from pyrofed.density.replay import Finished, is_derived, names_of
 from pyrofed.density.sites import Role, Site
 from pyrofed.errors import ModelError
 from pyrofed.records import map_tensors
@@ -26,10 +27,6 @@ from pyrofed.records import map_tensors
 Values = dict[str, Tensor]
 
 _FILLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "bernoulli_"}
-
-
-class _Reached(BaseException):
-    """The run has come to the site that was asked for."""
 
 
 class _FreshNoise(TorchFunctionMode):
@@ -51,10 +48,16 @@ class _Forward(Messenger):
     """Sets the known latents, and draws every other site from the model."""
 
     def __init__(
-        self, simulation: Simulation, known: Values, until: str | None, batched: Tensor | None
+        self,
+        simulation: Simulation,
+        known: Values,
+        until: str | None,
+        batched: Tensor | None,
+        mode: Lenient | None,
     ) -> None:
         super().__init__()
         self.simulation, self.known, self.until, self.batched = simulation, known, until, batched
+        self.mode = mode
         self.sites: Sites = {}
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
@@ -64,9 +67,9 @@ class _Forward(Messenger):
         if site_is_subsample(msg):
             return
         name, role = msg["name"], self._role(msg)
-        self.sites[name] = site = Site(msg, role)
+        self.sites[name] = site = Site(msg, role, mode=self.mode)
         if name == self.until:
-            raise _Reached
+            raise Finished
         if role is Role.SHARED:
             msg["value"] = self.known[name]
         elif role is Role.LOCAL:
@@ -76,12 +79,14 @@ class _Forward(Messenger):
         msg["done"] = msg["value"] is not None
 
     def _role(self, msg: dict[str, Any]) -> Role:
+        if is_derived(msg):
+            return Role.DERIVED
         if msg["is_observed"]:
-            fn = Site(msg, Role.OBSERVED).unwrapped()[0]
-            return Role.DERIVED if isinstance(fn, dist.Delta) else Role.OBSERVED
+            return Role.OBSERVED
         if msg["name"] in self.simulation.shared:
             return Role.SHARED
-        return Role.LOCAL if self.simulation.program.is_local(msg["name"]) else Role.OBSERVED
+        local = any(map(self.simulation.program.is_local, names_of(msg)))
+        return Role.LOCAL if local else Role.OBSERVED
 
     def _draw(self, site: Site) -> Tensor:
         with _FreshNoise(self.batched) if self.batched is not None else nullcontext():
@@ -153,12 +158,12 @@ class Simulation:
     def _run(
         self, known: Values, until: str | None, batched: Tensor | None, lenient: bool
     ) -> Sites:
-        handler = _Forward(self, known, until, batched)
+        mode = Lenient(batched) if lenient else None
+        handler = _Forward(self, known, until, batched, mode)
         with ExitStack() as stack:
-            stack.enter_context(suppress(_Reached))
+            stack.enter_context(suppress(Finished))
             stack.enter_context(handler)
-            if lenient:
-                stack.enter_context(Lenient(batched))
+            stack.enter_context(mode or nullcontext())
             self.bound.call()
         return handler.sites
 

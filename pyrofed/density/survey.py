@@ -14,10 +14,8 @@ from pyrofed.density.cohort import Report, prepare
 from pyrofed.density.data import Bound
 from pyrofed.density.layout import Layout
 from pyrofed.density.packing import Packed
-from pyrofed.density.probe import check_shapes, mismatch
+from pyrofed.density.probe import check_shapes
 from pyrofed.density.program import Program
-
-__all__ = ["Report", "Survey", "mismatch", "survey"]
 
 
 @dataclass(frozen=True, eq=False)

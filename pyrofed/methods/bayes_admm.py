@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from pyrofed.density.likelihood import Likelihood
@@ -15,6 +15,8 @@ from pyrofed.methods.fixed_penalty import FixedPenalty
 from pyrofed.methods.guarded import Guarded
 
 MAX_FULL_DIM = MAX_WHITENED_DIM
+
+Guide = Literal["auto", "full", "diagonal", "isotropic"]
 
 
 def require_positive(name: str, value: Any, most: float = math.inf) -> None:
@@ -43,8 +45,9 @@ class BayesADMM:
         correct: Whether to correct a converged full guide by importance sampling.
     """
 
-    guide: Literal["auto", "full", "diagonal", "isotropic"] = "auto"
+    guide: Guide = "auto"
     rho: float | None = None
+    _: KW_ONLY
     damping: float = 1.0
     server_weight: float | None = None
     temperature: float = 1.0
@@ -95,7 +98,7 @@ class BayesADMM:
 
     def max_rounds(self, server: Server) -> int:
         return (
-            100
+            300
             if self.rho is None and self.family(server.prior.shared.dim) is FullGaussian
             else 1000
         )
@@ -114,6 +117,9 @@ class BayesADMM:
 class PVI(BayesADMM):
     """Partitioned variational inference: ρ = 1 and α = 1, with updates damped by ``damping``."""
 
+    damping: float = 1.0
+    _: KW_ONLY
+    guide: Guide = "auto"
     rho: float | None = 1.0
     server_weight: float | None = 1.0
     correct: bool = False
@@ -124,6 +130,8 @@ class BregmanADMM(BayesADMM):
     """Bregman-ADMM: the dual follows differences of E[T] instead of natural parameters."""
 
     rho: float | None = 1.0
+    _: KW_ONLY
+    guide: Guide = "auto"
     correct: bool = False
 
     def __post_init__(self) -> None:

@@ -41,6 +41,8 @@ MAX_LOCAL_ROUNDS = 6
 #: and steps are mixed once it is below NEAR.
 FAR = 10.0
 NEAR = 2.0
+#: No parameter that is in use has a standard deviation this large.
+UNBOUNDED = 1e18
 
 
 @record
@@ -52,6 +54,8 @@ class GuardedMemory:
     #: The best objective after each round.
     objectives: tuple[float, ...]
     probe: Probe | None
+    #: The Gaussian nearest to the prior.
+    prior: Gaussian
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ class Guarded:
 
     def start(self, server: Server) -> Progress:
         request = opening(server, self.family, penalty=1.0, tolerance=0.3)
-        memory = GuardedMemory(Search.start(request.start), None, Mixing(), (), None)
+        memory = GuardedMemory(
+            Search.start(request.start), None, Mixing(), (), None, request.shared
+        )
         return Progress(request, Outcome(request.shared), memory, {})
 
     def client_step(
@@ -91,7 +97,11 @@ class Guarded:
         found = total.expectation + from_draws(q, noise, values, gradients)
         search = memory.search.advance(found)
         taken = bool(search.taken)
-        probe = Probe(draws[0], -(values + total.values)[0]) if taken else memory.probe
+        probe = (
+            Probe(draws[0], -(values + total.values)[0], memory.prior.precision[0])
+            if taken
+            else memory.probe
+        )
         if request.ball:
             search = replace(search, candidate=grown(request, found))
         elif not taken and memory.fallback is not None:
@@ -112,8 +122,9 @@ class Guarded:
             mixing,
             (*memory.objectives, float(search.slope.value)),
             probe,
+            memory.prior,
         )
-        outcome = self._outcome(memory)
+        outcome = self._outcome(server, memory)
         solving = total.contribution is not None and proposal is not None and _paying(memory)
         request = Round(
             memory.search.candidate, 1.0 if solving else None, server.seed, server.clients
@@ -122,14 +133,20 @@ class Guarded:
         over = outcome.converged or outcome.failure is not None
         return Progress(None if over else request, outcome, memory, figures)
 
-    def _outcome(self, memory: GuardedMemory) -> Outcome:
+    def _outcome(self, server: Server, memory: GuardedMemory) -> Outcome:
         search, rounds = memory.search, len(memory.objectives)
         if search.remaining <= self.tolerance:  # so short a step needs no checking
             return Outcome(search.candidate, converged=True, probe=memory.probe)
         if self._at_floor(memory):
             return Outcome(search.best, converged=True, probe=memory.probe)
         failure = None
-        if search.stalled:
+        if search.best.scale.max() > UNBOUNDED:
+            site = server.prior.shared.site_at(int(search.best.scale.argmax()))
+            failure = (
+                f"the spread of site {site!r} grows without bound, so the posterior is improper. "
+                "Give that site a proper prior"
+            )
+        elif search.stalled:
             failure = (
                 "no step improves the objective any more. The posterior may be improper, or the "
                 "log density may jump or be infinite for some values of the latent sites"
@@ -147,7 +164,11 @@ class Guarded:
         search, objectives = memory.search, memory.objectives
         patience = 3 if self.family is FullGaussian else 15
         gain = min(objectives[:-patience], default=math.inf) - min(objectives[-patience:])
-        flat = gain < self.tolerance**2 or bool(search.stalled)
+        # A long search is creeping along a valley, where a gain this small changes no interval.
+        negligible = self.tolerance ** (
+            1 if self.family is FullGaussian and len(objectives) > 12 else 2
+        )
+        flat = gain < negligible or bool(search.stalled)
         return flat and bool(search.remaining < 0.5 + 0.1 * math.sqrt(search.best.dim))
 
 

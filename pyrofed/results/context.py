@@ -15,10 +15,11 @@ from pyrofed.density.data import Bound, Client, accepts, bind, named_clients, re
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.density.local_draws import draw_local_sites
 from pyrofed.density.prior import Prior
+from pyrofed.density.probe import check_shapes
 from pyrofed.density.program import Program, with_role
 from pyrofed.density.simulation import Simulation, Values, is_factor
 from pyrofed.density.sites import Role
-from pyrofed.density.survey import mismatch, survey
+from pyrofed.density.survey import survey
 from pyrofed.errors import DataError, ModelError
 from pyrofed.results.draws import Source
 
@@ -82,8 +83,7 @@ class Context:
         found = survey(
             clients, Program(self.program.local, self.program.point), specification.coupled_rows
         )
-        if odd := found.shared.shapes.items() ^ specification.shared.shapes.items():
-            raise mismatch(min(odd)[0], clients[0].owner, "the clients that were fitted")
+        check_shapes(found.shared, specification.shared, clients[0].owner, "the fitted clients")
         likelihood = Likelihood(found)
         likelihood.skip(specification.factors)
         return likelihood

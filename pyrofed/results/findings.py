@@ -6,7 +6,7 @@ from typing import Any
 
 from pyrofed.density.prior import Specification
 from pyrofed.gaussians.families import Gaussian
-from pyrofed.methods.correction import Corrected
+from pyrofed.methods.verdict import Corrected
 from pyrofed.records import record
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrofed.errors import ApproximationWarning, SettingsError, require
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
-from pyrofed.methods.correction import Corrected
+from pyrofed.methods.verdict import Corrected
 from pyrofed.records import sum_trees
 from pyrofed.results.checking import Statistics, check_table, influence_table, replicate_sums
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
@@ -38,7 +38,9 @@ class Posterior(Result):
             context = self._context(n, seed)
             draws = self._prior.constrain(context.theta)
             if given is not None:
-                draws |= context.local_draws(context.bind("the client given", given))[0]
+                local = context.local_draws(context.bind("the client given", given))[0]
+                # Under the user's names, without those that a reparametriser made.
+                draws |= {n: v for n, v in local.items() if context.program.is_local(n)}
             return self._in_dtype(draws)
 
     def loo(self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0) -> Loo:

@@ -14,6 +14,7 @@ from pyrofed.records import map_tensors, record
 from pyrofed.solvers.pareto import effective_size
 
 MAX_COMPONENTS = 6
+EM_STEPS = 6
 
 
 @record
@@ -69,35 +70,43 @@ def adapt(
         log_weights = 0.85 * log_weights
     weights, size = log_weights.softmax(0), float(effective_size(log_weights))
     white = (theta - guide.loc) @ guide.cholesky
-    components = max(1, min(MAX_COMPONENTS, int(size / (10 * dim + dim**2 / 2))))
-    picks = (uniforms((components,), seed)[:1] + torch.arange(components)) / components
-    starts = white[torch.searchsorted(weights.cumsum(0), picks).clamp(max=len(white) - 1)]
-    identity = torch.eye(dim)
-    mixture = Mixture(
-        torch.ones(components),
-        FullGaussian(starts, identity.repeat(components, 1, 1)),
-        torch.full((components,), float(df)),
+    components = max(1, min(MAX_COMPONENTS, int(size / (10 + 3 * dim))))
+    memberships = _first_memberships(white, weights, components, seed)
+    for _ in range(1 if components == 1 else EM_STEPS):
+        mixture = _maximise(white, weights * memberships + 1e-300, size, df)
+        memberships = mixture.log_joint(mixture.distances(white)).softmax(0)
+    # Small components lie in the tails, where draws are needed most.
+    counts = 2 * ((mixture.counts + 1 / components) * count / 4).ceil().long()
+    loc, precision = mixture.shapes.loc, mixture.shapes.precision
+    return Mixture(
+        counts, FullGaussian(guide.loc + loc @ guide.root.mT, guide.unwhiten(precision)), mixture.df
     )
-    pooled = _covariance(white, weights[None], size, identity)[0]
-    for _ in range(1 if components == 1 else 15):
-        shares = weights * mixture.log_joint(mixture.distances(white)).softmax(0) + 1e-300
-        mass = shares.sum(1)
-        shares = shares / mass[:, None]
-        spread = (
-            pooled[None]
-            if components == 1
-            else _covariance(white, shares, size * mass[:, None, None], pooled / 2)
-        )
-        mixture = Mixture(mass, FullGaussian(shares @ white, torch.linalg.inv(spread)), mixture.df)
-    counts = 2 * (mixture.counts * count / 2).ceil().long()
-    shapes = FullGaussian(
-        guide.loc + mixture.shapes.loc @ guide.root.mT, guide.unwhiten(mixture.shapes.precision)
-    )
-    return Mixture(counts, shapes, mixture.df)
 
 
-def _covariance(points: Tensor, weights: Tensor, size: Tensor | float, fallback: Tensor) -> Tensor:
-    """One for each row of weights, shrunk as far as ``size`` effective draws call for."""
-    centred = points - (weights @ points)[:, None]
-    trust = size / (size + points.shape[1] ** 2 / 2 + 2)
-    return trust * (centred.mT * weights[:, None]) @ centred + (1 - trust) * fallback
+def _first_memberships(white: Tensor, weights: Tensor, components: int, seed: int) -> Tensor:
+    """Cluster along the two directions in which the draws spread most beyond the guide."""
+    spread, directions = torch.linalg.eigh((white.mT * weights) @ white)
+    excess = (spread[-2:] - 1).clamp(min=0.01)
+    flat = white @ directions[:, -2:] * excess / spread[-2:].sqrt()
+    order = flat[:, -1].argsort()
+    marks = (uniforms((1,), seed) + torch.arange(components)) / components
+    picks = order[torch.searchsorted(weights[order].cumsum(0), marks).clamp(max=len(white) - 1)]
+    return (-2 * torch.cdist(flat[picks], flat).square() / excess[-1] ** 2).softmax(0)
+
+
+def _maximise(white: Tensor, shares: Tensor, size: float, df: float) -> Mixture:
+    """Each covariance leans on their average, and that on the guide's, as far as draws are few."""
+    mass, dim = shares.sum(1), white.shape[1]
+    loc = shares @ white / mass[:, None]
+    own = torch.stack(
+        [((white - m).mT * s) @ (white - m) for m, s in zip(loc, shares, strict=True)]
+    )
+
+    def shrunk(estimate: Tensor, draws: Tensor | float, fallback: Tensor) -> Tensor:
+        trust = draws / (draws + dim**2 / 2 + 2)
+        return trust * estimate + (1 - trust) * fallback
+
+    spread = shrunk(own.sum(0), size, torch.eye(dim))[None]
+    if len(mass) > 1:
+        spread = shrunk(own / mass[:, None, None], size * mass[:, None, None] / 2, spread)
+    return Mixture(mass, FullGaussian(loc, torch.linalg.inv(spread)), torch.full_like(mass, df))
