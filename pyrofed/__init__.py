@@ -1,6 +1,6 @@
 """Fit an ordinary Pyro model across sites that cannot pool their data."""
 
-from pyrofed import baselines, plots
+from pyrofed import baselines, datasets, partition, plots
 from pyrofed.density.data import Client
 from pyrofed.describing import describe
 from pyrofed.errors import (
@@ -17,11 +17,14 @@ from pyrofed.errors import (
 from pyrofed.fitting import fit
 from pyrofed.loading import load
 from pyrofed.methods.bayes_admm import BayesADMM
+from pyrofed.methods.ivon_admm import IVONADMM
+from pyrofed.networks import bayesian
 from pyrofed.results.comparison import Stack, compare, stack
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.posterior import Posterior
 
 __all__ = [
+    "IVONADMM",
     "ApproximationWarning",
     "BayesADMM",
     "Client",
@@ -37,10 +40,13 @@ __all__ = [
     "SettingsError",
     "Stack",
     "baselines",
+    "bayesian",
     "compare",
+    "datasets",
     "describe",
     "fit",
     "load",
+    "partition",
     "plots",
     "stack",
 ]

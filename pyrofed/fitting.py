@@ -48,7 +48,7 @@ def fit(
         clients: A mapping from name to data, a sequence, or a pandas ``groupby``. Data is a
             mapping of the model's keyword arguments, a tuple of positional ones, a DataFrame
             whose columns carry the arguments' names, or a `Client`.
-        method: `BayesADMM`, or one of `pyrofed.baselines`.
+        method: `BayesADMM`, `IVONADMM` for minibatches, or one of `pyrofed.baselines`.
         local: The latent sites of which each client has its own copy, as names or patterns
             such as ``"state_*"``. All others are shared, and their prior counts once.
         constants: Public arguments of the model, the same for every client.
@@ -80,7 +80,8 @@ def fit(
         require_count("rounds", rounds)
     names = (local,) if isinstance(local, str) else tuple(local or ())
     require(all(isinstance(name, str) for name in names), "`local` must hold the names of sites.")
-    invitation = Invitation(Program(names, method.point), coupled_rows)
+    batching = getattr(method, "batching", None)
+    invitation = Invitation(Program(names, method.point), coupled_rows, batching)
     scope = partial(isolated, seed, device)
     with scope():
         run = Run(model, clients, constants, method, invitation, seed, checkpoint)

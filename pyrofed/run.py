@@ -107,7 +107,12 @@ class Run:
         """Make one exchange at a time, and name its stage."""
         budget = rounds or self.method.max_rounds(self.server)
         exchanges = self.federation.run(ROUND, self.method, self.server, self.state.method)
-        while self.rounds < budget and (progress := next(exchanges, None)):
+        while self.rounds < budget:
+            # A noisy method can go on improving, so given a budget it is asked until that is spent.
+            if (rounds is None and self.outcome.converged) or not (
+                progress := next(exchanges, None)
+            ):
+                break
             self._reach(FitState(progress))
             yield ROUND
         wanted = getattr(self.method, "correct", False) and isinstance(self.gaussian, FullGaussian)
@@ -128,7 +133,7 @@ class Run:
         findings = Findings(
             specification=self.server.prior.specification,
             method=repr(self.method),
-            temperature=self.temperature,
+            temperature=self.outcome.temperature or self.temperature,
             gaussian=self.gaussian,
             corrected=None if correction is None else correction.outcome,
             converged=self.outcome.converged,

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from pyrofed.density.data import Bound
 from pyrofed.density.likelihood import Likelihood
+from pyrofed.density.minibatches import Batching, Minibatches
 from pyrofed.density.program import Program
 from pyrofed.density.survey import Report, survey
 from pyrofed.files import digest
@@ -22,6 +25,8 @@ class Invitation:
 
     program: Program
     coupled_rows: bool
+    #: None if the method works on all of a client's rows at once.
+    batching: Batching | None = None
 
 
 @record
@@ -42,8 +47,8 @@ class Clients(Protocol):
 
     def set_up(self, invitation: Invitation) -> dict[str, Report]: ...
 
-    def exchange(self, stage: Stage, request: Request) -> Any:
-        """The sum of the replies, with a leading axis of one."""
+    def exchange(self, stage: Stage, request: Request, chosen: Sequence[int] | None = None) -> Any:
+        """The sum of the replies, with a leading axis of one. Only the ``chosen`` take part."""
 
 
 class InProcess:
@@ -58,17 +63,36 @@ class InProcess:
         return len(self.clients)
 
     def set_up(self, invitation: Invitation) -> dict[str, Report]:
-        found = survey(list(self.clients.values()), invitation.program, invitation.coupled_rows)
-        self.likelihood = Likelihood(found)
-        return dict(zip(self.clients, found.reports, strict=True))
+        program, batching = invitation.program, invitation.batching
+        self.likelihood: Likelihood | Minibatches = (
+            Likelihood(survey(list(self.clients.values()), program, invitation.coupled_rows))
+            if batching is None
+            else Minibatches(self.clients, program, batching)
+        )
+        return dict(zip(self.clients, self.likelihood.reports, strict=True))
 
-    def exchange(self, stage: Stage, request: Request) -> Any:
+    def exchange(self, stage: Stage, request: Request, chosen: Sequence[int] | None = None) -> Any:
         self.likelihood.skip(request.factors)
         base = str(request.builds_on)
         accepted = None if request.builds_on is None else self.states[base]
-        state, replies = stage.client_step(self.likelihood, accepted, request.body)
+        if chosen is None:
+            state, replies = stage.client_step(self.likelihood, accepted, request.body)
+        else:
+            state, replies = self._step_of_some(stage, accepted, request.body, chosen)
         self.states = {base: accepted, str(request.number): state}
         return map_tensors(lambda reply: reply.sum(0, keepdim=True), replies)
+
+    def _step_of_some(
+        self, stage: Stage, accepted: Any, body: Any, chosen: Sequence[int]
+    ) -> tuple[Any, Any]:
+        """All clients' states, of which only the chosen have moved, and those clients' replies."""
+        assert isinstance(self.likelihood, Minibatches)
+        index = torch.tensor(chosen)
+        own = map_tensors(itemgetter(index), accepted)
+        moved, replies = stage.client_step(self.likelihood.only(chosen), own, body)
+        if accepted is None:
+            accepted = map_tensors(lambda t: t.new_zeros(len(self), *t.shape[1:]), moved)
+        return map_tensors(lambda old, new: old.index_copy(0, index, new), accepted, moved), replies
 
     def identity(self) -> dict[str, str]:
         """The clients' names, and a hash of each one's tensors."""
@@ -82,4 +106,6 @@ class InProcess:
 
     def probe(self) -> Tensor:
         """Each client's loss at one point, which shows changes that no hash of tensors would."""
-        return self.likelihood.losses().values(self.likelihood.parts[0].theta[None, None])
+        found = self.likelihood
+        found = found.sampled if isinstance(found, Minibatches) else found
+        return found.losses().values(found.parts[0].theta[None, None])

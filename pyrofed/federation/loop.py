@@ -25,7 +25,8 @@ class Federation:
 
     def set_up(self, invitation: Invitation) -> dict[str, Report]:
         reports = self.clients.set_up(invitation)
-        self._log(SET_UP, invitation, sum(len(encode(report)) for report in reports.values()), {})
+        bytes_up = sum(len(encode(report)) for report in reports.values())
+        self._log(SET_UP, bytes_up, len(self.clients) * len(encode(invitation)), {})
         return reports
 
     def count(self, name: str) -> int:
@@ -37,19 +38,21 @@ class Federation:
         """Exchange messages until the stage has no more to ask, yielding after each."""
         while progress.request is not None:
             number = len(self.history)
-            builds_on = number - 1 if self.history[-1]["stage"] == name else None
-            request = Request(
-                number, builds_on, server.prior.specification.factors, progress.request
-            )
-            total = self.clients.exchange(stage, request)
+            base, factors = number - 1 - progress.undo, server.prior.specification.factors
+            builds_on = base if self.history[base]["stage"] == name else None
+            request = Request(number, builds_on, factors, progress.request)
+            chosen = progress.participants
+            total = self.clients.exchange(stage, request, chosen)
             progress = stage.server_step(server, progress, total)
             # Each client's reply has the shapes of the sum.
-            self._log(name, request, len(self.clients) * len(encode(total)), progress.figures)
+            count = len(self.clients if chosen is None else chosen)
+            self._log(
+                name, count * len(encode(total)), count * len(encode(request)), progress.figures
+            )
             yield progress
             self._clock = time.perf_counter()
 
-    def _log(self, stage: str, request: Any, bytes_up: int, figures: dict[str, float]) -> None:
+    def _log(self, stage: str, bytes_up: int, bytes_down: int, figures: dict[str, float]) -> None:
         started, self._clock = self._clock, time.perf_counter()
-        bytes_down = len(self.clients) * len(encode(request))
         row = {"stage": stage, "bytes_up": bytes_up, "bytes_down": bytes_down}
         self.history.append({**row, "seconds": self._clock - started, **figures})

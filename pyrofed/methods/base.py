@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from pyrofed.density.likelihood import Likelihood
 from pyrofed.density.prior import Prior
 from pyrofed.gaussians.families import Gaussian
 from pyrofed.records import record
@@ -45,6 +44,8 @@ class Outcome:
     #: Why the method cannot go on, if it cannot.
     failure: str | None = None
     probe: Probe | None = None
+    #: τ, from a method that chooses it.
+    temperature: float | None = None
 
 
 @record
@@ -59,13 +60,21 @@ class Progress:
     memory: Any
     #: Figures about the last exchange, for the history.
     figures: dict[str, float]
+    #: The positions of the clients that are to get the request. None is all of them.
+    participants: tuple[int, ...] | None = None
+    #: How many of the last exchanges clients are to forget: one, a run of such, or the whole stage.
+    undo: int = 0
 
 
 class Stage(Protocol):
     """A run of exchanges. Every state, request and reply is a tree of records and tensors."""
 
-    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
-        """(new state, reply), both with a leading axis over clients. State starts as None."""
+    def client_step(self, likelihood: Any, state: Any, request: Any) -> tuple[Any, Any]:
+        """(new state, reply), both with a leading axis over clients. State starts as None.
+
+        ``likelihood`` is a `Likelihood` or, for a method that has a ``batching``, `Minibatches`.
+        Under partial participation a client that has not taken part yet has a state of zeros.
+        """
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         """Advance, given only the sum of the clients' replies."""

@@ -1,0 +1,1 @@
+"""Federated Bayesian neural networks: the experiments of the Bayesian-ADMM paper."""

@@ -1,0 +1,206 @@
+"""The clients' side of a fit that never runs the model on all of a client's rows at once."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrofed.density.batch import CHUNK, LIKELIHOOD
+from pyrofed.density.checks import check_not_empty, check_sites
+from pyrofed.density.cohort import Report
+from pyrofed.density.coupling import verify_rows
+from pyrofed.density.data import Bound
+from pyrofed.density.initial import initial_point
+from pyrofed.density.likelihood import Likelihood
+from pyrofed.density.minibatch_gradients import MinibatchGradients
+from pyrofed.density.minibatch_loss import RowLoss, Table
+from pyrofed.density.program import Program, Sites, at, at_centre, blamed_on, free_values, with_role
+from pyrofed.density.rows import Rows
+from pyrofed.density.sites import Role
+from pyrofed.density.survey import survey
+from pyrofed.errors import ModelError
+from pyrofed.records import record
+
+#: The model is checked on this many rows of each client. Being prime, it is no layer's size.
+SAMPLED_ROWS = 23
+#: Minibatches of small clients are padded to a power of two, but at least to this.
+NARROWEST = 32
+
+
+@record
+class Batching:
+    """What a method asks of its minibatches."""
+
+    #: The most rows in one.
+    size: int
+    #: Whether the loss of each row includes that row's share of the prior.
+    with_prior: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """Where a client's rows lie in a table, and what evaluates them."""
+
+    name: str
+    gradients: MinibatchGradients
+    first: int
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Kind:
+    """Clients whose minibatches one graph can evaluate."""
+
+    names: list[str]
+    loss: RowLoss
+    table: Table
+    probe: Tensor
+    evaluators: dict[Hashable, MinibatchGradients] = field(default_factory=dict)
+
+    def gradients(
+        self, width: int, factors: tuple[str, ...], prior_share: float
+    ) -> MinibatchGradients:
+        key = width, factors, prior_share
+        if key not in self.evaluators:
+            loss = replace(self.loss, factors=factors, prior_share=prior_share)
+            self.evaluators[key] = MinibatchGradients(loss, self.table, width, self.probe)
+        return self.evaluators[key]
+
+
+class Minibatches:
+    """Some clients' data. The model's checks run on a sample of rows, and the data's on all."""
+
+    def __init__(self, clients: Mapping[str, Bound], program: Program, batching: Batching) -> None:
+        self.names, self.batching = tuple(clients), batching
+        self._rows = {name: _guess_rows(bound) for name, bound in clients.items()}
+        self._counts = {name: self._rows[name].count(bound) for name, bound in clients.items()}
+        samples = {name: _sample(bound, self._rows[name]) for name, bound in clients.items()}
+        found = survey(list(samples.values()), program, coupled_rows=True)
+        self.sampled, self.shared = Likelihood(found), found.shared
+        self._found = dict(zip(clients, found.reports, strict=True))
+        dtypes = {bound.dtype for bound in clients.values()} - {None}
+        #: Training is in float32 if that is what the data came in.
+        self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
+        self._factors: tuple[str, ...] = ()
+        #: Lets a trainer keep buffers from one round to the next.
+        self.workspaces: dict[Any, Any] = {}
+        alike: dict[Hashable, dict[str, Bound]] = defaultdict(dict)
+        for name, bound in clients.items():
+            alike[_key(bound, self._rows[name])][name] = bound
+        self._kinds = [self._prepare(members, samples) for members in alike.values()]
+
+    def _prepare(self, clients: dict[str, Bound], samples: Mapping[str, Bound]) -> _Kind:
+        name = max(clients, key=self._counts.__getitem__)
+        report, sample = self._found[name], samples[name]
+        point = at(self.shared.unpack(self.sampled.parts[0].theta), at_centre)
+        with blamed_on(sample.owner), torch.no_grad():
+            rows, coupling = verify_rows(self._rows[name], [sample], report.program, [point] * 2)
+            centre = report.program.unsummed.run(sample, at_centre)
+        factors = [site for site, value in report.factors.items() if value is not None]
+        _require_separate_rows(centre, rows, factors, coupling, sample.owner)
+        for bound in clients.values():
+            for stretch in _stretches(bound, rows):
+                with blamed_on(bound.owner), torch.no_grad():
+                    check_sites(report.program.unsummed.run(stretch, point), stretch)
+        # At the prior's centre most of a network's gradient is zero, and would check nothing.
+        probe = self.sampled.parts[0].theta + initial_point(centre, self.shared, seed=0)
+        probe -= self.shared.pack(free_values(centre, Role.SHARED))
+        table = Table.join(list(clients.values()), rows, self.dtype)
+        first = samples[next(iter(clients))]
+        loss = RowLoss(report.program, first, self.shared, rows, tuple(factors))
+        return _Kind(list(clients), loss, table, probe.to(self.dtype))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def reports(self) -> list[Report]:
+        ways = {holding.name: holding.gradients.name for holding in self.holdings()}
+        return [
+            replace(report, rows=self._counts[name], evaluator=ways[name])
+            for name, report in self._found.items()
+        ]
+
+    def skip(self, factors: Collection[str]) -> None:
+        """Count these terms as part of the prior."""
+        self._factors = tuple(factors)
+
+    def only(self, positions: Sequence[int]) -> Minibatches:
+        some = copy.copy(self)
+        some.names = tuple(self.names[position] for position in positions)
+        return some
+
+    def holdings(self, all_rows: int | None = None) -> list[Holding]:
+        """One for each client, in order. ``all_rows`` counts those of clients elsewhere too."""
+        share = self.batching.with_prior / (all_rows or sum(self._counts.values()))
+        found = {}
+        for kind in self._kinds:
+            counts, first = [self._counts[name] for name in kind.names], 0
+            for name, count in zip(kind.names, counts, strict=True):
+                padded = max(NARROWEST, 1 << (count - 1).bit_length())
+                width = min(self.batching.size, max(counts), padded)
+                gradients = kind.gradients(width, self._factors or tuple(kind.loss.factors), share)
+                found[name] = Holding(name, gradients, first, count)
+                first += count
+        return [found[name] for name in self.names]
+
+
+def _guess_rows(bound: Bound) -> Rows:
+    """Rows are as many as most arguments are long. The model is too costly to ask."""
+    check_not_empty(bound)
+    lengths = {key: len(tensor) for key, tensor in bound.tensors.items() if tensor.dim()}
+    votes = Counter(lengths.values())
+    count = max(votes, key=lambda length: (votes[length], length), default=None)
+    counts = [k for k, value in bound.arguments.items() if type(value) is int and value == count]
+    return Rows(tuple(key for key in lengths if lengths[key] == count), tuple(counts))
+
+
+def _sample(bound: Bound, rows: Rows) -> Bound:
+    count = rows.count(bound)
+    taken = min(count, SAMPLED_ROWS)
+    return rows.take(bound, torch.arange(taken) * count // taken)
+
+
+def _stretches(bound: Bound, rows: Rows) -> Iterator[Bound]:
+    size = sum(bound.arguments[key][0].numel() for key in rows.arguments)
+    indices = torch.arange(rows.count(bound)).split(max(SAMPLED_ROWS, CHUNK // 4 // size))
+    return (rows.take(bound, index) for index in indices)
+
+
+def _key(bound: Bound, rows: Rows) -> Hashable:
+    def kind(key: str, value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return value.dtype, key in rows.arguments, value.shape[key in rows.arguments :]
+        if key in rows.counts:
+            return None
+        return value if isinstance(value, int | float | str) else id(value)
+
+    return id(bound.model), tuple((key, kind(key, v)) for key, v in bound.arguments.items())
+
+
+def _require_separate_rows(
+    sites: Sites, rows: Rows, factors: Collection[str], coupling: ModelError | None, owner: str
+) -> None:
+    if local := list(with_role(sites, Role.LOCAL)):
+        raise ModelError(
+            f"Local site {local[0]!r} on {owner} has to be integrated out over all of the client's "
+            "rows, which minibatches cannot do. Share the site, or use BayesADMM."
+        )
+    if coupling is not None:
+        raise ModelError(
+            f"The model couples the rows of {owner}: a row's likelihood depends on the other rows, "
+            "so minibatches would change it. Standardise inputs beforehand, or use BayesADMM."
+        ) from coupling
+    whole = [n for n in with_role(sites, *LIKELIHOOD) if n not in (*(rows.axes or ()), *factors)]
+    if whole:
+        raise ModelError(
+            f"Site {whole[0]!r} on {owner} does not have one term for each row, so it cannot be "
+            "cut into minibatches. Give each argument its rows along the first axis, take sizes "
+            "from `len(...)`, and do not sum over rows in the model. Or use BayesADMM."
+        )

@@ -1,0 +1,136 @@
+"""Recording a function as a graph of tensor operations, so that no later call pays for Pyro."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+aten = torch.ops.aten
+
+#: Matrix products with at least this many multiplications repay oneDNN's cost for a call.
+LARGE_PRODUCT = 2**19
+_NO_OPS = (aten.detach.default, aten.alias.default)
+_SHAPE_OPS = (aten.expand.default, aten.view.default)
+
+
+def record_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """The graph for inputs of these shapes. It raises if the function reads a tensor's values."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+    graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    if not any(_writes(node) for node in graph.graph.nodes):
+        _fold_constants(graph)
+        for node in graph.graph.nodes:
+            node.replace_all_uses_with(_equivalent(node))
+    return _rebuilt(graph)
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _fold_constants(graph: GraphModule) -> None:
+    """Compute once what depends on no input, such as a prior's variance."""
+    known: dict[Node, Any] = {}
+    for node in list(graph.graph.nodes):
+        if node.op == "get_attr":
+            known[node] = getattr(graph, node.target)
+        elif node.target is aten.ones_like.default:  # which is all that ties a gradient to its loss
+            known[node] = torch.ones(_shape(node), dtype=node.meta["val"].dtype)
+        elif node.op == "call_function" and all(arg in known for arg in node.all_input_nodes):
+            args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)
+        if node.op == "call_function" and isinstance(known.get(node), Tensor):
+            graph.register_buffer(f"folded_{node.name}", known[node].detach())
+            node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}
+
+
+def _equivalent(node: Node) -> Node:
+    """An earlier node with the same value, or else this one."""
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.t.default and source.target is aten.t.default:
+        return source.args[0]
+    is_same = (
+        node.target in _NO_OPS
+        or (node.target in _SHAPE_OPS and _shape(node) == _shape(source))
+        or (node.target is aten.pow.Tensor_Scalar and node.args[1] == 1)
+    )
+    return source if is_same else node
+
+
+def _shape(node: Any) -> torch.Size:
+    return node.meta["val"].shape
+
+
+def _copied(graph: GraphModule) -> GraphModule:
+    return GraphModule(graph, copy.deepcopy(graph.graph))
+
+
+def _rebuilt(graph: GraphModule) -> GraphModule:
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def only_output(graph: GraphModule, index: int) -> GraphModule:
+    """A graph without the work that only its other outputs need."""
+    graph = _copied(graph)
+    output = graph.graph.output_node()
+    outputs: Any = output.args[0]
+    output.args = (outputs[index],)
+    return _rebuilt(graph)
+
+
+def narrowed(graph: GraphModule) -> GraphModule:
+    """A float64 graph in float32."""
+    graph = _copied(graph)
+    # Distributions clamp to the limits of the type that they were recorded in.
+    limits = dict(zip(_limits(torch.float64), _limits(torch.float32), strict=True))
+
+    def narrow(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach().float() if value.dtype == torch.float64 else value
+        if isinstance(value, float):
+            return limits.get(value, value)
+        return torch.float32 if value is torch.float64 else value
+
+    for node in graph.graph.nodes:
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), narrow)
+        if node.op == "get_attr":
+            setattr(graph, node.target, narrow(getattr(graph, node.target)))
+        elif _takes_default_dtype(node):
+            node.update_kwarg("dtype", torch.float32)
+    return _rebuilt(graph)
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, ...]:
+    info = torch.finfo(dtype)
+    return info.eps, 1 - info.eps, info.tiny, info.min, info.max
+
+
+def _takes_default_dtype(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    has_option = schema and any(a.name == "dtype" and a.kwarg_only for a in schema.arguments)
+    return bool(has_option) and getattr(node.meta.get("val"), "dtype", None) == torch.float64
+
+
+def with_onednn(graph: GraphModule) -> GraphModule:
+    """A float32 CPU graph whose large products use oneDNN, which beats MKL on thin matrices."""
+    graph = _copied(graph)
+    for node in graph.graph.nodes:
+        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+            *bias, left, right = node.args
+            is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
+            if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
+                node.target, node.args = _product, (left, right, *bias)
+    return _rebuilt(graph)
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")

@@ -1,0 +1,87 @@
+"""FedLap and FedLap-Cov: Bayesian-ADMM at ρ = 1 and α = 1, with losses taken at the mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import DiagonalGaussian, Natural
+from pyrofed.methods.averaging import PointTraining
+from pyrofed.methods.base import Server
+from pyrofed.methods.bayes_admm import require_positive
+from pyrofed.methods.diagonal_admm import advanced, cavity, from_prior, prior_slope
+from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
+from pyrofed.solvers.training import Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedLap(PointTraining):
+    """FedLap (Swaroop et al., 2025). Every precision is the prior's, so it finds the MAP estimate.
+
+    Args:
+        damping: γ, the step of the dual update. The default is each client's share of the rows.
+    """
+
+    damping: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.damping is not None:
+            require_positive("damping", self.damping, most=1)
+
+    def open(self, server: Server, start: Tensor) -> Consensus:
+        return from_prior(server, start)
+
+    def blank(self, zeros: Tensor) -> Natural:
+        return Natural(zeros, zeros)
+
+    def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
+        shared = request.shared
+        mean = self.minimise(group, request, cavity(shared, state, 1.0, 1 / group.rows))
+        local = DiagonalGaussian(mean, self.local_precision(group, mean, state, shared))
+        damping = group.setting(self.damping, self.default_damping(group, request))
+        gap = local.natural - shared.natural
+        change = Natural(damping * gap.shift, damping * gap.precision)
+        return Trained(mean, state + change, change)
+
+    def combine(self, server: Server, old: Consensus, turnout: Turnout) -> Consensus:
+        shared, duals = old.shared, old.total + turnout.total
+        slope = server.prior.gradients(shared.loc[None])[1][0]
+        prior = shared.tangent(slope, self.prior_precision(server, old, turnout))
+        return advanced(shared, prior + duals, duals)
+
+    def default_damping(self, group: Group, request: TrainingRound) -> Tensor:
+        return group.rows / request.rows
+
+    def local_precision(
+        self, group: Group, mean: Tensor, dual: Natural, shared: DiagonalGaussian
+    ) -> Tensor:
+        return group.each(shared.precision)
+
+    def prior_precision(self, server: Server, old: Consensus, turnout: Turnout) -> Tensor:
+        return old.shared.precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedLapCov(FedLap):
+    """FedLap-Cov (Swaroop et al., 2025): a diagonal Laplace posterior, by Gauss-Newton curvature.
+
+    Args:
+        damping: γ, the step of the dual update. The default is 1 / K.
+    """
+
+    point: ClassVar[bool] = False
+
+    def default_damping(self, group: Group, request: TrainingRound) -> Tensor:
+        return torch.full_like(group.rows, 1 / request.clients)
+
+    def local_precision(
+        self, group: Group, mean: Tensor, dual: Natural, shared: DiagonalGaussian
+    ) -> Tensor:
+        return group.gauss_newton(mean) + shared.precision - dual.precision
+
+    def prior_precision(self, server: Server, old: Consensus, turnout: Turnout) -> Tensor:
+        return prior_slope(server, old.shared, turnout.request.seed)[1]

@@ -1,0 +1,90 @@
+"""IVON-ADMM at a fixed penalty: the paper's iteration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import DiagonalGaussian, Natural
+from pyrofed.methods.base import Server
+from pyrofed.methods.diagonal_admm import advanced, cavity, from_prior, prior_slope
+from pyrofed.methods.ivon_defaults import START_PRECISION, step_size
+from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
+from pyrofed.records import record
+from pyrofed.solvers.ivon import IVON
+from pyrofed.solvers.training import Group
+
+#: By default one step changes a precision by about this share, through the noise of Ŝ alone.
+PRECISION_JITTER = 0.02
+
+
+@record
+class PaperState:
+    dual: Natural
+    #: What the client has added to the server's total: (1 − α) λ_k / K + α η_k.
+    part: Natural
+    momentum: Tensor
+    age: Tensor
+
+
+@dataclass(frozen=True)
+class PaperIteration:
+    """The settings are those of `IVONADMM`."""
+
+    rho: float
+    damping: float
+    server_weight: float | None
+    initial_hessian: float | None
+    lr: float | None
+    beta1: float
+    beta2: float | None
+
+    def open(self, server: Server, start: Tensor) -> Consensus:
+        return from_prior(server, start)
+
+    def blank(self, zeros: Tensor) -> PaperState:
+        return PaperState(Natural(zeros, zeros), Natural(zeros, zeros), zeros, zeros[:, :1])
+
+    def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
+        shared, weight = request.shared, group.rows / (request.temperature * self.rho)
+        precision = group.each(shared.precision).clone()
+        if request.start is not None:
+            precision += self._first_precision(group, request.start, weight)
+        # Ŝ is noisier than S by the root of weight / (rows in a minibatch).
+        steady = PRECISION_JITTER * (group.rows / (group.batches * weight)).sqrt()
+        found = group.train(
+            IVON(
+                mean=group.each(request.point).clone(),
+                precision=precision,
+                momentum=state.momentum.clone(),
+                age=state.age,
+                penalty=cavity(shared, state.dual, self.rho, 1.0),
+                weight=weight,
+                lr=step_size(group, request, self.lr),
+                beta1=self.beta1,
+                beta2=group.setting(self.beta2, 1 - steady.clamp(max=PRECISION_JITTER)),
+                work=torch.empty_like(precision),
+            )
+        )
+        local = DiagonalGaussian(found.mean, found.precision).natural
+        dual = state.dual + (local - shared.natural) * (self.damping * self.rho)
+        alpha = self._alpha(request.clients)
+        part = local * ((1 - alpha) / request.clients) + dual * alpha
+        new_state = PaperState(dual, part, found.momentum, state.age + group.steps)
+        return Trained(found.mean, new_state, part - state.part)
+
+    def combine(self, server: Server, old: Consensus, turnout: Turnout) -> Consensus:
+        shared, total = old.shared, old.total + turnout.total
+        prior = shared.tangent(*prior_slope(server, shared, turnout.request.seed))
+        return advanced(shared, total + prior * self._alpha(server.clients), total)
+
+    def _alpha(self, clients: int) -> float:
+        return self.server_weight or 1 / (1 + self.rho * clients)
+
+    def _first_precision(self, group: Group, start: Tensor, weight: Tensor) -> Tensor:
+        if self.initial_hessian is not None:
+            return weight * self.initial_hessian
+        return START_PRECISION + group.gauss_newton(group.each(start)) * (weight / group.rows)

@@ -1,0 +1,262 @@
+"""What all methods share whose clients train on minibatches: participation, and undoing rounds."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pyrofed.density.initial import initial_point
+from pyrofed.density.minibatches import Batching, Minibatches
+from pyrofed.errors import require
+from pyrofed.gaussians.families import DiagonalGaussian, Natural
+from pyrofed.gaussians.noise import derive_seed, permutation
+from pyrofed.methods import watch
+from pyrofed.methods.base import Outcome, Progress, Server
+from pyrofed.methods.bayes_admm import require_positive
+from pyrofed.records import map_tensors, record, sum_trees
+from pyrofed.solvers.training import Group, Session
+
+MAX_ROUNDS = 500
+
+
+@record
+class Consensus:
+    """The server's iterate. Vectors are (1, dim)."""
+
+    shared: DiagonalGaussian
+    #: The sum of all the changes that clients have sent, for a method that keeps it.
+    total: Natural
+    #: Where clients start, while ``shared`` is still the prior.
+    start: Tensor | None = None
+    #: The mean to report, for a method that averages its iterates.
+    average: Tensor | None = None
+
+    @classmethod
+    def opening(cls, shared: DiagonalGaussian, start: Tensor | None = None) -> Consensus:
+        return cls(shared, map_tensors(torch.zeros_like, shared.natural), start)
+
+    @property
+    def reported(self) -> DiagonalGaussian:
+        return self.shared if self.average is None else replace(self.shared, loc=self.average)
+
+
+@record
+class TrainingRound:
+    """The server's request."""
+
+    loc: Tensor
+    #: None for a method that finds a point.
+    precision: Tensor | None
+    start: Tensor | None
+    #: The rounds that a client has taken part in so far, on average.
+    turns: float
+    seed: int
+    clients: int
+    rows: int
+    temperature: float
+    #: What step sizes are multiplied by. It halves with each bad round.
+    pace: float
+    #: The turns that did not lower the loss.
+    stalls: float
+
+    @property
+    def point(self) -> Tensor:
+        return self.loc if self.start is None else self.start
+
+    @property
+    def shared(self) -> DiagonalGaussian:
+        assert self.precision is not None
+        return DiagonalGaussian(self.loc, self.precision)
+
+
+@record
+class Trained:
+    """What one round did to a group of clients."""
+
+    mean: Tensor
+    state: Any
+    contribution: Any
+
+
+@dataclass(frozen=True)
+class Turnout:
+    """A round as the server sees it: its request, and the sums over those who replied."""
+
+    request: TrainingRound
+    total: Any
+    clients: int
+    rows: float
+
+
+@record
+class Course:
+    """What the server remembers."""
+
+    consensus: Consensus
+    #: The last Gaussian at which clients found a tolerable loss.
+    trusted: DiagonalGaussian
+    watch: watch.Watch
+    number: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalTraining(ABC):
+    """A method in which each round is some epochs of minibatch steps on each client.
+
+    Args:
+        epochs: Passes over a client's rows in each round.
+        batch_size: The most rows in a minibatch.
+        participation: The fraction of clients, drawn afresh, that take part in a round.
+        tolerance: A fit has converged once ten rounds lower the loss by less, in nats a row.
+    """
+
+    epochs: int = 10
+    batch_size: int = 32
+    participation: float = 1.0
+    tolerance: float = 0.005
+
+    point: ClassVar[bool] = True
+    #: Whether clients count the prior in their losses. Otherwise the server does.
+    prior_on_clients: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size"):
+            require_whole(name, getattr(self, name))
+        require_positive("participation", self.participation, most=1)
+        require_positive("tolerance", self.tolerance)
+
+    @abstractmethod
+    def open(self, server: Server, start: Tensor) -> Consensus:
+        """The first iterate, for clients without state."""
+
+    @abstractmethod
+    def blank(self, zeros: Tensor) -> Any:
+        """The state of clients that have not trained yet, from zeros of shape (clients, dim)."""
+
+    @abstractmethod
+    def train(self, group: Group, state: Any, request: TrainingRound) -> Trained: ...
+
+    @abstractmethod
+    def combine(self, server: Server, old: Consensus, turnout: Turnout) -> Consensus:
+        """The next iterate."""
+
+    def pace(self, number: int) -> float:
+        """The schedule of the step size over rounds."""
+        return 1.0
+
+    def temperature_for(self, rows: int, dim: int) -> float:
+        return 1.0
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.batch_size, self.prior_on_clients)
+
+    def participants(self, clients: int) -> int:
+        return max(1, round(self.participation * clients))
+
+    def max_rounds(self, server: Server) -> int:
+        return round(MAX_ROUNDS / self.participation)
+
+    def start(self, server: Server) -> Progress:
+        start = initial_point(server.prior.sites, server.prior.shared, server.seed)[None]
+        consensus = self.open(server, start)
+        trusted = DiagonalGaussian(start, consensus.shared.precision)
+        return self._progress(server, Course(consensus, trusted, watch.Watch(), 0), trusted)
+
+    def client_step(
+        self, likelihood: Minibatches, state: Any, request: TrainingRound
+    ) -> tuple[Any, Any]:
+        """The replies come summed already: one for each client would be many times the model."""
+        request = map_tensors(lambda tensor: tensor.to(likelihood.dtype), request)
+        session = Session(
+            self.epochs, self.batch_size, request.seed, request.loc, likelihood.workspaces
+        )
+        if state is None:
+            zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
+            state = watch.Ledger(zeros[:, :1], zeros[:, :1]), self.blank(zeros)
+        new_state, total = map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state), []
+        for group in session.groups(likelihood.holdings(request.rows)):
+            lanes = torch.tensor(group.positions)
+            own, replies = self._group_step(group, map_tensors(itemgetter(lanes), state), request)
+            map_tensors(lambda whole, part, i=lanes: whole.index_copy_(0, i, part), new_state, own)
+            total = [sum_trees([*total, map_tensors(_over_clients, replies)])]
+        return new_state, total[0]
+
+    def _group_step(self, group: Group, state: Any, request: TrainingRound) -> tuple[Any, Any]:
+        ledger, own = state
+        trained = self.train(group, own, request)
+        before, after = group.losses(group.each(request.point)), group.losses(trained.mean)
+        ledger, losses = watch.report(ledger, group.rows, before, after)
+        return (ledger, trained.state), (losses, trained.contribution)
+
+    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        course, current = progress.memory, progress.outcome.gaussian
+        losses, contribution = map_tensors(Tensor.double, total)
+        if not losses.excess_before <= 0:
+            return self._reopen(server, course)
+        clients = self.participants(server.clients)
+        turnout = Turnout(progress.request, contribution, clients, float(losses.rows))
+        new = self.combine(server, course.consensus, turnout)
+        if not (losses.excess_after <= 0 and new.shared.valid):
+            repeated = replace(course, watch=course.watch.after_bad())
+            return replace(self._progress(server, repeated, current), undo=progress.undo + 1)
+        watched = course.watch.after_good(losses, self.tolerance)
+        course = Course(new, current, watched, course.number + 1)
+        return self._progress(server, course, new.reported)
+
+    def _reopen(self, server: Server, course: Course) -> Progress:
+        """The server's own last step was bad. The duals that led to it are dropped with it."""
+        consensus = self.open(server, course.trusted.loc)
+        watched = course.watch.after_bad().without_ledgers()
+        reopened = replace(course, consensus=consensus, watch=watched)
+        every_round = course.number + watched.undone
+        return replace(self._progress(server, reopened, course.trusted), undo=every_round)
+
+    def _progress(self, server: Server, course: Course, gaussian: DiagonalGaussian) -> Progress:
+        watched, consensus = course.watch, course.consensus
+        figures = {"loss": watched.loss, "undone": watched.undone}
+        temperature = self.temperature_for(server.rows, gaussian.dim)
+        outcome = Outcome(gaussian, watched.converged, temperature=temperature)
+        if watched.hopeless:
+            failure = (
+                f"the loss blew up in {watched.undone_in_a_row} rounds in a row, although the "
+                "step was halved each time. Standardise the data, and check the settings"
+            )
+            return Progress(None, replace(outcome, failure=failure), course, figures)
+        seed = derive_seed(server.seed, course.number, watched.undone)
+        request = TrainingRound(
+            consensus.shared.loc,
+            None if self.prior_on_clients else consensus.shared.precision,
+            consensus.start,
+            course.number * self.participation,
+            seed,
+            server.clients,
+            server.rows,
+            temperature,
+            self.pace(course.number) * 0.5**watched.undone,
+            watched.stalls * self.participation,
+        )
+        dtype = getattr(torch, server.prior.specification.dtype)
+        request = map_tensors(lambda tensor: tensor.to(dtype), request)
+        return Progress(request, outcome, course, figures, self._chosen(server, seed))
+
+    def _chosen(self, server: Server, seed: int) -> tuple[int, ...] | None:
+        count = self.participants(server.clients)
+        if count == server.clients:
+            return None
+        order = permutation(server.clients, derive_seed(seed, "participants"))
+        return tuple(sorted(order[:count].tolist()))
+
+
+def _over_clients(reply: Tensor) -> Tensor:
+    return reply if len(reply) == 1 else reply.sum(0, keepdim=True)
+
+
+def require_whole(name: str, value: Any) -> None:
+    valid = isinstance(value, int) and not isinstance(value, bool) and value > 0
+    require(valid, f"`{name}` must be a positive integer, not {value!r}.")

@@ -1,0 +1,82 @@
+"""`bayesian`: a prior on the weights of an ordinary torch module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.mask_messenger import MaskMessenger
+from pyro.poutine.messenger import block_messengers
+from pyro.poutine.plate_messenger import PlateMessenger
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn.parameter import is_lazy
+
+from pyrofed.density.initial import INITIAL
+from pyrofed.errors import require
+from pyrofed.methods.bayes_admm import require_positive
+
+
+def bayesian(module: torch.nn.Module, prior_scale: float = 1.0, name: str = "") -> BayesianModule:
+    """The module with a Normal prior on every trainable parameter, to be called inside a model.
+
+    Each parameter becomes a latent site with the parameter's name. The module is never changed,
+    and its present values are where training starts.
+
+    Args:
+        module: Any module. Parameters with ``requires_grad=False`` stay fixed.
+        prior_scale: The standard deviation of the prior, whose mean is zero.
+        name: A prefix for the sites' names. A model with several networks needs one for each.
+
+    Example:
+        >>> network = bayesian(torch.nn.Linear(4, 3))
+        >>> def model(x, y=None):
+        ...     with pyro.plate("rows", len(x)):
+        ...         pyro.sample("y", dist.Categorical(logits=network(x)), obs=y)
+    """
+    require(
+        isinstance(module, torch.nn.Module),
+        f"`module` must be a torch.nn.Module, not a {type(module).__name__}.",
+    )
+    require_positive("prior_scale", prior_scale)
+    require(
+        not any(map(is_lazy, module.parameters())),
+        "The module has lazy parameters. Call it once on an input, so that they get their shapes.",
+    )
+    return BayesianModule(module, float(prior_scale), name)
+
+
+@dataclass(frozen=True, eq=False)
+class BayesianModule:
+    module: torch.nn.Module
+    prior_scale: float
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.draw()(*args, **kwargs)
+
+    def draw(self) -> Callable[..., Any]:
+        """Sample the weights once, for a model that calls the network more than once."""
+        tensors = chain(self.module.named_parameters(), self.module.named_buffers())
+        # The weights belong to no row, even if the call stands inside the plate of the data.
+        with block_messengers(lambda handler: isinstance(handler, PlateMessenger | MaskMessenger)):
+            values = {key: self._value(key, tensor) for key, tensor in tensors}
+        return lambda *args, **kwargs: functional_call(self.module, values, args, kwargs)
+
+    def _value(self, key: str, tensor: Tensor) -> Tensor:
+        # Fits set the default type and device, which the module need not have.
+        device = torch.get_default_device() if tensor.is_cpu else tensor.device
+        if not tensor.is_floating_point():
+            return tensor.to(device)
+        dtype = torch.promote_types(tensor.dtype, torch.get_default_dtype())
+        if not tensor.requires_grad:
+            return tensor.to(device, dtype)
+        zero = torch.zeros((), dtype=dtype, device=device)
+        prior = dist.Normal(zero, zero + self.prior_scale).expand(tensor.shape).to_event()
+        site = f"{self.name}.{key}" if self.name else key
+        return pyro.sample(site, prior, infer={INITIAL: tensor})

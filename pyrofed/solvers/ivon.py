@@ -1,0 +1,122 @@
+"""IVON (Shen et al., 2024): variational learning of a diagonal Gaussian from minibatch gradients.
+
+Precisions here are those of the Gaussian itself: S = n (h + δ) in the papers' symbols, where n is
+the weight of the mean loss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from pyrofed.records import record
+from pyrofed.solvers.optimisers import Penalty, Rate, accumulate, add_scaled, debiased
+
+
+@record
+class IVON:
+    """Minimises E[weight · loss + penalty] − entropy, exactly as the paper's client does.
+
+    θ = m + ε / √S
+    Ŝ = weight · ĝ ε √S + curvature
+    S ← S (1 + x + ½ x²), with x = (1 − β₂)(Ŝ − S) / S, which keeps S positive
+    m ← m − lr (weight · ḡ + slope + curvature · m) / S
+    """
+
+    mean: Tensor
+    precision: Tensor
+    #: ḡ, and the number of steps that it has seen in earlier rounds.
+    momentum: Tensor
+    age: Tensor
+    penalty: Penalty
+    weight: Tensor
+    lr: Tensor
+    beta1: float
+    beta2: Tensor
+    #: √S from `point`, and then scratch space for `step`.
+    work: Tensor
+
+    period: ClassVar[int] = 1
+
+    def rates(self, step: Tensor) -> list[Tensor]:
+        return [self.weight, 1 - self.beta2, debiased(self.beta1, step + self.age), -self.lr]
+
+    def point(self, noise: Tensor) -> Tensor:
+        return torch.addcdiv(self.mean, noise, torch.sqrt(self.precision, out=self.work))
+
+    def step(self, gradient: Tensor, noise: Tensor, rates: Sequence[Rate], refresh: bool) -> None:
+        weight, forgetting, newest, lr = rates
+        work, slope, curvature = self.work, self.penalty.slope, self.penalty.curvature
+        accumulate(partial(torch.addcmul, curvature, out=work), work.mul_(noise), gradient, weight)
+        accumulate(partial(torch.addcdiv, self.beta2, out=work), work, self.precision, forgetting)
+        # With y = 1 + x in `work`, 1 + x + ½ x² is ½ (1 + y²).
+        self.precision.mul_(torch.addcmul(work.new_full((), 0.5), work, work, value=0.5, out=work))
+        self.momentum.lerp_(gradient, newest)
+        add_scaled(torch.addcmul(slope, curvature, self.mean, out=work), self.momentum, weight)
+        accumulate(self.mean.addcdiv_, work, self.precision, lr)
+
+
+@record
+class AnchoredIVON:
+    """IVON with squared gradients for its curvature, held near a shared Gaussian.
+
+    With g = ĝ + dual, for a minibatch of b rows:
+
+    θ = m + ε / √S
+    S ← an exponential average of ½ S_shared + ½ weight · b g²
+    m ← m − lr · weight · ḡ / S − pull · (m − m_shared)
+
+    A large gradient raises S at once, so no step can be long. S and the pull change slowly, and
+    are applied once in ``period`` steps.
+    """
+
+    mean: Tensor
+    precision: Tensor
+    scale: Tensor
+    momentum: Tensor
+    dual: Tensor
+    anchor: Tensor
+    #: ½ S_shared.
+    floor: Tensor
+    #: The sum of g ε √S, if it is wanted: by Price's theorem each estimates the loss's curvature.
+    price: Tensor | None
+    weight: float
+    beta1: float
+    #: Columns.
+    lr: Tensor
+    pull: Tensor
+    beta2: Tensor
+    batch_rows: Tensor
+    steps: Tensor
+
+    period: ClassVar[int] = 4
+
+    def rates(self, step: Tensor) -> list[Tensor]:
+        covered = (self.steps - step).clamp(0, self.period)
+        forgetting = 1 - self.beta2**covered
+        return [
+            debiased(self.beta1, step),
+            -self.lr * self.weight,
+            forgetting,
+            0.5 * forgetting * self.weight * self.batch_rows,
+            -torch.expm1(-self.pull * covered),
+        ]
+
+    def point(self, noise: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, noise, self.scale)
+
+    def step(self, gradient: Tensor, noise: Tensor, rates: Sequence[Rate], refresh: bool) -> None:
+        newest, lr, forgetting, gain, pull = rates
+        gradient.add_(self.dual)
+        if self.price is not None:
+            self.price.addcdiv_(gradient * noise, self.scale)
+        if refresh:
+            self.precision.lerp_(self.floor, forgetting)
+            accumulate(self.precision.addcmul_, gradient, gradient, gain)
+            torch.rsqrt(self.precision, out=self.scale)
+            self.mean.lerp_(self.anchor, pull)
+        accumulate(self.mean.addcdiv_, self.momentum.lerp_(gradient, newest), self.precision, lr)
