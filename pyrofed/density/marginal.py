@@ -12,7 +12,16 @@ from torch import Tensor
 
 from pyrofed.density.batch import Batch, gradient
 from pyrofed.density.forest import Forest
-from pyrofed.density.modes import Blocks, Conditional, Joint, find_modes, of_draws, set_draws
+from pyrofed.density.modes import (
+    LAST_STEP,
+    ROUGH_LAST_STEP,
+    Blocks,
+    Conditional,
+    Joint,
+    find_modes,
+    of_draws,
+    set_draws,
+)
 from pyrofed.density.quadrature import Integral, integrate, place_nodes, recentre
 from pyrofed.density.rules import Rule, ladder
 from pyrofed.records import T, map_tensors
@@ -76,7 +85,9 @@ class Marginal:
 
     def _find_modes(self, theta: Tensor, guess: Blocks | None) -> list[Conditional]:
         stretches = torch.arange(theta.shape[1]).split(self._step)
-        find = self._find_blurred_modes if self._blurs else partial(find_modes, self.joint)
+        last_step = LAST_STEP if math.isfinite(self.tolerance) else ROUGH_LAST_STEP
+        plain = partial(find_modes, self.joint, last_step=last_step)
+        find = self._find_blurred_modes if self._blurs else plain
         return _concatenate([find(*of_draws((theta, guess), draws)) for draws in stretches])
 
     def _is_off_centre(self, theta: Tensor, gaussian: list[Conditional]) -> bool:

@@ -19,6 +19,7 @@ Blocks = list[Tensor]
 
 #: Newton's last step may be this many standard deviations. The quadrature absorbs the rest.
 LAST_STEP = 0.4
+ROUGH_LAST_STEP = 1.5
 MAX_STEPS = 40
 #: The curvature that stands in where there is none at all, as exactly at a kink.
 FLATTEST = 1e-8
@@ -198,6 +199,7 @@ def find_modes(
     guess: Blocks | None,
     blur: Blocks | None = None,
     max_steps: int = MAX_STEPS,
+    last_step: float = LAST_STEP,
 ) -> list[Conditional]:
     """A Gaussian at the mode of each tree, for each draw. Each tree has its own line search."""
     forest = joint.forest
@@ -225,7 +227,7 @@ def find_modes(
         set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
     fraction = torch.ones_like(best.value)
     for _ in range(max_steps):
-        moving = (best.distance * fraction.sqrt() > LAST_STEP) & (
+        moving = (best.distance * fraction.sqrt() > last_step) & (
             best.value + best.distance
         ).isfinite()
         draws = moving.any(0).nonzero()[:, 0]
@@ -240,7 +242,7 @@ def find_modes(
         longer = torch.where(creeping, 2 * part, (4 * part).clamp(max=1))
         update = better(gained, new, old), torch.where(gained, longer, part / 5)
         set_draws((best, fraction), draws, update)
-    last = forest.from_roots(torch.where(best.distance <= LAST_STEP, 1.0, 0.0))
+    last = forest.from_roots(torch.where(best.distance <= last_step, 1.0, 0.0))
     return [
         replace(step, loc=z + (f[..., None] * step.loc).nan_to_num(0.0, 0.0, 0.0))
         for z, step, f in zip(best.point, best.newton, last, strict=True)

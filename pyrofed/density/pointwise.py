@@ -121,6 +121,6 @@ class _SoleCells:
         for depth, observations in enumerate(self.observations):
             if (observations != self.none).any():
                 rules = [*picked.rules[:depth], *marginal.rules[depth:]]
-                shares = integrate(joint, picked.theta, picked.gaussian, rules).shares[depth]
-                values.index_add_(0, observations, shares[:, :, 0].logsumexp(-1))
+                integral = integrate(joint, picked.theta, picked.gaussian, rules)
+                values.index_add_(0, observations, integral.subtrees[depth][..., 0])
         return values

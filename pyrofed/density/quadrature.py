@@ -20,6 +20,8 @@ class Integral:
     value: Tensor
     #: By level, (cells, draws, ancestors' nodes, own nodes): each node's log share of its subtree.
     shares: Blocks
+    #: By level, (cells, draws, ancestors' nodes): the log integral of each subtree.
+    subtrees: Blocks
 
 
 def place_nodes(forest: Forest, gaussian: list[Conditional], rules: list[Rule]) -> Blocks:
@@ -59,7 +61,7 @@ def integrate(
 def sum_upwards(
     forest: Forest, free: Tensor, by_level: Blocks, gaussian: list[Conditional], rules: list[Rule]
 ) -> Integral:
-    shares, below, stride = [], None, 1
+    shares, subtrees, below, stride = [], [], None, 1
     for depth in reversed(range(len(rules))):
         level, rule = forest.levels[depth], rules[depth]
         values = by_level[depth][..., ::stride]
@@ -74,8 +76,9 @@ def sum_upwards(
         parents = len(forest.levels[depth - 1]) if depth else forest.members
         below = torch.zeros(parents, *subtree.shape[1:]).index_add(0, level.parent, subtree)
         shares.append(share.detach())
+        subtrees.append(subtree.detach())
         stride *= len(rule)
-    return Integral(free + below[..., 0], shares[::-1])  # type: ignore[index]
+    return Integral(free + below[..., 0], shares[::-1], subtrees[::-1])  # type: ignore[index]
 
 
 def _log_det(root: Tensor) -> Tensor:
@@ -100,8 +103,9 @@ def recentre(
     for depth, (level, old, rule, share) in enumerate(
         zip(forest.levels, gaussian, rules, integral.shares, strict=True)
     ):
-        reach = share.softmax(-1) * (reach[level.parent].flatten(2)[..., None] if depth else 1)
-        mean, stretch, misses = _misfit(rule, share, reach.sum(2), thorough)
+        above = reach[level.parent].flatten(2) if depth else 0
+        reach = share + (above - integral.subtrees[depth])[..., None]
+        mean, stretch, misses = _misfit(rule, share, reach.exp().sum(2), thorough)
         shift = times(old.root, mean[..., None])[..., 0].nan_to_num() * misses[..., None]
         if depth:
             chain = chain[level.parent]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import transforms
 
+from pyrofed.density import kernels
 from pyrofed.density.supports import declared_support, feasible, moving_bounds
 
 
@@ -85,7 +86,7 @@ class Site:
     def _score(self, fn: Any) -> Tensor:
         value = self.scored_value()
         with self.mode or nullcontext():
-            terms = _poisson(fn.rate, value) if type(fn) is dist.Poisson else fn.log_prob(value)
+            terms = kernels.log_prob(fn, value)
         support: Any = declared_support(fn) if self.role is Role.OBSERVED else None
         if moving_bounds(support) and not support.is_discrete:
             # A latent can move the support off the data, and `log_prob` would stay finite.
@@ -126,15 +127,6 @@ class Site:
     def is_flat(self) -> bool:
         fn, _, mask = self.unwrapped()
         return isinstance(fn, dist.ImproperUniform) or not torch.as_tensor(mask).any()
-
-
-def _poisson(rate: Tensor, count: Tensor) -> Tensor:
-    """Torch's gradient is NaN at a rate of zero, which zero exposure and zero inflation give."""
-    positive = rate > 0
-    impossible = torch.where(positive | (count == 0), 0.0, -math.inf)
-    return (
-        count * torch.where(positive, rate, 1.0).log() - rate + (impossible - (count + 1).lgamma())
-    )
 
 
 def with_trailing(value: Any, dims: int) -> Any:

@@ -12,6 +12,7 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
@@ -75,7 +76,7 @@ class Guarded:
         self, likelihood: Likelihood, dual: Natural | None, request: Round
     ) -> tuple[Natural | None, Reply]:
         q, weight = request.start, 1 / self.temperature
-        loss, noise = likelihood.losses(request.integral_tolerance), noise_for(q, request.seed)
+        loss, noise = likelihood.losses(request.integral_tolerance), _noise(request)
         values, gradients = loss.gradients(q.draws(noise))
         found = from_draws(q, noise, values, gradients)
         if request.penalty is None:
@@ -91,7 +92,7 @@ class Guarded:
         memory: GuardedMemory = progress.memory
         assert total.values is not None
         request, q = progress.request, progress.request.start
-        noise = noise_for(q, server.seed)
+        noise = _noise(request)
         draws = q.draws(noise)
         values, gradients = server.prior.gradients(draws)
         found = total.expectation + from_draws(q, noise, values, gradients)
@@ -170,6 +171,11 @@ class Guarded:
         )
         flat = gain < negligible or bool(search.stalled)
         return flat and bool(search.remaining < 0.5 + 0.1 * math.sqrt(search.best.dim))
+
+
+def _noise(request: Round) -> Tensor:
+    """The first round only finds a start, for which fewer draws do."""
+    return noise_for(request.start, request.seed, rough=request.ball is not None)
 
 
 def _paying(memory: GuardedMemory) -> bool:

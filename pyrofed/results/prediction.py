@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from pyrofed.density import kernels
 from pyrofed.density.program import Sites, with_role
 from pyrofed.density.scope import isolated
 from pyrofed.density.simulation import Simulation, Values, is_factor
@@ -112,7 +113,7 @@ class Ensemble(Distribution):
         def figure(fn: Any) -> Tensor:
             if isinstance(fn, dist.Categorical):
                 return fn.log_prob(value.nan_to_num().clamp(0, fn.param_shape[-1] - 1))
-            return fn.log_prob(value)
+            return kernels.log_prob(fn, value)
 
         with isolated(self._seed, self._device):
             found = torch.tensor(-math.inf)

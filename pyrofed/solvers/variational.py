@@ -15,11 +15,11 @@ from pyrofed.solvers.search import Search, minimise
 MAX_EXACT_DIM = 256
 
 
-def noise_for(q: Gaussian, seed: int) -> Tensor:
-    """The one set of standard draws behind every expectation of a fit."""
+def noise_for(q: Gaussian, seed: int, rough: bool = False) -> Tensor:
+    """The standard draws behind every expectation of a fit, or a ``rough`` half as many."""
     exact = isinstance(q, FullGaussian) or q.dim <= MAX_EXACT_DIM
     count = max(32, 4 * q.dim) if exact else 128
-    return balanced_normals(count, q.dim, derive_seed(seed, "expectations"))
+    return balanced_normals(count // (1 + rough), q.dim, derive_seed(seed, "expectations"))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""Log densities of the commonest families, in fewer passes over rows × draws than torch's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+
+def log_prob(fn: Any, value: Tensor) -> Tensor:
+    kernel = _KERNELS.get(type(fn))
+    if kernel is None:
+        return fn.log_prob(value)
+    terms = kernel(fn, value)
+    return terms.expand(torch.broadcast_shapes(terms.shape, fn.batch_shape))
+
+
+def _compact(parameter: Tensor) -> Tensor:
+    """Undo broadcasting, so that a scale which all rows share has its log taken once."""
+    for dim, (size, stride) in enumerate(zip(parameter.shape, parameter.stride(), strict=True)):
+        if size > 1 and stride == 0:
+            parameter = parameter.narrow(dim, 0, 1)
+    return parameter
+
+
+def _softplus(logits: Tensor) -> Tensor:
+    # The default threshold is for float32.
+    return torch.nn.functional.softplus(logits, threshold=40)
+
+
+def _normal(fn: Any, value: Tensor) -> Tensor:
+    scale = _compact(fn.scale)
+    residual = (value - fn.loc) * (math.sqrt(0.5) / scale)
+    return (-scale.log() - math.log(2 * math.pi) / 2) - residual * residual
+
+
+def _bernoulli(fn: Any, value: Tensor) -> Tensor:
+    return value * fn.logits - _softplus(fn.logits)
+
+
+def _binomial(fn: Any, value: Tensor) -> Tensor:
+    """Unlike torch's, this has the right second derivative at a logit of zero."""
+    trials = fn.total_count
+    ways = (trials + 1).lgamma() - (value + 1).lgamma() - (trials - value + 1).lgamma()
+    return value * fn.logits - trials * _softplus(fn.logits) + ways
+
+
+def _poisson(fn: Any, count: Tensor) -> Tensor:
+    """Unlike torch's, this has a gradient at a rate of zero, which zero exposure gives."""
+    return count * (fn.rate + (count == 0).double()).log() - fn.rate - (count + 1).lgamma()
+
+
+_KERNELS: dict[type, Callable[[Any, Tensor], Tensor]] = {
+    dist.Normal: _normal,
+    dist.Bernoulli: _bernoulli,
+    dist.Binomial: _binomial,
+    dist.Poisson: _poisson,
+}
