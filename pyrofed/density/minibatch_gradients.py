@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from pyrofed.density.minibatch_loss import RowLoss, Table
-from pyrofed.density.tracing import narrowed, only_output, record_graph, with_onednn
+from pyrofed.density.tracing import (
+    narrowed,
+    only_output,
+    record_graph,
+    with_direct_calls,
+    with_onednn,
+)
 
 #: (θ, weights, each tensor argument of the minibatch) → a loss or its gradient.
 Function = Callable[..., Tensor]
@@ -59,6 +65,11 @@ class MinibatchGradients:
         return self._alone.name
 
     @property
+    def is_recorded(self) -> bool:
+        """Whether calls do without autograd."""
+        return self._alone is not self._eager
+
+    @property
     def batches_clients(self) -> bool:
         """Whether a call may hold more than one client."""
         return self._together is not self._eager
@@ -92,14 +103,15 @@ class MinibatchGradients:
     def _alone(self) -> _Way:
         def graphs() -> Iterator[GraphModule]:
             if self.probe.is_cpu and self.probe.dtype == torch.float32:
-                yield with_onednn(self._graph)
+                yield with_direct_calls(with_onednn(self._graph))
+            yield with_direct_calls(self._graph)
             yield self._graph
 
         return self._first_right(graphs(), clients=1)
 
     @cached_property
     def _together(self) -> _Way:
-        graphs = [] if self._alone is self._eager else [self._graph]
+        graphs = [self._graph] if self.is_recorded else []
         return self._first_right(iter(graphs), clients=2)
 
     def _first_right(self, graphs: Iterator[GraphModule], clients: int) -> _Way:

@@ -14,9 +14,15 @@ from torch.fx.node import map_aggregate, map_arg
 aten = torch.ops.aten
 
 #: Matrix products with at least this many multiplications repay oneDNN's cost for a call.
-LARGE_PRODUCT = 2**19
+LARGE_PRODUCT = 2**21
 _NO_OPS = (aten.detach.default, aten.alias.default)
 _SHAPE_OPS = (aten.expand.default, aten.view.default)
+#: Operations whose method takes the same arguments.
+_METHODS = {
+    *("t", "view", "expand", "select", "squeeze", "unsqueeze", "split_with_sizes"),
+    *("add", "sub", "mul", "div", "neg", "pow", "gt", "exp", "log", "sum", "logsumexp"),
+    *("mm", "addmm", "sigmoid", "tanh", "relu", "gather", "scatter_add"),
+}
 
 
 def record_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
@@ -117,7 +123,11 @@ def _limits(dtype: torch.dtype) -> tuple[float, ...]:
 def _takes_default_dtype(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     has_option = schema and any(a.name == "dtype" and a.kwarg_only for a in schema.arguments)
-    return bool(has_option) and getattr(node.meta.get("val"), "dtype", None) == torch.float64
+    return (
+        bool(has_option)
+        and not node.all_input_nodes
+        and getattr(node.meta.get("val"), "dtype", None) == torch.float64
+    )
 
 
 def with_onednn(graph: GraphModule) -> GraphModule:
@@ -129,6 +139,16 @@ def with_onednn(graph: GraphModule) -> GraphModule:
             is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
             if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
                 node.target, node.args = _product, (left, right, *bias)
+    return _rebuilt(graph)
+
+
+def with_direct_calls(graph: GraphModule) -> GraphModule:
+    """A graph that calls tensors' own methods, at half the overhead of `torch.ops`."""
+    graph = _copied(graph)
+    for node in graph.graph.nodes:
+        name = getattr(node.target, "_opname", None)
+        if name in _METHODS and isinstance(node.args[0], Node) and not node.kwargs:
+            node.op, node.target = "call_method", name
     return _rebuilt(graph)
 
 

@@ -14,6 +14,7 @@ from pyrofed.methods.base import Server
 from pyrofed.methods.bayes_admm import require_positive
 from pyrofed.methods.diagonal_admm import advanced, cavity, from_prior, prior_slope
 from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
+from pyrofed.solvers.curvature import gauss_newton
 from pyrofed.solvers.training import Group
 
 
@@ -81,7 +82,7 @@ class FedLapCov(FedLap):
     def local_precision(
         self, group: Group, mean: Tensor, dual: Natural, shared: DiagonalGaussian
     ) -> Tensor:
-        return group.gauss_newton(mean) + shared.precision - dual.precision
+        return group.rows * gauss_newton(group, mean) + shared.precision - dual.precision
 
     def prior_precision(self, server: Server, old: Consensus, turnout: Turnout) -> Tensor:
         return prior_slope(server, old.shared, turnout.request.seed)[1]

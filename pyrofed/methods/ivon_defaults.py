@@ -23,6 +23,7 @@ from pyrofed.methods.base import Server
 from pyrofed.methods.diagonal_admm import LEAST_SHARE, from_prior, prior_slope
 from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
 from pyrofed.records import record
+from pyrofed.solvers.curvature import Probed, probe
 from pyrofed.solvers.ivon import AnchoredIVON
 from pyrofed.solvers.training import Group
 
@@ -39,8 +40,13 @@ LEAST_NOISE = 1 / 8
 #: Beyond this many rows in a minibatch, curvature limits the step and noise does not.
 LARGE_BATCH = 64
 #: Limits on lr · steps, the round's length in Newton steps, and on lr itself.
-LONGEST_ROUND = 4.0
-LONGEST_STEP = 0.3
+LONGEST_ROUND = 2.0
+LONGEST_STEP = 1.0
+SMALL_SITE = 4
+SMALL_CROWD = 256
+#: An untempered fit probes its curvature this often in a round, and again for so many steps.
+PROBES = 8
+STEPS_PER_PROBE = 8
 #: The pull towards the server, added up over a client's steps.
 PULL = 0.5
 #: Training starts with draws no wider than 0.1.
@@ -53,13 +59,23 @@ def default_temperature(rows: int, dim: int) -> float:
     return rows / max(rows, ROWS_PER_WEIGHT * (dim - FREE_WEIGHTS))
 
 
-def step_size(group: Group, request: TrainingRound, lr: float | None) -> Tensor:
-    """Each client's lr. The default also shrinks as rounds stall, after Kesten's rule."""
+def step_size(group: Group, request: TrainingRound, lr: float | None, dim: Any) -> Tensor:
+    """lr for coordinates that share their noise with ``dim`` others.
+
+    The default also shrinks as rounds stall, after Kesten's rule.
+    """
     noise = STEP_NOISE * max(LEAST_NOISE, 1 / (1 + request.turns / ROUNDS_TO_HALVE))
-    batch = min(group.session.batch_size, LARGE_BATCH)
-    limit = min(LONGEST_STEP, noise * batch / request.loc.shape[1])
-    default = (LONGEST_ROUND / group.steps).clamp(max=limit) / math.sqrt(1 + request.stalls / 2)
-    return request.pace * group.setting(lr, default)
+    longest = (LONGEST_ROUND / group.steps).clamp(max=LONGEST_STEP)
+    default = longest.minimum(noise * group.batch_rows.clamp(max=LARGE_BATCH) / dim)
+    return request.pace * group.setting(lr, default / math.sqrt(1 + request.stalls / 2))
+
+
+def _crowds(group: Group) -> Tensor:
+    """A network's weights share one allowance of noise. A scalar, such as a scale, has its own."""
+    shared = group.gradients.loss.shared
+    sizes = torch.tensor(shared.sizes)
+    crowds = torch.where(sizes <= SMALL_SITE, min(shared.dim, SMALL_CROWD), shared.dim)
+    return crowds.to(group.rows).repeat_interleave(sizes, output_size=shared.dim)
 
 
 @record
@@ -94,39 +110,50 @@ class AnchoredIteration:
         return AnchoredState(zeros, Natural(zeros, zeros))
 
     def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
-        shared, temperature = request.shared, request.temperature
-        weight = request.rows / temperature
-        lr = step_size(group, request, self.lr)
-        precision = group.each(shared.precision).clone()
-        # Price's estimate is unbiased, but its noise grows as 1 / √τ and swamps it when tempered.
-        by_price = temperature >= 1
-        optimiser = AnchoredIVON(
-            mean=group.each(shared.loc).clone(),
-            precision=precision,
-            scale=precision.rsqrt(),
-            momentum=torch.zeros_like(precision),
-            dual=state.dual * (temperature / group.rows),
-            anchor=group.each(shared.loc),
-            floor=precision / 2,
-            price=torch.zeros_like(precision) if by_price else None,
-            weight=weight,
-            beta1=self.beta1,
-            lr=lr,
-            pull=PULL / group.steps,
-            beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=0.99)),
-            batch_rows=group.rows / group.batches,
-            steps=group.steps,
-        )
-        found = group.train(optimiser, independent=not by_price)
-        stiffness = found.precision * (found.pull / lr * group.rows / request.rows)
-        dual = state.dual.addcmul(stiffness, found.mean - shared.loc, value=self.damping)
+        optimiser, probed = self._optimiser(group, state.dual, request)
+        found = group.train(optimiser, independent=request.temperature < 1)
+        stiffness = found.precision / found.lr * (found.pull * group.rows / request.rows)
+        dual = state.dual.addcmul(stiffness, found.mean - request.loc, value=self.damping)
         part = Natural(dual.addcmul(stiffness, found.mean), stiffness)
-        if found.price is None:
-            curvature = (found.precision - found.floor) * (2 * group.rows / weight)
+        # Price's estimate is unbiased, but among a network's many weights it is mostly noise.
+        if request.temperature < 1:
+            curvature = (found.precision - found.floor) * (2 * group.rows / found.weight)
         else:
-            curvature = found.price * (group.rows / group.steps)
+            curvature = probed.diagonal * group.rows
         reply = AnchoredReply(part - state.part, curvature)
         return Trained(found.mean, AnchoredState(dual, part), reply)
+
+    def _optimiser(
+        self, group: Group, dual: Tensor, request: TrainingRound
+    ) -> tuple[AnchoredIVON, Probed]:
+        shared, weight = request.shared, request.rows / request.temperature
+        mean, precision = (group.each(t).clone() for t in (shared.loc, shared.precision))
+        dual, scale = dual * (request.temperature / group.rows), group.each(shared.scale).clone()
+        if request.temperature < 1:
+            probed = probe(group, mean, scale, dual, torch.ones_like(group.rows))
+        else:
+            probed = probe(
+                group, mean, scale, dual, (group.steps // STEPS_PER_PROBE).clamp(min=PROBES)
+            )
+            precision = precision.maximum(weight * probed.diagonal)
+        optimiser = AnchoredIVON(
+            mean=mean,
+            precision=precision,
+            scale=scale,
+            momentum=torch.zeros_like(mean),
+            dual=dual,
+            anchor=group.each(shared.loc),
+            floor=precision / 2,
+            lr=step_size(group, request, self.lr, _crowds(group)),
+            gain=torch.empty_like(mean),
+            weight=weight,
+            beta1=self.beta1,
+            pull=PULL / group.steps,
+            beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=0.99)),
+            per_square=weight * group.batch_rows / probed.overstatement,
+            steps=group.steps,
+        )
+        return optimiser, probed
 
     def combine(self, server: Server, old: Consensus, turnout: Turnout) -> Consensus:
         shared, request, total = old.shared, turnout.request, old.total + turnout.total.change

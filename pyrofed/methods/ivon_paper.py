@@ -14,6 +14,7 @@ from pyrofed.methods.diagonal_admm import advanced, cavity, from_prior, prior_sl
 from pyrofed.methods.ivon_defaults import START_PRECISION, step_size
 from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
 from pyrofed.records import record
+from pyrofed.solvers.curvature import gauss_newton
 from pyrofed.solvers.ivon import IVON
 from pyrofed.solvers.training import Group
 
@@ -54,7 +55,7 @@ class PaperIteration:
         if request.start is not None:
             precision += self._first_precision(group, request.start, weight)
         # Ŝ is noisier than S by the root of weight / (rows in a minibatch).
-        steady = PRECISION_JITTER * (group.rows / (group.batches * weight)).sqrt()
+        steady = PRECISION_JITTER * (group.batch_rows / weight).sqrt()
         found = group.train(
             IVON(
                 mean=group.each(request.point).clone(),
@@ -63,7 +64,7 @@ class PaperIteration:
                 age=state.age,
                 penalty=cavity(shared, state.dual, self.rho, 1.0),
                 weight=weight,
-                lr=step_size(group, request, self.lr),
+                lr=step_size(group, request, self.lr, shared.dim),
                 beta1=self.beta1,
                 beta2=group.setting(self.beta2, 1 - steady.clamp(max=PRECISION_JITTER)),
                 work=torch.empty_like(precision),
@@ -87,4 +88,4 @@ class PaperIteration:
     def _first_precision(self, group: Group, start: Tensor, weight: Tensor) -> Tensor:
         if self.initial_hessian is not None:
             return weight * self.initial_hessian
-        return START_PRECISION + group.gauss_newton(group.each(start)) * (weight / group.rows)
+        return START_PRECISION + weight * gauss_newton(group, group.each(start))

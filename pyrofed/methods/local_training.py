@@ -59,7 +59,7 @@ class TrainingRound:
     clients: int
     rows: int
     temperature: float
-    #: What step sizes are multiplied by. It halves with each bad round.
+    #: What step sizes are multiplied by. It halves with a bad round, and recovers slowly.
     pace: float
     #: The turns that did not lower the loss.
     stalls: float
@@ -173,9 +173,7 @@ class LocalTraining(ABC):
     ) -> tuple[Any, Any]:
         """The replies come summed already: one for each client would be many times the model."""
         request = map_tensors(lambda tensor: tensor.to(likelihood.dtype), request)
-        session = Session(
-            self.epochs, self.batch_size, request.seed, request.loc, likelihood.workspaces
-        )
+        session = Session(self.epochs, request.seed, request.loc, likelihood.workspaces)
         if state is None:
             zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
             state = watch.Ledger(zeros[:, :1], zeros[:, :1]), self.blank(zeros)
@@ -238,7 +236,7 @@ class LocalTraining(ABC):
             server.clients,
             server.rows,
             temperature,
-            self.pace(course.number) * 0.5**watched.undone,
+            self.pace(course.number) * 0.5**watched.caution,
             watched.stalls * self.participation,
         )
         dtype = getattr(torch, server.prior.specification.dtype)

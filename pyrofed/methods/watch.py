@@ -14,6 +14,8 @@ from pyrofed.records import record
 PATIENCE = 10
 #: It fails after this many bad rounds in a row, each with half the step of the last.
 MAX_BAD_ROUNDS = 12
+#: Each good round takes back this much of one halving.
+RECOVERY = 0.125
 
 
 @record
@@ -69,6 +71,8 @@ class Watch:
     since_mark: int = 0
     undone: int = 0
     undone_in_a_row: int = 0
+    #: How many times the step is halved.
+    caution: float = 0.0
 
     @property
     def loss(self) -> float:
@@ -84,7 +88,8 @@ class Watch:
 
     def after_good(self, losses: Losses, tolerance: float) -> Watch:
         total, rows = self.total + float(losses.change), self.rows + float(losses.new_rows)
-        watch = replace(self, total=total, rows=rows, undone_in_a_row=0)
+        caution = max(0.0, self.caution - RECOVERY)
+        watch = replace(self, total=total, rows=rows, undone_in_a_row=0, caution=caution)
         if watch.loss < self.mark - tolerance or losses.new_rows > 0:
             watch = replace(watch, mark=watch.loss, since_mark=0)
         else:
@@ -95,7 +100,12 @@ class Watch:
         return replace(watch, stalls=self.stalls + 1)
 
     def after_bad(self) -> Watch:
-        return replace(self, undone=self.undone + 1, undone_in_a_row=self.undone_in_a_row + 1)
+        return replace(
+            self,
+            undone=self.undone + 1,
+            undone_in_a_row=self.undone_in_a_row + 1,
+            caution=self.caution + 1,
+        )
 
     def without_ledgers(self) -> Watch:
         return replace(self, total=0.0, rows=0.0)

@@ -37,22 +37,23 @@ class IVON:
     lr: Tensor
     beta1: float
     beta2: Tensor
-    #: √S from `point`, and then scratch space for `step`.
+    #: ε / √S from `point`, and then scratch space for `step`.
     work: Tensor
 
     period: ClassVar[int] = 1
 
     def rates(self, step: Tensor) -> list[Tensor]:
-        return [self.weight, 1 - self.beta2, debiased(self.beta1, step + self.age), -self.lr]
+        forgetting, newest = 1 - self.beta2, debiased(self.beta1, step + self.age)
+        return [self.weight, forgetting, forgetting * self.weight, newest, -self.lr]
 
     def point(self, noise: Tensor) -> Tensor:
-        return torch.addcdiv(self.mean, noise, torch.sqrt(self.precision, out=self.work))
+        return self.mean + torch.rsqrt(self.precision, out=self.work).mul_(noise)
 
     def step(self, gradient: Tensor, noise: Tensor, rates: Sequence[Rate], refresh: bool) -> None:
-        weight, forgetting, newest, lr = rates
+        weight, forgetting, gain, newest, lr = rates
         work, slope, curvature = self.work, self.penalty.slope, self.penalty.curvature
-        accumulate(partial(torch.addcmul, curvature, out=work), work.mul_(noise), gradient, weight)
-        accumulate(partial(torch.addcdiv, self.beta2, out=work), work, self.precision, forgetting)
+        accumulate(partial(torch.addcmul, self.beta2, out=work), work, gradient, gain)
+        accumulate(work.addcdiv_, curvature, self.precision, forgetting)
         # With y = 1 + x in `work`, 1 + x + ½ x² is ½ (1 + y²).
         self.precision.mul_(torch.addcmul(work.new_full((), 0.5), work, work, value=0.5, out=work))
         self.momentum.lerp_(gradient, newest)
@@ -62,16 +63,16 @@ class IVON:
 
 @record
 class AnchoredIVON:
-    """IVON with squared gradients for its curvature, held near a shared Gaussian.
+    """IVON with squared gradients for its curvature, held near an anchor.
 
-    With g = ĝ + dual, for a minibatch of b rows:
+    With g = ĝ + dual:
 
     θ = m + ε / √S
-    S ← an exponential average of ½ S_shared + ½ weight · b g²
-    m ← m − lr · weight · ḡ / S − pull · (m − m_shared)
+    S ← an exponential average of floor + ½ per_square · g²
+    m ← m − lr · weight · ḡ / S − pull · (m − anchor)
 
-    A large gradient raises S at once, so no step can be long. S and the pull change slowly, and
-    are applied once in ``period`` steps.
+    A large gradient raises S at once, and ḡ starts at zero and is not debiased, so no step can be
+    long. S and the pull change slowly, and are applied once in ``period`` steps.
     """
 
     mean: Tensor
@@ -80,17 +81,17 @@ class AnchoredIVON:
     momentum: Tensor
     dual: Tensor
     anchor: Tensor
-    #: ½ S_shared.
     floor: Tensor
-    #: The sum of g ε √S, if it is wanted: by Price's theorem each estimates the loss's curvature.
-    price: Tensor | None
+    #: Each coordinate's step size, and that divided by S.
+    lr: Tensor
+    gain: Tensor
     weight: float
     beta1: float
     #: Columns.
-    lr: Tensor
     pull: Tensor
     beta2: Tensor
-    batch_rows: Tensor
+    #: What turns a squared gradient into a precision.
+    per_square: Tensor
     steps: Tensor
 
     period: ClassVar[int] = 4
@@ -99,10 +100,8 @@ class AnchoredIVON:
         covered = (self.steps - step).clamp(0, self.period)
         forgetting = 1 - self.beta2**covered
         return [
-            debiased(self.beta1, step),
-            -self.lr * self.weight,
             forgetting,
-            0.5 * forgetting * self.weight * self.batch_rows,
+            0.5 * forgetting * self.per_square,
             -torch.expm1(-self.pull * covered),
         ]
 
@@ -110,13 +109,13 @@ class AnchoredIVON:
         return torch.addcmul(self.mean, noise, self.scale)
 
     def step(self, gradient: Tensor, noise: Tensor, rates: Sequence[Rate], refresh: bool) -> None:
-        newest, lr, forgetting, gain, pull = rates
+        forgetting, per_square, pull = rates
         gradient.add_(self.dual)
-        if self.price is not None:
-            self.price.addcdiv_(gradient * noise, self.scale)
         if refresh:
             self.precision.lerp_(self.floor, forgetting)
-            accumulate(self.precision.addcmul_, gradient, gradient, gain)
+            accumulate(self.precision.addcmul_, gradient, gradient, per_square)
             torch.rsqrt(self.precision, out=self.scale)
+            torch.div(self.lr, self.precision, out=self.gain)
             self.mean.lerp_(self.anchor, pull)
-        accumulate(self.mean.addcdiv_, self.momentum.lerp_(gradient, newest), self.precision, lr)
+        self.momentum.lerp_(gradient, 1 - self.beta1)
+        self.mean.addcmul_(self.momentum, self.gain, value=-self.weight)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrofed.density.minibatch_gradients import MinibatchGradients
 from pyrofed.density.minibatches import Holding
 from pyrofed.gaussians.noise import derive_seed, normals
 from pyrofed.records import map_tensors
@@ -36,7 +37,6 @@ class Session:
     """One round of local training. A seed gives each client the same steps in any company."""
 
     epochs: int
-    batch_size: int
     seed: int
     #: Shared values, (1, dim), in the type and on the device to train with.
     like: Tensor
@@ -90,6 +90,14 @@ class Group:
         return self._column([batches_in_epoch(holding) for holding in self.holdings])
 
     @property
+    def gradients(self) -> MinibatchGradients:
+        return self.holdings[0].gradients
+
+    @property
+    def batch_rows(self) -> Tensor:
+        return self.rows / self.batches
+
+    @property
     def steps(self) -> Tensor:
         return self.batches * self.session.epochs
 
@@ -104,49 +112,35 @@ class Group:
     def losses(self, theta: Tensor) -> Tensor:
         """Each client's mean loss on its watched rows, as a column."""
         plans = [watched(holding) for holding in self.holdings]
-        index, weights = self._tables(plans)
-        evaluate = self.holdings[0].gradients.values
+        index, weights = self.tables(plans)
+        evaluate = self.gradients.values
         values = torch.stack(
             [evaluate(theta, *batch) for batch in zip(index, weights, strict=True)]
         )
         counts = self._column([len(plan) for plan in plans])
         return values.T.where(torch.arange(len(values)) < counts, 0).sum(1, keepdim=True) / counts
 
-    def gauss_newton(self, theta: Tensor) -> Tensor:
-        """An unbiased estimate of the diagonal Gauss-Newton matrix of each client's summed loss.
-
-        Under outcomes drawn from the model, rows' gradients are independent with mean zero. So
-        the square of their sum estimates the sum of their squares, at one gradient a minibatch.
-        """
-        found = torch.zeros_like(theta)
-        for total, point, holding in zip(found, theta, self.holdings, strict=True):
-            rng = self._generator(holding, "curvature")
-            index, weights = self._tables([shuffled(holding, 1, rng, independent=False)])
-            torch.manual_seed(int(rng.integers(2**62)))
-            for rows, counted in zip(index[:, 0], weights[:, 0].sign(), strict=True):
-                total += holding.gradients.simulated_gradient(point, rows, counted).square()
-        return found
-
     def train(self, optimiser: O, independent: bool = False) -> O:
         """The optimiser after each client's epochs. For ``independent``, see `shuffled`."""
         session, plans, offsets = self.session, [], []
         for holding in self.holdings:
-            rng = self._generator(holding, "steps")
+            rng = self.generator(holding, "steps")
             plans.append(shuffled(holding, session.epochs, rng, independent))
             offsets.append(rng.integers(session.offsets, size=len(plans[-1])))
         step = torch.arange(len(plans[0]), dtype=torch.float64)[:, None, None]
         rates = torch.cat([r.expand(len(step), len(self), 1) for r in optimiser.rates(step)], -1)
-        tables = (*self._tables(plans), _stacked(offsets), rates.to(session.like))
-        # Nothing here needs autograd, and its bookkeeping is a fair share of a small step.
-        with torch.no_grad():
-            if not self.in_lockstep:
+        tables = (*self.tables(plans), stacked(offsets), rates.to(session.like))
+        if not self.in_lockstep:
+            # Autograd's bookkeeping is a fair share of a small step.
+            with torch.inference_mode(self.gradients.is_recorded):
                 return self._train_alone(optimiser, *tables)
+        with torch.no_grad():
             lengths = [len(plan) for plan in plans]
             return self._lockstep(optimiser).run(optimiser, session.pool, tables, lengths)  # type: ignore[return-value]
 
     def _train_alone(self, optimiser: O, *tables: Tensor) -> O:
         index, weights, offsets, rates = tables
-        gradients, dim = self.holdings[0].gradients.gradients, optimiser.mean.shape[1]
+        gradients, dim = self.gradients.gradients, optimiser.mean.shape[1]
         steps = zip(index, weights, offsets[:, 0].tolist(), rates[:, 0].tolist(), strict=True)
         for number, (rows, weight, offset, rate) in enumerate(steps):
             noise = self.session.pool[offset : offset + dim]
@@ -155,7 +149,7 @@ class Group:
         return optimiser
 
     def _lockstep(self, optimiser: Optimiser) -> lockstep.Lockstep:
-        gradients, kept = self.holdings[0].gradients, self.session.workspaces
+        gradients, kept = self.gradients, self.session.workspaces
         # A captured step has the shapes, and the optimiser's plain numbers, built in.
         form = repr(map_tensors(lambda tensor: tensor.shape, optimiser))
         key = gradients, len(self) == GROUP_NUMBERS // self.session.like.shape[1]
@@ -163,18 +157,19 @@ class Group:
             kept[key] = form, lockstep.Lockstep(gradients, optimiser, self.session.pool)
         return kept[key][1]
 
-    def _generator(self, holding: Holding, purpose: str) -> np.random.Generator:
+    def generator(self, holding: Holding, purpose: str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.session.seed, purpose, holding.name))
 
     def _column(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values).to(self.session.like)[:, None]
 
-    def _tables(self, plans: Sequence[Plan]) -> tuple[Tensor, Tensor]:
-        weights = _stacked([plan.weights for plan in plans]).to(self.session.like)
-        return _stacked([plan.index for plan in plans]), weights
+    def tables(self, plans: Sequence[Plan]) -> tuple[Tensor, Tensor]:
+        """The rows and their weights, as (steps, clients, width)."""
+        weights = stacked([plan.weights for plan in plans]).to(self.session.like)
+        return stacked([plan.index for plan in plans]), weights
 
 
-def _stacked(arrays: Sequence[np.ndarray]) -> Tensor:
+def stacked(arrays: Sequence[np.ndarray]) -> Tensor:
     """(steps, clients, ...). Shorter arrays start over, so that every entry is a valid one."""
     steps = max(map(len, arrays))
     return torch.as_tensor(np.stack([np.resize(a, (steps, *a.shape[1:])) for a in arrays], 1))
