@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrofed.density.batch import CHUNK, LIKELIHOOD
+from pyrofed.density.batch import LIKELIHOOD
 from pyrofed.density.checks import check_not_empty, check_sites
 from pyrofed.density.cohort import Report
 from pyrofed.density.coupling import verify_rows
@@ -21,6 +21,7 @@ from pyrofed.density.likelihood import Likelihood
 from pyrofed.density.minibatch_gradients import MinibatchGradients
 from pyrofed.density.minibatch_loss import RowLoss, Table
 from pyrofed.density.program import Program, Sites, at, at_centre, blamed_on, free_values, with_role
+from pyrofed.density.replay import Chooser
 from pyrofed.density.rows import Rows
 from pyrofed.density.sites import Role
 from pyrofed.density.survey import survey
@@ -29,6 +30,8 @@ from pyrofed.records import record
 
 #: The model is checked on this many rows of each client. Being prime, it is no layer's size.
 SAMPLED_ROWS = 23
+#: Numbers of input in one run of a check. A network's layers hold many times more.
+CHECKED_NUMBERS = 2**17
 #: Minibatches of small clients are padded to a power of two, but at least to this.
 NARROWEST = 32
 
@@ -98,22 +101,21 @@ class Minibatches:
     def _prepare(self, clients: dict[str, Bound], samples: Mapping[str, Bound]) -> _Kind:
         name = max(clients, key=self._counts.__getitem__)
         report, sample = self._found[name], samples[name]
-        point = at(self.shared.unpack(self.sampled.parts[0].theta), at_centre)
+        program, near = report.program, self.sampled.parts[0].theta
         with blamed_on(sample.owner), torch.no_grad():
-            rows, coupling = verify_rows(self._rows[name], [sample], report.program, [point] * 2)
-            centre = report.program.unsummed.run(sample, at_centre)
+            sites = program.unsummed.run(sample, at_centre)
+            centre = self.shared.pack(free_values(sites, Role.SHARED))
+            points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
+            rows, coupling = verify_rows(self._rows[name], [sample], program, points)
         factors = [site for site, value in report.factors.items() if value is not None]
-        _require_separate_rows(centre, rows, factors, coupling, sample.owner)
+        _require_separate_rows(sites, rows, factors, coupling, sample.owner)
         for bound in clients.values():
-            for stretch in _stretches(bound, rows):
-                with blamed_on(bound.owner), torch.no_grad():
-                    check_sites(report.program.unsummed.run(stretch, point), stretch)
+            _check_every_row(bound, rows, program, points[0])
         # At the prior's centre most of a network's gradient is zero, and would check nothing.
-        probe = self.sampled.parts[0].theta + initial_point(centre, self.shared, seed=0)
-        probe -= self.shared.pack(free_values(centre, Role.SHARED))
+        probe = initial_point(sites, self.shared, seed=0) + near - centre
         table = Table.join(list(clients.values()), rows, self.dtype)
         first = samples[next(iter(clients))]
-        loss = RowLoss(report.program, first, self.shared, rows, tuple(factors))
+        loss = RowLoss(program, first, self.shared, rows, tuple(factors))
         return _Kind(list(clients), loss, table, probe.to(self.dtype))
 
     def __len__(self) -> int:
@@ -167,10 +169,12 @@ def _sample(bound: Bound, rows: Rows) -> Bound:
     return rows.take(bound, torch.arange(taken) * count // taken)
 
 
-def _stretches(bound: Bound, rows: Rows) -> Iterator[Bound]:
+def _check_every_row(bound: Bound, rows: Rows, program: Program, point: Chooser) -> None:
     size = sum(bound.arguments[key][0].numel() for key in rows.arguments)
-    indices = torch.arange(rows.count(bound)).split(max(SAMPLED_ROWS, CHUNK // 4 // size))
-    return (rows.take(bound, index) for index in indices)
+    for index in torch.arange(rows.count(bound)).split(max(SAMPLED_ROWS, CHECKED_NUMBERS // size)):
+        stretch = rows.take(bound, index)
+        with blamed_on(bound.owner), torch.no_grad():
+            check_sites(program.unsummed.run(stretch, point), stretch)
 
 
 def _key(bound: Bound, rows: Rows) -> Hashable:

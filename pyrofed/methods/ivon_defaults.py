@@ -20,7 +20,7 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.methods.base import Server
-from pyrofed.methods.diagonal_admm import LEAST_SHARE, from_prior, prior_slope
+from pyrofed.methods.diagonal_admm import from_prior, prior_slope
 from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
 from pyrofed.records import record
 from pyrofed.solvers.curvature import Probed, probe
@@ -160,10 +160,21 @@ class AnchoredIteration:
         slope, curvature = prior_slope(server, shared, request.seed)
         loc = DiagonalGaussian.from_natural(total + shared.tangent(slope, curvature)).loc
         curvature += turnout.total.curvature * (server.rows / (turnout.rows * request.temperature))
-        # Once the loss stalls, these weights give the plain mean over rounds, whose noise dies out.
-        precision = shared.precision.lerp(curvature, 1 / (2 + request.stalls))
+        average = _averaged(old, DiagonalGaussian(loc, curvature), request)
         least = LEAST_TEMPERED_PRECISION if request.temperature < 1 else 0.0
-        precision = precision.maximum(LEAST_SHARE * shared.precision).clamp(min=least)
-        # The iterates circle the answer, and their average lies much nearer to it.
-        average = loc if old.average is None else old.average.lerp(loc, 2 / (3 + request.stalls))
+        precision = average.precision.maximum(shared.precision / 2).clamp(min=least)
         return Consensus(DiagonalGaussian(loc, precision), total, average=average)
+
+
+def _averaged(old: Consensus, new: DiagonalGaussian, request: TrainingRound) -> DiagonalGaussian:
+    """The means circle the answer and the curvatures are noisy, so both are averaged over rounds.
+
+    The memory grows as the loss stalls, and the noise dies out.
+    """
+    # Squared gradients at a network's start are tiny, and alone would make the next draws too wide.
+    first = new.precision if request.temperature >= 1 else old.shared.precision
+    average = old.average or DiagonalGaussian(new.loc, first)
+    return DiagonalGaussian(
+        average.loc.lerp(new.loc, 2 / (3 + request.stalls)),
+        average.precision.lerp(new.precision, 1 / (2 + request.stalls)),
+    )

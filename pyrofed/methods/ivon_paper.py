@@ -11,10 +11,10 @@ from torch import Tensor
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.methods.base import Server
 from pyrofed.methods.diagonal_admm import advanced, cavity, from_prior, prior_slope
-from pyrofed.methods.ivon_defaults import START_PRECISION, step_size
+from pyrofed.methods.ivon_defaults import PROBES, START_PRECISION, step_size
 from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
 from pyrofed.records import record
-from pyrofed.solvers.curvature import gauss_newton
+from pyrofed.solvers.curvature import gauss_newton, probe
 from pyrofed.solvers.ivon import IVON
 from pyrofed.solvers.training import Group
 
@@ -54,8 +54,6 @@ class PaperIteration:
         precision = group.each(shared.precision).clone()
         if request.start is not None:
             precision += self._first_precision(group, request.start, weight)
-        # Ŝ is noisier than S by the root of weight / (rows in a minibatch).
-        steady = PRECISION_JITTER * (group.batch_rows / weight).sqrt()
         found = group.train(
             IVON(
                 mean=group.each(request.point).clone(),
@@ -66,7 +64,7 @@ class PaperIteration:
                 weight=weight,
                 lr=step_size(group, request, self.lr, shared.dim),
                 beta1=self.beta1,
-                beta2=group.setting(self.beta2, 1 - steady.clamp(max=PRECISION_JITTER)),
+                beta2=self._beta2(group, group.each(request.point), precision, weight),
                 work=torch.empty_like(precision),
             )
         )
@@ -84,6 +82,18 @@ class PaperIteration:
 
     def _alpha(self, clients: int) -> float:
         return self.server_weight or 1 / (1 + self.rho * clients)
+
+    def _beta2(self, group: Group, mean: Tensor, precision: Tensor, weight: Tensor) -> Tensor:
+        if self.beta2 is not None:
+            return torch.full_like(weight, self.beta2)
+        zero, pairs = torch.zeros(()).to(mean), torch.full_like(weight, PROBES)
+        # The variance of Ŝ / S grows with the weight, and with the residuals far from the optimum.
+        variance = (
+            weight
+            / group.batch_rows
+            * probe(group, mean, precision.rsqrt(), zero, pairs).overstatement
+        )
+        return 1 - PRECISION_JITTER * variance.clamp(min=1).rsqrt()
 
     def _first_precision(self, group: Group, start: Tensor, weight: Tensor) -> Tensor:
         if self.initial_hessian is not None:

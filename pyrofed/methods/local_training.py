@@ -18,7 +18,7 @@ from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.methods import watch
 from pyrofed.methods.base import Outcome, Progress, Server
 from pyrofed.methods.bayes_admm import require_positive
-from pyrofed.records import map_tensors, record, sum_trees
+from pyrofed.records import map_tensors, record
 from pyrofed.solvers.training import Group, Session
 
 MAX_ROUNDS = 500
@@ -33,8 +33,8 @@ class Consensus:
     total: Natural
     #: Where clients start, while ``shared`` is still the prior.
     start: Tensor | None = None
-    #: The mean to report, for a method that averages its iterates.
-    average: Tensor | None = None
+    #: For a method that averages its iterates. Its mean is the one to report.
+    average: DiagonalGaussian | None = None
 
     @classmethod
     def opening(cls, shared: DiagonalGaussian, start: Tensor | None = None) -> Consensus:
@@ -42,7 +42,7 @@ class Consensus:
 
     @property
     def reported(self) -> DiagonalGaussian:
-        return self.shared if self.average is None else replace(self.shared, loc=self.average)
+        return self.shared if self.average is None else replace(self.shared, loc=self.average.loc)
 
 
 @record
@@ -177,13 +177,14 @@ class LocalTraining(ABC):
         if state is None:
             zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
             state = watch.Ledger(zeros[:, :1], zeros[:, :1]), self.blank(zeros)
-        new_state, total = map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state), []
+        new_state, total = map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state), None
         for group in session.groups(likelihood.holdings(request.rows)):
             lanes = torch.tensor(group.positions)
             own, replies = self._group_step(group, map_tensors(itemgetter(lanes), state), request)
             map_tensors(lambda whole, part, i=lanes: whole.index_copy_(0, i, part), new_state, own)
-            total = [sum_trees([*total, map_tensors(_over_clients, replies)])]
-        return new_state, total[0]
+            replies = map_tensors(_over_clients, replies)
+            total = replies if total is None else map_tensors(torch.add, total, replies)
+        return new_state, total
 
     def _group_step(self, group: Group, state: Any, request: TrainingRound) -> tuple[Any, Any]:
         ledger, own = state

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyrofed.density.scope import isolated
 from pyrofed.solvers.epochs import Plan, batches_in_epoch, shuffled
 from pyrofed.solvers.training import Group, stacked
 
@@ -58,7 +59,7 @@ def gauss_newton(group: Group, theta: Tensor) -> Tensor:
     for total, point, holding in zip(found, theta, group.holdings, strict=True):
         rng = group.generator(holding, "simulation")
         index, weights = group.tables([shuffled(holding, 1, rng, independent=False)])
-        torch.manual_seed(int(rng.integers(2**62)))
-        for rows, counted in zip(index[:, 0], weights[:, 0].sign(), strict=True):
-            total += group.gradients.simulated_gradient(point, rows, counted).square()
+        with isolated(int(rng.integers(2**62)), theta.device):
+            for rows, counted in zip(index[:, 0], weights[:, 0].sign(), strict=True):
+                total += group.gradients.simulated_gradient(point, rows, counted).square()
     return found / group.rows

@@ -1,0 +1,124 @@
+"""The GPU's path on a CPU: clients in one batch, steps captured and replayed, updates compiled."""
+
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from unittest.mock import Mock
+
+import pytest
+import torch
+from network_tools import blobs, classifier, fit, small_network
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import pyrofed
+from pyrofed.baselines import FedDyn
+from pyrofed.solvers import lockstep, replay, training
+
+CLIENTS = [(x.double(), y) for x, y in blobs(sizes=(9, 100, 3, 40, 41))]
+MODEL = classifier(pyrofed.bayesian(small_network()))
+SHORT = {"epochs": 2, "batch_size": 16}
+METHODS = {
+    "default": pyrofed.IVONADMM(temperature=0.5, **SHORT),
+    "paper": pyrofed.IVONADMM(rho=1.0, initial_hessian=1.0, cosine_rounds=4, **SHORT),
+    "feddyn": FedDyn(participation=0.8, **SHORT),
+}
+
+
+def found(method):
+    return fit(MODEL, CLIENTS, method, 3)._findings.gaussian
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def reference(request):
+    """A method, and its result when clients train one after another."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "CPU_LOCKSTEP_DIM", 0)
+        return METHODS[request.param], found(METHODS[request.param])
+
+
+def assert_same(method, expected):
+    # Only the order of float64 sums differs.
+    actual = found(method)
+    assert_close((actual.loc, actual.precision), (expected.loc, expected.precision))
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph. A capture changes nothing, and a replay reuses its memory."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait"
+        call = partial(function, *args, **(kwargs or {}))
+        if function._schema.is_mutable:
+            self.calls.append((call, []))
+            return (kwargs or {}).get("out", args[0])
+        result = call()
+        if not function.is_view:
+            self.calls.append((call, tree_leaves(result)))
+        return result
+
+    def replay(self):
+        Recording.replays += 1
+        for call, outputs in self.calls:
+            for output, value in zip(outputs, tree_leaves(call()), strict=False):
+                output.copy_(value)
+
+
+@contextmanager
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(lockstep, "captures", lambda tensor: True)
+    lockstep._fused.cache_clear()
+    yield
+    lockstep._fused.cache_clear()
+
+
+def test_clients_in_one_batch_take_the_same_steps(reference, monkeypatch):
+    run = Mock(side_effect=lockstep.Lockstep.run)
+    monkeypatch.setattr(lockstep.Lockstep, "run", lambda *arguments: run(*arguments))
+    assert_same(*reference)
+    assert run.call_count == 3
+
+
+def test_captured_steps_replay_rightly_in_later_rounds(reference, monkeypatch):
+    stand_ins = {"CUDAGraph": Recording, "graph": lambda graph: graph, "stream": nullcontext}
+    for name, value in (stand_ins | {"Stream": Mock, "current_stream": Mock}).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    monkeypatch.setattr(Recording, "replays", 0)
+    with as_on_a_gpu(monkeypatch):
+        assert_same(*reference)
+    assert Recording.replays > 10
+
+
+def test_each_update_compiles_as_one_graph(reference, monkeypatch):
+    graphs = []
+    compile_ = partial(torch.compile, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(lockstep, "Replayed", lambda step: step)
+    with as_on_a_gpu(monkeypatch):
+        assert_same(*reference)
+    # All clients, some or one, with and without a refresh. More would mean compiling every round.
+    assert 0 < len(graphs) <= 6
+
+
+def test_an_update_that_cannot_be_compiled_still_runs_once(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    count = torch.zeros(2)
+    replay.Fused(lambda tensor: tensor.add_(1))(count)
+    assert count.tolist() == [1, 1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_agrees_with_the_cpu(reference):
+    method, expected = reference
+    actual = fit(MODEL, CLIENTS, method, 3, device="cuda")._findings.gaussian
+    assert_close(actual.loc.cpu(), expected.loc, rtol=1e-5, atol=1e-7)
