@@ -1,5 +1,6 @@
 """The engine, against closed forms, textbook iterations and optimisation on pooled data."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -37,15 +38,19 @@ def test_one_round_is_exact_on_conjugate_regression(sizes):
     assert list(found.history["stage"]) == ["set-up", "round"]
 
 
+def quadratic_losses(clients):
+    """Each client's natural parameter, written as the matrix [S | S m]."""
+    return torch.stack(
+        [c["x"].T @ torch.cat([c["x"], c["y"][:, None]], 1) for c in clients.values()]
+    )
+
+
 def test_the_fixed_iteration_follows_the_papers_equations():
     rho, gamma, alpha, tau = 3.0, 0.5, 0.2, 2.0
     clients, iterates = split(regression()[0], (10, 20, 30)), []
     method = BayesADMM(rho=rho, damping=gamma, server_weight=alpha, temperature=tau)
     fit(linear, clients, method=method, rounds=4, callback=lambda r: iterates.append(r.gaussian))
-    # A natural parameter is written as the matrix [S | S m].
-    losses = torch.stack(
-        [c["x"].T @ torch.cat([c["x"], c["y"][:, None]], 1) for c in clients.values()]
-    )
+    losses = quadratic_losses(clients)
     prior = torch.eye(3, 4, dtype=F64) / 4
     shared, duals = prior, torch.zeros_like(losses)
     for found in iterates:
@@ -94,8 +99,6 @@ def test_classical_admm_reaches_scikit_learns_estimate():
 
 def pooled_optimum(data, guide):
     """Minimise the exact ELBO of logistic regression: each row needs one Gauss-Hermite sum."""
-    import numpy as np
-
     x, y = data["x"], data["y"]
     nodes, weights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(40))
     loc, raw = (torch.zeros(s, dtype=F64, requires_grad=True) for s in (3, (3, 3)))
@@ -152,19 +155,34 @@ def test_the_fixed_point_does_not_depend_on_the_penalty(method):
     )
 
 
-def test_bregman_admm_approaches_the_same_answer_more_slowly():
-    data, exact = regression(rows=6, dim=2)
-    clients = split(data, (3, 3))
-    errors = [
-        (
-            (fit(linear, clients, method=BregmanADMM(1.0), rounds=n).gaussian.loc - exact.mean)
-            / exact.sd
-        )
-        .abs()
-        .max()
-        for n in (1, 150)
-    ]
-    assert errors[1] < 0.02 < errors[0]
+def test_bregman_admm_moves_its_duals_by_differences_of_moments():
+    rho, clients, iterates = 0.1, split(regression()[0], (25, 35)), []
+    fit(
+        linear,
+        clients,
+        method=BregmanADMM(rho),
+        rounds=3,
+        callback=lambda r: iterates.append(r.gaussian),
+    )
+
+    def moments(natural):
+        covariance = torch.linalg.inv(natural[..., :3])
+        mean = covariance @ natural[..., 3:]
+        return torch.cat([-(covariance + mean @ mean.mT) / 2, mean], -1)
+
+    losses, prior, alpha = (
+        quadratic_losses(clients),
+        torch.eye(3, 4, dtype=F64) / 4,
+        1 / (1 + 2 * rho),
+    )
+    shared, duals = prior, torch.zeros_like(losses)
+    for found in iterates:
+        local = shared + (losses - duals) / rho
+        duals = duals + rho * (moments(local) - moments(shared))
+        shared = (1 - alpha) * local.mean(0) + alpha * (prior + duals.sum(0))
+        assert_close(found.precision, shared[:, :3])
+        assert_close(found.precision @ found.loc, shared[:, 3])
+    assert len(iterates) == 3
 
 
 @pytest.mark.parametrize("guide", GUIDES)

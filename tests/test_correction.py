@@ -108,6 +108,19 @@ def test_a_horseshoe_with_many_coefficients_is_flagged():
     assert "importance weights" in posterior.notes[-1]
 
 
+def test_a_funnel_among_many_shared_effects_is_flagged():
+    def model(group, y):
+        tau = pyro.sample("tau", dist.HalfNormal(2.0))
+        with pyro.plate("groups", 40):
+            effect = pyro.sample("effect", dist.Normal(0.0, tau))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(effect[group], 1.0), obs=y)
+
+    group = torch.arange(240) % 40
+    y = 0.3 * randn(40, seed=2)[group] + randn(240, seed=3)
+    assert fit_flagged(model, split({"group": group, "y": y}, (90, 150))).approximate
+
+
 def test_a_curved_ridge_is_reached_by_adapting_the_proposal():
     def model(y):
         a, b = pyro.sample("a", dist.Normal(0.0, 1.0)), pyro.sample("b", dist.Normal(0.0, 10.0))

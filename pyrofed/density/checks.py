@@ -36,7 +36,7 @@ def check_sites(sites: Sites, bound: Bound) -> None:
             _check_support(site, bound.owner)
         if site.role is not Role.DERIVED:
             _check_weights(site, bound.owner)
-            _check_parameters(site, bound)
+            check_parameters(site, bound)
 
 
 def _check_broadcast(site: Site, owner: str) -> None:
@@ -130,7 +130,7 @@ def _parameters(outer: Any) -> Iterator[tuple[Any, str, Tensor, Any]]:
                     yield fn, name, value, constraint
 
 
-def _check_parameters(site: Site, bound: Bound) -> None:
+def check_parameters(site: Site, bound: Bound) -> None:
     outer, _, mask = site.unwrapped()
     for fn, name, value, constraint in _parameters(outer):
         if _violated(constraint.check(value), mask):

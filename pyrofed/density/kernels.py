@@ -1,4 +1,4 @@
-"""Log densities of the commonest families, in fewer passes over rows × draws than torch's."""
+"""Densities and draws of the commonest families, in less time for each element than torch's."""
 
 from __future__ import annotations
 
@@ -17,6 +17,15 @@ def log_prob(fn: Any, value: Tensor) -> Tensor:
         return fn.log_prob(value)
     terms = kernel(fn, value)
     return terms.expand(torch.broadcast_shapes(terms.shape, fn.batch_shape))
+
+
+def sample(fn: Any) -> Tensor:
+    """Random numbers are most of a prediction's cost, and torch makes float32 ones far faster."""
+    if type(fn) is dist.Normal:
+        return torch.addcmul(fn.loc, fn.scale, torch.randn(fn.batch_shape, dtype=torch.float32))
+    if type(fn) is dist.Bernoulli:
+        return (torch.rand(fn.batch_shape, dtype=torch.float32) < fn.probs).double()
+    return fn.sample()
 
 
 def _compact(parameter: Tensor) -> Tensor:
@@ -51,7 +60,9 @@ def _binomial(fn: Any, value: Tensor) -> Tensor:
 
 def _poisson(fn: Any, count: Tensor) -> Tensor:
     """Unlike torch's, this has a gradient at a rate of zero, which zero exposure gives."""
-    return count * (fn.rate + (count == 0).double()).log() - fn.rate - (count + 1).lgamma()
+    positive = fn.rate > 0
+    constant = torch.where(positive | (count == 0), -(count + 1).lgamma(), -math.inf)
+    return count * torch.where(positive, fn.rate, 1.0).log() - fn.rate + constant
 
 
 _KERNELS: dict[type, Callable[[Any, Tensor], Tensor]] = {

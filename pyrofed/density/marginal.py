@@ -175,7 +175,8 @@ class Marginal:
 
         @cache
         def result(rungs: Rungs) -> Tensor:
-            values, slopes = self.evaluate(theta, gaussian, self._rules(rungs), middle is not None)
+            fresh = map_tensors(torch.clone, gaussian)  # as the other draws will find theirs
+            values, slopes = self.evaluate(theta, fresh, self._rules(rungs), middle is not None)
             along = (
                 torch.zeros_like(values)
                 if slopes is None or middle is None

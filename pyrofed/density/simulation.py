@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyrofed.density import kernels
 from pyrofed.density.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
 from pyrofed.density.data import Bound
 from pyrofed.density.lenient import Lenient
@@ -90,7 +92,7 @@ class _Forward(Messenger):
 
     def _draw(self, site: Site) -> Tensor:
         with _FreshNoise(self.batched) if self.batched is not None else nullcontext():
-            return site.message["fn"].sample()
+            return kernels.sample(site.message["fn"])
 
     def _local(self, site: Site) -> Tensor:
         """A known client's effects. Groups that it has not had yet are drawn afresh."""
@@ -176,7 +178,8 @@ class Simulation:
         """
         for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial[2], size))):
             known = self.known(draws)
-            with blamed_on(self.bound.owner), torch.no_grad():
+            with blamed_on(self.bound.owner), torch.no_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # torch's, on vmap
                 found = self._stretch(read, known, until)
             yield found
 

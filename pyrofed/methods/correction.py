@@ -25,9 +25,12 @@ from pyrofed.solvers.proposals import Mixture, adapt
 MANY_ROWS = 2500
 #: A row under an integral over local sites costs about this many plain ones.
 INTEGRAL_COST = 8
-#: The aim, in effective draws, is this budget divided by the rows, within these bounds.
-BUDGET = 1_500_000
-AIMS = (1200, 5000)
+#: The aim, in effective draws, is a budget divided by the rows, within bounds. A posterior with
+#: a misfit above SKEWED gets more, since quantiles in a long tail need them.
+SKEWED = 0.25
+BUDGETS = (1_200_000, 4_500_000)
+LEAST_AIMS = (1200, 2500)
+GREATEST_AIMS = (3000, 6000)
 MAX_EXCHANGES = 8
 MAX_DRAWS = 8192
 
@@ -52,6 +55,8 @@ class Pool:
     theta: Tensor
     log_joint: Tensor
     exchanges: int
+    #: In effective draws.
+    aim: float
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,12 @@ class Correction:
             misfit = float(found.std())
             if misfit < NEGLIGIBLE_MISFIT and server.rows >= MANY_ROWS and not server.integrates:
                 return Progress(None, Corrected(None, None, *evidence(found)), None, {})
-        count = _aim(server) * 1.25 * math.exp(min(misfit**2, 1))
+        aim = _aim(server, misfit)
+        count = aim * 1.25 * math.exp(min(misfit**2, 0.5))
         proposal = Mixture.around(guide, _even(min(count, MAX_DRAWS)), _df(guide.dim))
         if probe is not None and not server.integrates:
             proposal = _with_scouts(proposal, guide, probe.prior_precision)
-        pool = Pool(guide, proposal, torch.zeros(0, guide.dim), torch.zeros(0), 0)
+        pool = Pool(guide, proposal, torch.zeros(0, guide.dim), torch.zeros(0), 0, aim)
         return Progress(_request(server, proposal, 0), None, pool, {})
 
     def client_step(
@@ -90,14 +96,14 @@ class Correction:
         )
         result, size = weighted.corrected(*total.error[0].tolist()), weighted.size
         figures = {"effective_size": size, "pareto_k": weighted.pareto_k}
-        done = size >= 0.7 * _aim(server) and weighted.weights_doubt is None
+        done = size >= 0.7 * pool.aim and weighted.weights_doubt is None
         hopeless = size == 0 or (exchanges >= 4 and size < USABLE)
         if done or hopeless or exchanges == MAX_EXCHANGES:
             return Progress(None, result, None, figures)
-        count = _even(min(MAX_DRAWS, len(theta) * max(1, _aim(server) / size - 1)))
+        count = _even(min(MAX_DRAWS, len(theta) * max(1, pool.aim / size - 1)))
         seed = derive_seed(server.seed, "adapt", exchanges)
         proposal = adapt(pool.guide, theta, weighted.ratios, count, _df(pool.guide.dim), seed)
-        pool = Pool(pool.guide, pool.proposals + proposal, theta, log_joint, exchanges)
+        pool = Pool(pool.guide, pool.proposals + proposal, theta, log_joint, exchanges, pool.aim)
         return Progress(_request(server, proposal, exchanges), result, pool, figures)
 
 
@@ -110,9 +116,9 @@ def _with_scouts(proposal: Mixture, guide: FullGaussian, prior_precision: Tensor
     return proposal
 
 
-def _aim(server: Server) -> float:
-    cost = server.rows * (INTEGRAL_COST if server.integrates else 1)
-    return min(max(BUDGET / cost, AIMS[0]), AIMS[1])
+def _aim(server: Server, misfit: float) -> float:
+    cost, skewed = server.rows * (INTEGRAL_COST if server.integrates else 1), misfit > SKEWED
+    return min(max(BUDGETS[skewed] / cost, LEAST_AIMS[skewed]), GREATEST_AIMS[skewed])
 
 
 def _df(dim: int) -> float:

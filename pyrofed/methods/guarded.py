@@ -138,7 +138,7 @@ class Guarded:
         search, rounds = memory.search, len(memory.objectives)
         if search.remaining <= self.tolerance:  # so short a step needs no checking
             return Outcome(search.candidate, converged=True, probe=memory.probe)
-        if self._at_floor(memory):
+        if self._at_floor(memory, server.integrates):
             return Outcome(search.best, converged=True, probe=memory.probe)
         failure = None
         if search.best.scale.max() > UNBOUNDED:
@@ -157,7 +157,7 @@ class Guarded:
         # After the first round the only Gaussian evaluated is the starting ball.
         return Outcome(search.candidate if rounds == 1 else search.best, failure=failure)
 
-    def _at_floor(self, memory: GuardedMemory) -> bool:
+    def _at_floor(self, memory: GuardedMemory, integrates: bool) -> bool:
         """Whether the objective has stopped falling, with a gradient that is small but not zero.
 
         At a kink, as of a Laplace prior, or under numerical integrals, it gets no smaller.
@@ -170,7 +170,8 @@ class Guarded:
             1 if self.family is FullGaussian and len(objectives) > 12 else 2
         )
         flat = gain < negligible or bool(search.stalled)
-        return flat and bool(search.remaining < 0.5 + 0.1 * math.sqrt(search.best.dim))
+        floor = (2.0 if integrates else 0.5) + 0.1 * math.sqrt(search.best.dim)
+        return flat and objectives[-1] < objectives[0] and bool(search.remaining < floor)
 
 
 def _noise(request: Round) -> Tensor:

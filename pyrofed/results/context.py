@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrofed.density.checks import check_parameters
 from pyrofed.density.data import Bound, Client, accepts, bind, named_clients, required
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.density.local_draws import draw_local_sites
@@ -105,6 +106,8 @@ class Context:
             if not absent:
                 raise
             raise DataError(f"The model fails on {data.owner}, which lacks {absent}.") from error
+        for site in with_role(sites, Role.OBSERVED).values():
+            check_parameters(site, data)
         if given is None:
             return simulation
         local, per_row = self.local_draws(given)

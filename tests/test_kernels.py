@@ -1,0 +1,30 @@
+"""The fast densities against torch's own."""
+
+import pyro.distributions as dist
+import pytest
+import torch
+from problems import rand, randn
+
+from pyrofed.density import kernels
+
+FAMILIES = {
+    "normal": lambda a: dist.Normal(a, a[0].exp()).expand([2, 50]),
+    "constant normal": lambda a: dist.Normal(a[0], a[1].exp()).expand([2, 50]),
+    "bernoulli": lambda a: dist.Bernoulli(logits=20 * a),
+    "bernoulli by probability": lambda a: dist.Bernoulli(a.sigmoid()),
+    "binomial": lambda a: dist.Binomial(7, logits=20 * a),
+    "poisson": lambda a: dist.Poisson(a.exp()),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("seed", range(3))
+def test_values_and_gradients_are_torchs(family, seed):
+    a = randn(50, seed=seed).requires_grad_()
+    value = (rand(50, seed=seed + 9) * (2 if "bernoulli" in family else 8)).floor()
+    fn = FAMILIES[family](a)
+    ours, theirs = kernels.log_prob(fn, value), fn.log_prob(value)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(t.sum(), a, retain_graph=True) for t in (ours, theirs))
+    )
