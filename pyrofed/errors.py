@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -49,3 +51,14 @@ def require(holds: bool, message: str) -> None:
     """Raise a `SettingsError` unless a condition on an argument holds."""
     if not holds:
         raise SettingsError(message)
+
+
+def require_positive(name: str, value: Any, most: float = math.inf) -> None:
+    limit = "a positive number" if math.isinf(most) else f"a number in (0, {most:g}]"
+    valid = isinstance(value, Real) and math.isfinite(value) and 0 < float(value) <= most
+    require(valid, f"`{name}` must be {limit}, not {value!r}.")
+
+
+def require_count(name: str, value: Any) -> None:
+    valid = isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+    require(valid, f"`{name}` must be a positive integer, not {value!r}.")

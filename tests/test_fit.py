@@ -75,7 +75,7 @@ def test_the_progress_bar_shows_only_when_asked(capsys):
     fit(logistic, CLIENTS)
     assert capsys.readouterr().err == ""
     pyrofed.fit(logistic, CLIENTS)
-    assert "exchanges" in capsys.readouterr().err
+    assert "exchange" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("guide", ["diagonal", "isotropic"])

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrofed.density.batch import Batch, gradient
 from pyrofed.density.forest import Forest
 from pyrofed.density.modes import (
+    CAREFUL_LAST_STEP,
     LAST_STEP,
     ROUGH_LAST_STEP,
     Blocks,
@@ -50,6 +51,7 @@ class Marginal:
         self._offset = torch.zeros(len(batch), 1)
         self._modes: Blocks | None = None
         self._blurs = False
+        self._last_step = LAST_STEP if math.isfinite(tolerance) else ROUGH_LAST_STEP
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
         parts = [
@@ -65,18 +67,31 @@ class Marginal:
         """Stretches of draws, with the Gaussian at each one's mode. The first sets the rules."""
         head = theta if differentiate else theta[:, : max(64, 4 * theta.shape[2])]
         gaussian = self._find_modes(head, self._modes)
-        if not self.rules and len(self.ladders) > 1 and self._is_off_centre(head, gaussian):
-            self._blurs = True
-            gaussian = self._find_modes(head, None)
-        self._modes = [conditional.loc.clone() for conditional in gaussian]
         if not self.rules:
-            pilot = of_draws((head, gaussian), torch.arange(min(PILOT_DRAWS, head.shape[1])))
-            self._choose_rules(*pilot, head.mean(1, keepdim=True) if differentiate else None)
+            gaussian = self._calibrate(head, gaussian, differentiate)
+        self._modes = [conditional.loc.clone() for conditional in gaussian]
         yield head, gaussian
         if head.shape[1] < theta.shape[1]:
             predict = _linear_predictor(head[0], self._modes)
             for part in theta[:, head.shape[1] :].split(self._step, 1):
                 yield part, self._find_modes(part, predict(part[0]))
+
+    def _calibrate(
+        self, theta: Tensor, gaussian: list[Conditional], differentiate: bool
+    ) -> list[Conditional]:
+        """Settle how to find modes and which rules to use, and give the Gaussians found so."""
+        pilot = torch.arange(min(PILOT_DRAWS, theta.shape[1]))
+        if len(self.ladders) > 1 and self._is_off_centre(*of_draws((theta, gaussian), pilot)):
+            self._blurs = True
+            gaussian = self._find_modes(theta, None)
+        middle = theta.mean(1, keepdim=True) if differentiate else None
+        self._choose_rules(*of_draws((theta, gaussian), pilot), middle)
+        if self._last_step == LAST_STEP and any(rule.far_reaching for rule in self.rules):
+            # There may be a kink, which an unchecked last step would cross.
+            self._last_step = CAREFUL_LAST_STEP
+            modes = [conditional.loc for conditional in gaussian]
+            return self._calibrate(theta, self._find_modes(theta, modes), differentiate)
+        return gaussian
 
     @property
     def _step(self) -> int:
@@ -85,17 +100,15 @@ class Marginal:
 
     def _find_modes(self, theta: Tensor, guess: Blocks | None) -> list[Conditional]:
         stretches = torch.arange(theta.shape[1]).split(self._step)
-        last_step = LAST_STEP if math.isfinite(self.tolerance) else ROUGH_LAST_STEP
-        plain = partial(find_modes, self.joint, last_step=last_step)
+        plain = partial(find_modes, self.joint, last_step=self._last_step)
         find = self._find_blurred_modes if self._blurs else plain
         return _concatenate([find(*of_draws((theta, guess), draws)) for draws in stretches])
 
     def _is_off_centre(self, theta: Tensor, gaussian: list[Conditional]) -> bool:
         """Whether some parent's mass is often far from the joint mode, as in a funnel."""
         rules = [rules[1] for rules in self.ladders]
-        pilot = of_draws((theta, gaussian), torch.arange(min(PILOT_DRAWS, theta.shape[1])))
         with torch.no_grad():
-            shares = integrate(self.joint, *pilot, rules).shares
+            shares = integrate(self.joint, theta, gaussian, rules).shares
         means = [
             s.softmax(-1).mean(2) @ rule.nodes for s, rule in zip(shares[:-1], rules, strict=False)
         ]
@@ -184,10 +197,12 @@ class Marginal:
             )
             return torch.stack([values, along])
 
+        self.error, self._offset = torch.zeros(2), torch.zeros(len(self.batch), 1)
         # Parents need more than the smallest rule in order to be recentred.
         rungs = (1,) * (len(self.ladders) - 1) + (0,)
         for depth in reversed(range(len(rungs))):
-            change = 0.0
+            change, level = 0.0, 0.0
+
             while (finer := self._raised(rungs, depth, 1)) is not None:
                 # The two smallest rules make errors of one order, and can agree by chance.
                 judge = (rungs[depth] == 0 and self._raised(rungs, depth, 2)) or finer
@@ -197,9 +212,11 @@ class Marginal:
                 )
                 if change <= self.tolerance:
                     self._offset += self._shortfall(result, rungs, judge, depth)
+                    level = 0.0
                     break
-                rungs = finer
-            self.error[0] += change
+                rungs, level = finer, _typical(values.sum(0))
+            # If the rules ran out, the last change is all that is known of the error.
+            self.error += torch.tensor([change, level])
         self.rules = self._rules(rungs)
 
     def _shortfall(

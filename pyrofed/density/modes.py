@@ -20,6 +20,9 @@ Blocks = list[Tensor]
 #: Newton's last step may be this many standard deviations. The quadrature absorbs the rest.
 LAST_STEP = 0.4
 ROUGH_LAST_STEP = 1.5
+CAREFUL_LAST_STEP = 0.02
+#: At a kink the full step never gets short, and the line search ends with one this long.
+SHORTEST_STEP = 0.004
 MAX_STEPS = 40
 #: The curvature that stands in where there is none at all, as exactly at a kink.
 FLATTEST = 1e-8
@@ -227,9 +230,8 @@ def find_modes(
         set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
     fraction = torch.ones_like(best.value)
     for _ in range(max_steps):
-        moving = (best.distance * fraction.sqrt() > last_step) & (
-            best.value + best.distance
-        ).isfinite()
+        moving = (best.distance > last_step) & (best.distance * fraction > SHORTEST_STEP)
+        moving &= (best.value + best.distance).isfinite()
         draws = moving.any(0).nonzero()[:, 0]
         if not len(draws):
             break
@@ -242,8 +244,17 @@ def find_modes(
         longer = torch.where(creeping, 2 * part, (4 * part).clamp(max=1))
         update = better(gained, new, old), torch.where(gained, longer, part / 5)
         set_draws((best, fraction), draws, update)
-    last = forest.from_roots(torch.where(best.distance <= last_step, 1.0, 0.0))
-    return [
-        replace(step, loc=z + (f[..., None] * step.loc).nan_to_num(0.0, 0.0, 0.0))
-        for z, step, f in zip(best.point, best.newton, last, strict=True)
-    ]
+    if not max_steps:
+        return [replace(newton, loc=z) for z, newton in zip(best.point, best.newton, strict=True)]
+    arrived = forest.from_roots(best.distance <= last_step)
+    return list(map(_finish, best.point, best.newton, arrived))
+
+
+def _finish(point: Tensor, newton: Conditional, arrived: Tensor) -> Conditional:
+    """Take the last step. At a kink, stay, and let the slope that is left narrow the Gaussian."""
+    step = newton.loc.nan_to_num(0.0, 0.0, 0.0)
+    if arrived.all():
+        return replace(newton, loc=point + step)
+    length = (step / newton.root.norm(dim=-1)).abs().amax(-1).clamp(max=1e4)
+    stuck = replace(newton, loc=point, root=newton.root / (1 + length**2).sqrt()[..., None, None])
+    return choose(arrived, replace(newton, loc=point + step), stuck)

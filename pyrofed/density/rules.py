@@ -36,7 +36,7 @@ class Rule:
 @lru_cache(maxsize=32)
 def ladder(width: int, device: torch.device) -> list[Rule]:
     """Rules of growing size. All are exact for a Gaussian, or nearly so."""
-    lines = [*map(_hermite, (3, 5, 9)), *map(_stretched, (21, 41, 81, 161))]
+    lines = [*map(_hermite, (3, 5, 9)), *map(_stretched, (20, 40, 80, 160))]
     products = [_product(line, width) for line in lines if len(line) ** width <= MAX_PRODUCT_NODES]
     rules = [_random(2 * width, width), *products]
     while width > 2 and len(rules[-1]) < 2048:
@@ -52,7 +52,10 @@ def _hermite(count: int) -> Rule:
 
 
 def _stretched(count: int) -> Rule:
-    """The trapezoid rule after a sinh, which also reaches heavy tails, kinks and second modes."""
+    """The trapezoid rule after a sinh, which also reaches heavy tails, kinks and second modes.
+
+    An even count keeps nodes off the mode, where a kink would have no gradient.
+    """
     reach = math.asinh(count**1.5 / 12)
     t = torch.linspace(-reach, reach, count)
     nodes, log_weights = 1.5 * t.sinh(), t.cosh().log()

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from pyrofed.density.likelihood import Likelihood
-from pyrofed.errors import require
+from pyrofed.errors import require, require_positive
 from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian
 from pyrofed.gaussians.noise import MAX_WHITENED_DIM
 from pyrofed.methods.base import Progress, Server
@@ -17,12 +17,6 @@ from pyrofed.methods.guarded import Guarded
 MAX_FULL_DIM = MAX_WHITENED_DIM
 
 Guide = Literal["auto", "full", "diagonal", "isotropic"]
-
-
-def require_positive(name: str, value: Any, most: float = math.inf) -> None:
-    limit = "a positive number" if math.isinf(most) else f"a number in (0, {most:g}]"
-    valid = isinstance(value, int | float) and math.isfinite(value) and 0 < value <= most
-    require(valid, f"`{name}` must be {limit}, not {value!r}.")
 
 
 @dataclass(frozen=True)

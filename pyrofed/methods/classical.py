@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from pyrofed.density.likelihood import Likelihood
+from pyrofed.errors import require_positive
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
 from pyrofed.methods.base import Outcome, Progress, Server
-from pyrofed.methods.bayes_admm import require_positive
 from pyrofed.methods.rounds import INTEGRAL_TOLERANCE, with_prior
 from pyrofed.records import record
 from pyrofed.solvers.variational import MAX_EXACT_DIM, Subproblem, noise_for

@@ -29,7 +29,7 @@ from pyrofed.methods.rounds import (
     zero_like,
 )
 from pyrofed.records import choose, record
-from pyrofed.solvers.expectation import from_draws
+from pyrofed.solvers.expectation import Expectation, from_draws
 from pyrofed.solvers.mixing import Mixing
 from pyrofed.solvers.search import Search
 from pyrofed.solvers.variational import Subproblem, noise_for
@@ -90,53 +90,41 @@ class Guarded:
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
         memory: GuardedMemory = progress.memory
-        assert total.values is not None
-        request, q = progress.request, progress.request.start
-        noise = _noise(request)
-        draws = q.draws(noise)
-        values, gradients = server.prior.gradients(draws)
-        found = total.expectation + from_draws(q, noise, values, gradients)
-        search = memory.search.advance(found)
-        taken = bool(search.taken)
-        probe = (
-            Probe(draws[0], -(values + total.values)[0], memory.prior.precision[0])
-            if taken
-            else memory.probe
-        )
-        if request.ball:
-            search = replace(search, candidate=grown(request, found))
+        request = progress.request
+        found, probe = _add_prior(server, request, total, memory.prior)
+        judged = memory.search.advance(found)
+        taken, search = bool(judged.taken), judged
+        if request.ball:  # it only judges the first proposal: its integrals are too rough for more
+            search = Search.start(grown(request, found))
         elif not taken and memory.fallback is not None:
             search = memory.fallback
-        proposal, mixing = None, Mixing()
-        if total.contribution is not None and (request.ball or (taken and search.remaining > NEAR)):
-            proposal = with_prior(server, total.contribution, request.shared, 1.0, 0.1).candidate
-        elif taken and self.family is FullGaussian and search.remaining <= NEAR:
-            mixing = memory.mixing.extended(q.natural, search.slope.natural(q))
-            proposal = mixing.extrapolate(q)
-        if proposal is not None and not proposal.valid:
-            proposal = None
+        bolder, mixing = None, Mixing()
+        if total.contribution is not None and (request.ball or (taken and judged.remaining > NEAR)):
+            bolder = with_prior(server, total.contribution, request.shared, 1.0, 0.1).candidate
+        elif taken and self.family is FullGaussian and judged.remaining <= NEAR:
+            mixing = memory.mixing.extended(judged.best.natural, judged.slope.natural(judged.best))
+            bolder = mixing.extrapolate(judged.best)
+        bold = bolder is not None and bool(bolder.valid)
         memory = GuardedMemory(
-            search
-            if proposal is None
-            else replace(search, candidate=proposal, fraction=torch.ones(1)),
-            None if proposal is None else search,
+            replace(judged, candidate=bolder, fraction=torch.ones(1))
+            if bolder and bold
+            else search,
+            search if bold else None,
             mixing,
             (*memory.objectives, float(search.slope.value)),
-            probe,
+            probe if taken else memory.probe,
             memory.prior,
         )
         outcome = self._outcome(server, memory)
-        solving = total.contribution is not None and proposal is not None and _paying(memory)
-        request = Round(
-            memory.search.candidate, 1.0 if solving else None, server.seed, server.clients
-        )
-        figures = {"objective": float(search.slope.value), "remaining": float(search.remaining)}
+        penalty = 1.0 if bold and total.contribution is not None and _paying(memory) else None
+        request = Round(memory.search.candidate, penalty, server.seed, server.clients)
+        figures = {"objective": float(judged.slope.value), "remaining": float(judged.remaining)}
         over = outcome.converged or outcome.failure is not None
         return Progress(None if over else request, outcome, memory, figures)
 
     def _outcome(self, server: Server, memory: GuardedMemory) -> Outcome:
         search, rounds = memory.search, len(memory.objectives)
-        if search.remaining <= self.tolerance:  # so short a step needs no checking
+        if rounds > 1 and search.remaining <= self.tolerance:  # so short a step needs no check
             return Outcome(search.candidate, converged=True, probe=memory.probe)
         if self._at_floor(memory, server.integrates):
             return Outcome(search.best, converged=True, probe=memory.probe)
@@ -171,12 +159,24 @@ class Guarded:
         )
         flat = gain < negligible or bool(search.stalled)
         floor = (2.0 if integrates else 0.5) + 0.1 * math.sqrt(search.best.dim)
-        return flat and objectives[-1] < objectives[0] and bool(search.remaining < floor)
+        return flat and bool(search.remaining < floor)
 
 
 def _noise(request: Round) -> Tensor:
     """The first round only finds a start, for which fewer draws do."""
     return noise_for(request.start, request.seed, rough=request.ball is not None)
+
+
+def _add_prior(
+    server: Server, request: Round, total: Reply, prior: Gaussian
+) -> tuple[Expectation, Probe]:
+    """The expectations of minus the log joint density, and its values at their draws."""
+    assert total.values is not None
+    q, noise = request.start, _noise(request)
+    draws = q.draws(noise)
+    values, gradients = server.prior.gradients(draws)
+    probe = Probe(draws[0], -(values + total.values)[0], prior.precision[0])
+    return total.expectation + from_draws(q, noise, values, gradients), probe
 
 
 def _paying(memory: GuardedMemory) -> bool:

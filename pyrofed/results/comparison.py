@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrofed.density.scope import isolated
-from pyrofed.errors import require
+from pyrofed.errors import require, require_count
 from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.records import sum_trees
 from pyrofed.results.leave_one_out import ClientScores, LooTotals
 from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
 from pyrofed.results.prediction import Ensemble
-from pyrofed.results.result import require_count
 
 #: Stacking stops when no weights could score higher by more than this many nats.
 STACKING_GAP = 1e-4

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from pyrofed.errors import ApproximationWarning, SettingsError, require
+from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.methods.verdict import Corrected
@@ -19,7 +19,7 @@ from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.guides import FittedGaussian, Guide
 from pyrofed.results.inference_data import to_arviz
 from pyrofed.results.leave_one_out import ClientScores, Loo, score_rows
-from pyrofed.results.result import Result, require_count
+from pyrofed.results.result import Result
 from pyrofed.results.tables import noted, summarise
 
 LOO_DRAWS = 2000

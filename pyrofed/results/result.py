@@ -14,7 +14,7 @@ from torch import Tensor
 from pyrofed.density.prior import Prior
 from pyrofed.density.scope import isolated
 from pyrofed.density.simulation import Simulation
-from pyrofed.errors import require
+from pyrofed.errors import require, require_count
 from pyrofed.files import FilePath
 from pyrofed.records import sum_trees
 from pyrofed.results.context import Context
@@ -188,8 +188,3 @@ class Result(ABC):
         if self._prior.shared.dim > SHOWN_DIM:
             return paragraphs(self._headline() + self.notes)
         return paragraphs(self._headline()) + (self.summary()._repr_html_() or "")
-
-
-def require_count(name: str, value: Any) -> None:
-    valid = hasattr(value, "__index__") and not isinstance(value, bool) and value > 0
-    require(valid, f"`{name}` must be a positive integer, not {value!r}.")
