@@ -15,14 +15,19 @@ from tqdm.auto import tqdm
 from pyrofed.density.data import Model
 from pyrofed.density.program import Program
 from pyrofed.density.scope import isolated
-from pyrofed.errors import ApproximationWarning, ConvergenceError, ConvergenceWarning, require
+from pyrofed.errors import (
+    ApproximationWarning,
+    ConvergenceError,
+    ConvergenceWarning,
+    require,
+    require_count,
+)
 from pyrofed.federation.clients import Invitation
 from pyrofed.federation.loop import ROUND
 from pyrofed.methods.base import Method
 from pyrofed.methods.bayes_admm import BayesADMM
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.posterior import Posterior
-from pyrofed.results.result import require_count
 from pyrofed.run import Run
 
 
@@ -103,9 +108,8 @@ def _drive(
     callback: Callable[[Any], Any] | None,
 ) -> None:
     steps, done = run.steps(rounds), len(run.federation.history)
-    with tqdm(
-        disable=not progress, desc="pyrofed", unit=" exchanges", initial=done, leave=False
-    ) as bar:
+    layout = "pyrofed: exchange {n} [{elapsed}{postfix}]"
+    with tqdm(disable=not progress, bar_format=layout, initial=done, leave=False) as bar:
         while True:
             # The callback runs outside the scope, under the user's own defaults.
             with scope():

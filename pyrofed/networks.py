@@ -18,8 +18,7 @@ from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
 from pyrofed.density.initial import INITIAL
-from pyrofed.errors import require
-from pyrofed.methods.bayes_admm import require_positive
+from pyrofed.errors import require, require_positive
 
 
 def bayesian(module: torch.nn.Module, prior_scale: float = 1.0, name: str = "") -> BayesianModule:

@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrofed.errors import require
-from pyrofed.methods.bayes_admm import require_positive
-from pyrofed.methods.local_training import require_whole
+from pyrofed.errors import require, require_count, require_positive
 
 
 def iid(rows: int, clients: int, seed: int = 0) -> list[Tensor]:
     """Equal shares of the rows, at random."""
-    require_whole("rows", rows)
+    require_count("rows", rows)
     _require_enough(rows, clients)
     return _as_tensors(np.array_split(np.random.default_rng(seed).permutation(rows), clients))
 
@@ -60,7 +58,7 @@ def dirichlet(
 def shards(labels: Any, clients: int, per_client: int = 2, seed: int = 0) -> list[Tensor]:
     """Sort the rows by class, cut them into equal shards, and deal each client ``per_client``."""
     classes, rng = _classes(labels), np.random.default_rng(seed)
-    require_whole("per_client", per_client)
+    require_count("per_client", per_client)
     _require_enough(len(classes) // per_client, clients)
     pieces = np.array_split(np.lexsort((rng.random(len(classes)), classes)), clients * per_client)
     hands = rng.permutation(len(pieces)).reshape(clients, per_client)
@@ -84,7 +82,7 @@ def _classes(labels: Any) -> np.ndarray:
 
 
 def _require_enough(most: int, clients: int) -> None:
-    require_whole("clients", clients)
+    require_count("clients", clients)
     require(clients <= most, f"The rows are enough for {most} clients, not for {clients}.")
 
 

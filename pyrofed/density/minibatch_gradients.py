@@ -9,6 +9,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 from torch.fx import GraphModule
 
 from pyrofed.density.minibatch_loss import RowLoss, Table
@@ -22,9 +23,8 @@ from pyrofed.density.tracing import (
 
 #: (θ, weights, each tensor argument of the minibatch) → a loss or its gradient.
 Function = Callable[..., Tensor]
-#: Relative to the gradient's length. Rounding in float32 stays far below it, and a value that was
-#: wrongly fixed in a graph lands far above it.
-SLACK = 1e-3
+#: Relative to the gradient's length. In float32, rounding tips a few ReLUs over their kinks.
+SLACK = {torch.float32: 2e-2, torch.float64: 1e-8}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,8 @@ class MinibatchGradients:
             for graph in graphs:
                 value, gradient = (only_output(graph, i).forward for i in (0, 1))
                 way = _Way("in minibatches by a recorded graph", value, gradient)
-                with suppress(Exception):
+                # TF32, a GPU's default for convolutions, is too coarse to be compared.
+                with suppress(Exception), cudnn.flags(cudnn.enabled, allow_tf32=False):
                     if self._agrees(way, clients):
                         return way
         return self._eager
@@ -132,7 +133,10 @@ class MinibatchGradients:
             for client in range(clients):
                 one = (tensor[client, None] for tensor in examples)
                 expected = self._apply(plain, *one)[0]
-                if not (found[client] - expected).norm() <= SLACK * expected.norm():
+                if (
+                    not (found[client] - expected).norm()
+                    <= SLACK[self.probe.dtype] * expected.norm()
+                ):
                     return False
         return True
 

@@ -28,7 +28,9 @@ from pyrofed.density.survey import survey
 from pyrofed.errors import ModelError
 from pyrofed.records import record
 
-#: The model is checked on this many rows of each client. Being prime, it is no layer's size.
+#: A model is checked on its largest clients, and on so many rows of each: a prime, which is no
+#: layer's size.
+SAMPLED_CLIENTS = 3
 SAMPLED_ROWS = 23
 #: Numbers of input in one run of a check. A network's layers hold many times more.
 CHECKED_NUMBERS = 2**17
@@ -61,6 +63,8 @@ class _Kind:
     """Clients whose minibatches one graph can evaluate."""
 
     names: list[str]
+    #: The largest client's.
+    report: Report
     loss: RowLoss
     table: Table
     probe: Tensor
@@ -81,52 +85,56 @@ class Minibatches:
 
     def __init__(self, clients: Mapping[str, Bound], program: Program, batching: Batching) -> None:
         self.names, self.batching = tuple(clients), batching
-        self._rows = {name: _guess_rows(bound) for name, bound in clients.items()}
-        self._counts = {name: self._rows[name].count(bound) for name, bound in clients.items()}
-        samples = {name: _sample(bound, self._rows[name]) for name, bound in clients.items()}
-        found = survey(list(samples.values()), program, coupled_rows=True)
-        self.sampled, self.shared = Likelihood(found), found.shared
-        self._found = dict(zip(clients, found.reports, strict=True))
         dtypes = {bound.dtype for bound in clients.values()} - {None}
         #: Training is in float32 if that is what the data came in.
         self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
-        self._factors: tuple[str, ...] = ()
         #: Lets a trainer keep buffers from one round to the next.
         self.workspaces: dict[Any, Any] = {}
-        alike: dict[Hashable, dict[str, Bound]] = defaultdict(dict)
-        for name, bound in clients.items():
-            alike[_key(bound, self._rows[name])][name] = bound
-        self._kinds = [self._prepare(members, samples) for members in alike.values()]
+        self._factors: tuple[str, ...] = ()
+        rows = {name: _guess_rows(bound) for name, bound in clients.items()}
+        self._counts = {name: rows[name].count(bound) for name, bound in clients.items()}
+        alike: dict[Hashable, list[str]] = defaultdict(list)
+        for name in sorted(clients, key=lambda name: -self._counts[name]):
+            alike[_key(clients[name], rows[name])].append(name)
+        sampled = [name for names in alike.values() for name in names[:SAMPLED_CLIENTS]]
+        found = survey([_sample(clients[n], rows[n]) for n in sampled], program, coupled_rows=True)
+        self.sampled, self.shared = Likelihood(found), found.shared
+        reports = dict(zip(sampled, found.reports, strict=True))
+        self._kinds = [
+            self._prepare(
+                {name: clients[name] for name in names}, rows[names[0]], reports[names[0]]
+            )
+            for names in alike.values()
+        ]
 
-    def _prepare(self, clients: dict[str, Bound], samples: Mapping[str, Bound]) -> _Kind:
-        name = max(clients, key=self._counts.__getitem__)
-        report, sample = self._found[name], samples[name]
+    def _prepare(self, clients: dict[str, Bound], guess: Rows, report: Report) -> _Kind:
+        sample = _sample(next(iter(clients.values())), guess)
         program, near = report.program, self.sampled.parts[0].theta
         with blamed_on(sample.owner), torch.no_grad():
             sites = program.unsummed.run(sample, at_centre)
             centre = self.shared.pack(free_values(sites, Role.SHARED))
             points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
-            rows, coupling = verify_rows(self._rows[name], [sample], program, points)
-        factors = [site for site, value in report.factors.items() if value is not None]
+            rows, coupling = verify_rows(guess, [sample], program, points)
+        factors = tuple(site for site, value in report.factors.items() if value is not None)
         _require_separate_rows(sites, rows, factors, coupling, sample.owner)
         for bound in clients.values():
             _check_every_row(bound, rows, program, points[0])
         # At the prior's centre most of a network's gradient is zero, and would check nothing.
         probe = initial_point(sites, self.shared, seed=0) + near - centre
         table = Table.join(list(clients.values()), rows, self.dtype)
-        first = samples[next(iter(clients))]
-        loss = RowLoss(program, first, self.shared, rows, tuple(factors))
-        return _Kind(list(clients), loss, table, probe.to(self.dtype))
+        loss = RowLoss(program, sample, self.shared, rows, factors)
+        return _Kind(list(clients), report, loss, table, probe.to(self.dtype))
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def reports(self) -> list[Report]:
-        ways = {holding.name: holding.gradients.name for holding in self.holdings()}
+        reports = {name: kind.report for kind in self._kinds for name in kind.names}
+        dtype = str(self.dtype).removeprefix("torch.")
         return [
-            replace(report, rows=self._counts[name], evaluator=ways[name])
-            for name, report in self._found.items()
+            replace(reports[h.name], rows=h.rows, dtype=dtype, evaluator=h.gradients.name)
+            for h in self.holdings()
         ]
 
     def skip(self, factors: Collection[str]) -> None:

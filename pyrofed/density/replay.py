@@ -62,7 +62,11 @@ class Replay(Messenger):
             return
         name, msg["owner"] = msg["name"], self.owner
         if name in self.sites:
-            raise ModelError(f"The model has two sites named {name!r} on {self.owner}.")
+            raise ModelError(
+                f"The model has two sites named {name!r} on {self.owner}. If they are weights, "
+                "give each network its own `bayesian(module, name=...)`, or call `network.draw()` "
+                "once and reuse what it returns."
+            )
         if msg["is_observed"]:
             msg["value"] = torch.as_tensor(msg["value"])
         if is_derived(msg):

@@ -8,10 +8,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from pyrofed.errors import require
+from pyrofed.errors import require, require_positive
 from pyrofed.gaussians.families import DiagonalGaussian
 from pyrofed.methods.base import Server
-from pyrofed.methods.bayes_admm import require_positive
 from pyrofed.methods.local_training import Consensus, LocalTraining, Trained, TrainingRound, Turnout
 from pyrofed.solvers.optimisers import OPTIMISERS, Penalty
 from pyrofed.solvers.training import Group

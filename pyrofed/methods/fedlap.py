@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from pyrofed.errors import require_positive
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.methods.averaging import PointTraining
 from pyrofed.methods.base import Server
-from pyrofed.methods.bayes_admm import require_positive
 from pyrofed.methods.diagonal_admm import advanced, cavity, from_prior, prior_slope
 from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
 from pyrofed.solvers.curvature import gauss_newton

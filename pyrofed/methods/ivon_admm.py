@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from pyrofed.errors import require
+from pyrofed.errors import require, require_count, require_positive
 from pyrofed.methods.base import Server
-from pyrofed.methods.bayes_admm import require_positive
-from pyrofed.methods.ivon_defaults import AnchoredIteration, default_temperature
+from pyrofed.methods.ivon_anchored import AnchoredIteration
+from pyrofed.methods.ivon_defaults import default_temperature
 from pyrofed.methods.ivon_paper import PaperIteration
 from pyrofed.methods.local_training import (
     Consensus,
@@ -19,7 +19,6 @@ from pyrofed.methods.local_training import (
     Trained,
     TrainingRound,
     Turnout,
-    require_whole,
 )
 from pyrofed.solvers.training import Group
 
@@ -70,7 +69,7 @@ class IVONADMM(LocalTraining):
                 )
         require_positive("damping", self.damping)
         if self.cosine_rounds is not None:
-            require_whole("cosine_rounds", self.cosine_rounds)
+            require_count("cosine_rounds", self.cosine_rounds)
         for name, decay in (("beta1", self.beta1), ("beta2", self.beta2 or 0)):
             valid = isinstance(decay, int | float) and 0 <= decay < 1
             require(valid, f"`{name}` must be a number in [0, 1), not {decay!r}.")

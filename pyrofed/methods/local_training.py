@@ -12,12 +12,11 @@ from torch import Tensor
 
 from pyrofed.density.initial import initial_point
 from pyrofed.density.minibatches import Batching, Minibatches
-from pyrofed.errors import require
+from pyrofed.errors import require_count, require_positive
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.methods import watch
 from pyrofed.methods.base import Outcome, Progress, Server
-from pyrofed.methods.bayes_admm import require_positive
 from pyrofed.records import map_tensors, record
 from pyrofed.solvers.training import Group, Session
 
@@ -126,7 +125,7 @@ class LocalTraining(ABC):
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size"):
-            require_whole(name, getattr(self, name))
+            require_count(name, getattr(self, name))
         require_positive("participation", self.participation, most=1)
         require_positive("tolerance", self.tolerance)
 
@@ -254,8 +253,3 @@ class LocalTraining(ABC):
 
 def _over_clients(reply: Tensor) -> Tensor:
     return reply if len(reply) == 1 else reply.sum(0, keepdim=True)
-
-
-def require_whole(name: str, value: Any) -> None:
-    valid = isinstance(value, int) and not isinstance(value, bool) and value > 0
-    require(valid, f"`{name}` must be a positive integer, not {value!r}.")

@@ -17,7 +17,9 @@ from pyrofed.solvers.training import Group, stacked
 class Probed:
     #: An unbiased estimate of the Hessian's diagonal, averaged over the draws.
     diagonal: Tensor
-    #: How many times squared gradients overstate the Hessian's rows, and at least 1. It is large
+    #: The mean squared gradient, times the rows in a minibatch.
+    squares: Tensor
+    #: How many times those overstate the Hessian's rows, and at least 1. It is large
     #: far from the optimum, where gradients grow with the residuals and curvature does not.
     overstatement: Tensor
 
@@ -44,9 +46,9 @@ def probe(group: Group, mean: Tensor, scale: Tensor, offset: Tensor, pairs: Tens
         diagonal.addcmul_(bend, share)
         bends.addcmul_(bend.square_(), share)
         slopes.addcmul_(up.lerp_(down, 0.5).add_(offset).square_(), share)
-    squared, rows = ((t * scale**2).sum(1, keepdim=True) for t in (slopes, bends.sqrt_()))
-    ratio = squared * group.batch_rows / rows
-    return Probed(diagonal, ratio.nan_to_num(nan=1, posinf=1).clamp(min=1))
+    squares, variance = slopes.mul_(group.batch_rows), scale**2
+    ratio = (squares * variance).sum(1, True) / (bends.sqrt_() * variance).sum(1, True)
+    return Probed(diagonal, squares, ratio.nan_to_num(nan=1, posinf=1).clamp(min=1))
 
 
 def gauss_newton(group: Group, theta: Tensor) -> Tensor:

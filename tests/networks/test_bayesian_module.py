@@ -3,12 +3,13 @@
 import pyro
 import pytest
 import torch
-from network_tools import blobs, classifier, fit, small_network
+from network_tools import blobs, classifier, fit, minibatches, randn, seeded, small_network
 from pyro import poutine
 from torch import nn
 from torch.testing import assert_close
 
 from pyrofed import IVONADMM, ModelError, SettingsError, bayesian
+from pyrofed.density.scope import isolated
 
 X, Y = blobs()[0]
 
@@ -70,3 +71,12 @@ def test_layers_that_couple_rows_or_draw_at_random_are_refused(layer, fix):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(SettingsError, match=message):
         bayesian(*arguments)
+
+
+def test_the_kinks_of_a_wide_relu_network_are_not_taken_for_a_lost_gradient():
+    module = seeded(lambda: nn.Sequential(nn.Linear(700, 64), nn.ReLU(), nn.Linear(64, 3)))
+    model = classifier(bayesian(module))
+    for seed in range(4):
+        clients = [(255 * randn(23, 700, seed=seed).abs(), torch.arange(23) % 3)]
+        with isolated():
+            assert len(minibatches(model, clients, size=8)) == 1

@@ -1,0 +1,150 @@
+"""IVON-ADMM without tuning.
+
+The paper's one penalty must be large to hold the clients' means together, and small to let the
+precision move. Here the penalty applies to the means alone, in each client's own precision S_k:
+
+client   m_k ≈ argmin E[ℓ_k] / τ + v_kᵀm + ½ ρ_k (m − m_g)ᵀ S_k (m − m_g)
+dual     v_k ← v_k + γ ρ_k S_k (m_k − m_g)
+server   m_g ← argmin E[ℓ_0] − Σ v_kᵀm + ½ Σ ρ_k (m − m_k)ᵀ S_k (m − m_k)
+         S_g ← an average over rounds of E[∇²ℓ_0] + Σ E[∇²ℓ_k] / τ
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import DiagonalGaussian, Natural
+from pyrofed.methods.base import Server
+from pyrofed.methods.diagonal_admm import from_prior, prior_slope
+from pyrofed.methods.ivon_defaults import PROBES, START_PRECISION, crowds, step_size
+from pyrofed.methods.local_training import Consensus, Trained, TrainingRound, Turnout
+from pyrofed.records import record
+from pyrofed.solvers.curvature import Probed, probe
+from pyrofed.solvers.ivon import AnchoredIVON
+from pyrofed.solvers.training import Group
+
+#: The pull towards the server, added up over a client's steps.
+PULL = 0.5
+#: An untempered fit takes its variances from probes, so it adds a pair for so many steps.
+STEPS_PER_PROBE = 8
+#: The width of a network's first probe, against the server's draws.
+FIRST_PROBE = 0.01
+#: Squared gradients say nothing about unused weights. Their draws get no wider than 1.
+LEAST_TEMPERED_PRECISION = 1.0
+
+
+@record
+class AnchoredState:
+    dual: Tensor
+    #: What the client has added to the server's total: (ρ_k S_k m_k + v_k, ρ_k S_k).
+    part: Natural
+
+
+@record
+class AnchoredReply:
+    #: In the client's part.
+    change: Natural
+    #: Of the client's summed loss.
+    curvature: Tensor
+
+
+@dataclass(frozen=True)
+class AnchoredIteration:
+    """The settings are those of `IVONADMM`."""
+
+    damping: float
+    lr: float | None
+    beta1: float
+    beta2: float | None
+
+    def open(self, server: Server, start: Tensor) -> Consensus:
+        precision = from_prior(server, start).shared.precision.clamp(min=START_PRECISION)
+        return Consensus.opening(DiagonalGaussian(start, precision))
+
+    def blank(self, zeros: Tensor) -> AnchoredState:
+        return AnchoredState(zeros, Natural(zeros, zeros))
+
+    def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
+        optimiser, probed = self._optimiser(group, state.dual, request)
+        found = group.train(optimiser, independent=request.temperature < 1)
+        stiffness = found.precision / found.lr * (found.pull * group.rows / request.rows)
+        dual = state.dual.addcmul(stiffness, found.mean - request.loc, value=self.damping)
+        part = Natural(dual.addcmul(stiffness, found.mean), stiffness)
+        # Price's estimate is unbiased, but among a network's many weights it is mostly noise.
+        if request.temperature < 1:
+            curvature = (found.precision - found.floor) * (2 * group.rows / found.weight)
+        else:
+            curvature = probed.diagonal * group.rows
+        reply = AnchoredReply(part - state.part, curvature)
+        return Trained(found.mean, AnchoredState(dual, part), reply)
+
+    def _optimiser(
+        self, group: Group, dual: Tensor, request: TrainingRound
+    ) -> tuple[AnchoredIVON, Probed]:
+        shared, weight = request.shared, request.rows / request.temperature
+        mean, dual = group.each(shared.loc).clone(), dual * (request.temperature / group.rows)
+        probed, precision = _first_look(group, mean, dual, request)
+        optimiser = AnchoredIVON(
+            mean=mean,
+            precision=precision,
+            scale=precision.rsqrt(),
+            momentum=torch.zeros_like(mean),
+            dual=dual,
+            anchor=group.each(shared.loc),
+            floor=precision / 2,
+            lr=step_size(group, request, self.lr, crowds(group)),
+            gain=torch.empty_like(mean),
+            weight=weight,
+            beta1=self.beta1,
+            pull=PULL / group.steps,
+            beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=0.99)),
+            per_square=weight * group.batch_rows / probed.overstatement,
+            steps=group.steps,
+        )
+        return optimiser, probed
+
+    def combine(self, server: Server, old: Consensus, turnout: Turnout) -> Consensus:
+        shared, request, total = old.shared, turnout.request, old.total + turnout.total.change
+        slope, curvature = prior_slope(server, shared, request.seed)
+        loc = DiagonalGaussian.from_natural(total + shared.tangent(slope, curvature)).loc
+        curvature += turnout.total.curvature * (server.rows / (turnout.rows * request.temperature))
+        average = _averaged(old, DiagonalGaussian(loc, curvature), request)
+        least = LEAST_TEMPERED_PRECISION if request.temperature < 1 else 0.0
+        precision = average.precision.maximum(shared.precision / 2).clamp(min=least)
+        return Consensus(DiagonalGaussian(loc, precision), total, average=average)
+
+
+def _first_look(
+    group: Group, mean: Tensor, dual: Tensor, request: TrainingRound
+) -> tuple[Probed, Tensor]:
+    """A probe of each client's loss, and the precision to start at: at least the server's."""
+    shared, weight = request.shared, request.rows / request.temperature
+    if request.temperature >= 1:
+        pairs = (group.steps // STEPS_PER_PROBE).clamp(min=PROBES)
+        probed = probe(group, mean, shared.scale, dual, pairs)
+        return probed, shared.precision.maximum(weight * probed.diagonal)
+    if request.turns == 0:
+        # The server's precision is still a guess, and draws that wide can saturate a network.
+        pairs = torch.full_like(group.rows, PROBES)
+        probed = probe(group, mean, FIRST_PROBE * shared.scale, dual, pairs)
+        return probed, shared.precision.maximum(probed.squares * (weight / probed.overstatement))
+    probed = probe(group, mean, shared.scale, dual, torch.ones_like(group.rows))
+    return probed, group.each(shared.precision).clone()
+
+
+def _averaged(old: Consensus, new: DiagonalGaussian, request: TrainingRound) -> DiagonalGaussian:
+    """The means circle the answer and the curvatures are noisy, so both are averaged over rounds.
+
+    The memory grows as the loss stalls, and the noise dies out.
+    """
+    # Squared gradients at a network's start are tiny, and alone would make the next draws too wide.
+    first = new.precision if request.temperature >= 1 else old.shared.precision
+    average = old.average or DiagonalGaussian(new.loc, first)
+    return DiagonalGaussian(
+        average.loc.lerp(new.loc, 2 / (3 + request.stalls)),
+        average.precision.lerp(new.precision, 1 / (2 + request.stalls)),
+    )
