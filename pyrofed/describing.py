@@ -49,10 +49,11 @@ class _Table:
             name: c for key, value in data.items() for name, c in _columns(str(key), value)
         }
         self.rows = max(map(len, self.columns.values()), default=0)
+        present = {name: column.dropna() for name, column in self.columns.items()}
         self.numbers = {
-            name: column.astype(float)
-            for name, column in self.columns.items()
-            if pd.api.types.is_numeric_dtype(column) or column.isna().all()
+            name: column.astype(float) if len(column) else pd.Series(dtype=float)
+            for name, column in present.items()
+            if column.empty or pd.api.types.is_numeric_dtype(column.infer_objects())
         }
 
     def sums(self) -> pd.DataFrame:
@@ -79,6 +80,8 @@ class _Table:
 def _columns(name: str, value: Any) -> list[tuple[str, pd.Series]]:
     if isinstance(value, pd.Series):
         return [(name, value)]
+    if isinstance(value, Mapping | pd.DataFrame):
+        return [pair for key, part in value.items() for pair in _columns(f"{name}.{key}", part)]
     array = np.atleast_1d(value.detach().cpu().numpy() if torch.is_tensor(value) else value)
     return [
         (

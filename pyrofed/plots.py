@@ -63,6 +63,7 @@ def forest(
     """Medians with 50% and 90% intervals of shared sites, for one posterior or several."""
     series = {}
     for label, posterior in _named(posteriors).items():
+        require(isinstance(posterior, Posterior), "An `Estimate` has no intervals to draw.")
         draws = posterior.sample(4000)
         series[label] = _quantiles({site: draws[site] for site in _known(sites, draws)})
     ax = _intervals(series, ax)
@@ -98,7 +99,9 @@ def predictive_band(
     ``x`` names a column of ``data``, or is the position of each row on the horizontal axis.
     """
     ax, predictions = _axes(ax), result.predict(data, given=given)
-    site = _known(site, predictions)[-1]
+    outcomes = [] if site else list(result.ensemble(data, 1, given))
+    site = _known(site or outcomes or None, predictions)[-1]
+    require(not isinstance(x, str) or x in data, f"The data has no column {x!r}.")
     position = np.asarray(data[x] if isinstance(x, str) else x)
     values = predictions[site].double().cpu().numpy()
     require(

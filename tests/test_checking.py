@@ -55,10 +55,10 @@ def arviz_loo(posterior, log_likelihood):
 def test_loo_matches_arviz_on_the_pooled_pointwise_values(posterior):
     values = dist.Normal(posterior.sample(2000)["beta"] @ DATA["x"].T, 1.0).log_prob(DATA["y"])
     found = posterior.loo(CLIENTS, draws=2000)
-    # The same draws and the same algorithm.
-    assert (found.elpd, found.se, found.p_loo) == pytest.approx(
-        arviz_loo(posterior, values)[:3], abs=1e-3
-    )
+    elpd, _, p_loo, by_row = arviz_loo(posterior, values)
+    # The same draws and the same algorithm. ArviZ's versions differ in the sd's divisor.
+    expected = elpd, by_row.std() * 120**0.5, p_loo
+    assert (found.elpd, found.se, found.p_loo) == pytest.approx(expected, abs=1e-3)
     assert found.observations == 120
     assert found.elpd == pytest.approx(EXACT.elpd_loo, abs=0.2)  # four Monte Carlo errors
 
@@ -159,7 +159,7 @@ def test_held_out_scores_match_scikit_learn():
     chance = (posterior.sample(1000)["beta"] @ test["x"].T).sigmoid().mean(0)
     assert found.log_density == pytest.approx(-log_loss(test["y"], chance))
     assert found.accuracy == pytest.approx(accuracy_score(test["y"], chance > 0.5))
-    expected = np.stack(calibration_curve(test["y"], chance, n_bins=10), 1)
+    expected = np.stack(calibration_curve(test["y"], chance, n_bins=10, strategy="uniform"), 1)
     np.testing.assert_allclose(found.calibration[["observed", "predicted"]], expected)
 
 
@@ -226,3 +226,45 @@ def test_describe_splits_a_matrix_into_columns():
     found = pyrofed.describe(CLIENTS)
     assert list(found.index) == ["x[0]", "x[1]", "x[2]", "y"]
     np.testing.assert_allclose(found["sd"][:3], DATA["x"].std(0))
+
+
+def test_loo_of_a_tempered_posterior_matches_refitting():
+    data = {key: value[:20] for key, value in DATA.items()}
+    tempered = fit(linear, [data], method=pyrofed.BayesADMM(temperature=4.0))
+    expected = 0.0
+    for row, (x, y) in enumerate(zip(data["x"], data["y"], strict=True)):
+        rest = Conjugate(*(value[torch.arange(20) != row] / 2 for value in data.values()))
+        expected += float(
+            dist.Normal(x @ rest.mean, (1 + x @ rest.covariance @ x).sqrt()).log_prob(y)
+        )
+    assert tempered.loo([data]).elpd == pytest.approx(expected, abs=0.3)  # four Monte Carlo errors
+
+
+def test_a_row_of_weight_zero_is_no_observation():
+    def model(weight, y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)), pyro.poutine.scale(scale=weight):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    y = torch.cat([randn(30, seed=0), torch.tensor([99.0])])
+    clients = [((y < 99).double(), y)]
+    posterior = fit(model, clients)
+    assert posterior.loo(clients).observations == posterior.score(clients).observations == 30
+    assert posterior.check(clients).loc["mean", "observed"] == pytest.approx(float(y[:30].mean()))
+
+
+def test_a_stack_scores_its_mixture():
+    fits = {f"x{j}": fit(partial(one_column, j), CLIENTS) for j in (0, 2)}
+    stack = pyrofed.Stack(fits, {"x0": 1, "x2": 3})
+    expected = stack.ensemble(DATA)["y"].log_prob(DATA["y"]).mean()
+    assert stack.score(CLIENTS).log_density == pytest.approx(float(expected))
+
+
+def test_describe_takes_columns_that_are_empty_or_partly_missing():
+    a = pd.DataFrame({"dose": [pd.NA, pd.NA], "smokes": [True, None], "seen": [pd.NaT, pd.NaT]})
+    b = pd.DataFrame(
+        {"dose": [1.0, 3.0], "smokes": [False, False], "seen": pd.to_datetime(["2020-01-01"] * 2)}
+    )
+    found = pyrofed.describe([a, b])
+    assert list(found["missing"]) == [2, 1, 2]
+    np.testing.assert_allclose(found["mean"], [2, 1 / 3, np.nan])

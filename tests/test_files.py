@@ -212,3 +212,18 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(change, cause, tmp_path
 def test_a_result_is_never_overwritten_by_a_checkpoint(saved):
     with pytest.raises(pyrofed.FileError, match="a pyrofed result, not a pyrofed checkpoint"):
         fit(model, clients(), checkpoint=saved, **OPTIONS)
+
+
+def test_swapped_covariates_are_another_model(tmp_path):
+    def regression_on(swap):
+        def two(a, b, y=None):
+            beta = pyro.sample("beta", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+            first, second = (b, a) if swap else (a, b)
+            with pyro.plate("rows", len(a)):
+                pyro.sample("y", dist.Normal(beta[0] * first + beta[1] * second, 1.0), obs=y)
+
+        return two
+
+    fit(regression_on(False), [tuple(regression()[0]["x"].T)]).save(tmp_path / "fit")
+    with pytest.raises(pyrofed.FileError, match="'y'"):
+        pyrofed.load(tmp_path / "fit", regression_on(True))

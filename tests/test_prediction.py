@@ -1,5 +1,7 @@
 """Predictions and guides, against closed forms."""
 
+from contextlib import nullcontext
+
 import arviz
 import pyro
 import pyro.distributions as dist
@@ -191,3 +193,68 @@ def test_arviz_gets_the_draws_and_gives_no_r_hat(conjugate):
         torch.tensor(table["mean"].astype(float).to_numpy()), posterior.sample(500)["beta"].mean(0)
     )
     assert table["r_hat"].astype(float).isna().all()
+
+
+def joint_model(patient, baseline, y=None):
+    mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
+    with pyro.plate("patients", len(baseline)):
+        effect = pyro.sample("effect", dist.Normal(mu, 5.0))
+        pyro.sample("baseline", dist.Normal(effect, 0.1), obs=baseline)
+    with pyro.plate("visits", len(patient)):
+        pyro.sample("y", dist.Normal(effect[patient], 0.1), obs=y)
+
+
+def test_a_patient_with_an_outcome_of_its_own_keeps_its_effect():
+    level = torch.tensor([4.0, -1.0, -6.0], dtype=F64)
+    data = {"patient": torch.arange(3), "baseline": level, "y": level}
+    found = fit(joint_model, [data], local=["effect"]).predict(data, given=data)["y"]
+    assert (found.mean(0) - level).abs().max() < 0.03  # the predictive sd is 0.12
+
+
+@pytest.mark.parametrize("plated", [True, False])
+def test_a_rows_own_latent_is_integrated_out_of_its_density(plated):
+    def model(se, y=None):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1e-3))
+        with pyro.plate("rows", len(se)) if plated else nullcontext():
+            theta = pyro.sample("theta", dist.Normal(mu + torch.zeros_like(se), 3.0))
+            pyro.sample("y", dist.Normal(theta, se), obs=y)
+
+    se, y = torch.full((3,), 0.01, dtype=F64), torch.tensor([0.0, 4.0, -9.0], dtype=F64)
+    posterior = fit(model, [(se, y)], local=["theta"])
+    # Draws from theta's prior would all miss so narrow a likelihood.
+    exact = dist.Normal(0.0, (9 + se**2).sqrt()).log_prob(y)
+    found = posterior.ensemble((se,), 100, given=(se, y))["y"].log_prob(y)
+    assert_close(found, exact, atol=1e-3, rtol=0)
+    assert posterior.score([(se, y)], draws=100).log_density == pytest.approx(
+        float(exact.mean()), abs=1e-3
+    )
+
+
+def test_data_of_another_form_than_the_fits_is_refused():
+    def model(x, offset=None, y=None):
+        mean = pyro.sample("b", dist.Normal(0.0, 1.0)) * x + (0 if offset is None else offset)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    x = randn(4, seed=0)
+    posterior = fit(model, [(x, x, x)])
+    with pytest.raises(pyrofed.DataError, match="'offset'"):
+        posterior.predict({"x": x, "ofset": x})
+    with pytest.raises(pyrofed.DataError, match=r"'x'.*\(4, 1\)"):
+        posterior.predict({"x": x[:, None], "offset": x})
+    assert posterior.predict({"x": x, "offset": None, "unused": x}, 2)["y"].shape == (2, 4)
+
+
+def test_a_local_prior_written_as_a_factor_is_not_ignored_for_a_new_client():
+    def model(x, y=None):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        effect = pyro.sample("effect", dist.Normal(0.0, 10.0))
+        pyro.factor("shrink", -(effect**2))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(mu * x + effect, 1.0), obs=y)
+
+    x = randn(4, seed=0)
+    posterior = fit(model, [(x, x)], local=["effect"])
+    assert posterior.score([(x, x)], given=[(x, x)]).observations == 4
+    with pytest.raises(pyrofed.ModelError, match="'shrink'"):
+        posterior.predict((x,))

@@ -41,16 +41,6 @@ class Likelihood:
             for part in self.parts
         ]
 
-    def rows_of(self, part: Packed) -> int:
-        """The number of rows in each of a batch's members, padding included."""
-        report, member = self.reports[int(part.clients[0])], part.batch.members[0]
-        keys = [key for key in member.tensors if report.forms[key].shape[:1] == (None,)]
-        return (
-            len(member.tensors[keys[0]])
-            if keys
-            else max((len(t) for t in member.tensors.values() if t.dim()), default=1)
-        )
-
     def skip(self, factors: Collection[str]) -> None:
         """Leave out the terms that the server counts in its prior."""
         if tuple(factors) != self._skipped:

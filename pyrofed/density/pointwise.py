@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -11,34 +9,15 @@ from pyrofed.density.batch import Batch
 from pyrofed.density.forest import Forest
 from pyrofed.density.local_draws import TOLERANCE, Picked, pick_continuous
 from pyrofed.density.marginal import Marginal
+from pyrofed.density.observations import number_observations
 from pyrofed.density.packing import Packed
 from pyrofed.density.quadrature import integrate
-from pyrofed.density.sites import Role, with_trailing
+from pyrofed.density.sites import Role
 from pyrofed.errors import ModelError
 
 
-def observation_numbers(
-    shapes: dict[str, torch.Size], rows: int, axes: dict[str, int]
-) -> dict[str, Tensor]:
-    """For each term, the observation that it belongs to.
-
-    The terms of one row, such as an event and its censoring, are one observation. Terms
-    that have no axis of rows follow the rows, each as an observation of its own.
-    """
-    numbers, following = {}, rows
-    for name, shape in shapes.items():
-        fitting = [axis for axis in range(-len(shape), 0) if shape[axis] == rows]
-        if fitting:
-            axis = axes[name] if axes.get(name) in fitting else fitting[0]
-            numbers[name] = with_trailing(torch.arange(rows), -1 - axis).expand(shape)
-        else:
-            numbers[name] = following + torch.arange(math.prod(shape)).view(shape)
-            following += math.prod(shape)
-    return numbers
-
-
-def pointwise(part: Packed, forest: Forest | None, rows: int, theta: Tensor) -> list[Tensor]:
-    """For each member of a batch, (observations, draws). Padding and masked rows are left out.
+def pointwise(part: Packed, forest: Forest | None, rows: int, theta: Tensor) -> Tensor:
+    """(members, observations, draws). Padding and masked rows are zero.
 
     Local sites that only one observation depends on are integrated out, since without that
     observation nothing is known of them. The others are drawn from their posterior.
@@ -51,13 +30,12 @@ def pointwise(part: Packed, forest: Forest | None, rows: int, theta: Tensor) -> 
             found = [_gather(batch(t[None], elementwise=True), numbers, count) for t in stretches]
     else:
         marginal = Marginal(batch, forest, part.start, TOLERANCE * len(batch))
-        cells = _SoleCells(forest, numbers)
+        cells = _SoleCells(forest, numbers, count)
         found = [
             cells.values(marginal, picked, count)
             for picked in pick_continuous(marginal, theta[None])
         ]
-    by_member = torch.cat(found, 1)[:-1].unflatten(0, (len(batch), -1))
-    return [values[(values != 0).any(1)] for values in by_member]
+    return torch.cat(found, 1)[:-1].unflatten(0, (len(batch), -1))
 
 
 def _number_terms(part: Packed, rows: int) -> tuple[Tensor, int]:
@@ -72,7 +50,7 @@ def _number_terms(part: Packed, rows: int) -> tuple[Tensor, int]:
                 "one row cannot be left out. Use `score` on held-out clients instead."
             )
     shapes = {name: t.shape for name, t in terms.items() if sites[name].role is not Role.LOCAL}
-    known = observation_numbers(shapes, rows, batch.axes)
+    known = number_observations(sites, shapes, rows)
     own = torch.cat([known.get(n, torch.full(t.shape, -1)).flatten() for n, t in terms.items()])
     each = int(own.max()) + 1
     numbers = own + each * torch.arange(len(batch))[:, None]
@@ -88,24 +66,13 @@ def _gather(terms: Tensor, numbers: Tensor, count: int) -> Tensor:
 class _SoleCells:
     """The topmost cells whose subtrees hold exactly one observation."""
 
-    def __init__(self, forest: Forest, numbers: Tensor) -> None:
-        self.none = none = int(numbers.max())
-        cells, observed = forest.cell_of_term, numbers != none
+    def __init__(self, forest: Forest, numbers: Tensor, none: int) -> None:
+        self.none, cells = none, forest.cell_of_term
+        observed = cells[numbers != none], numbers[numbers != none]
         lowest, highest = (
-            list(
-                forest.split(
-                    torch.full((forest.cells,), start).scatter_reduce(
-                        0, cells[observed], numbers[observed], how
-                    )
-                )[1:]
-            )
-            for start, how in ((none, "amin"), (-1, "amax"))
+            _bounds(forest, *observed, none, "amin"),
+            _bounds(forest, *observed, -1, "amax"),
         )
-        for depth in reversed(range(1, len(forest.levels))):
-            for bounds, how in ((lowest, "amin"), (highest, "amax")):
-                bounds[depth - 1] = bounds[depth - 1].scatter_reduce(
-                    0, forest.levels[depth].parent, bounds[depth], how
-                )
         covered, self.observations = [torch.zeros(forest.members, dtype=torch.bool)], []
         for level, low, high in zip(forest.levels, lowest, highest, strict=True):
             above = covered[-1][level.parent]
@@ -124,3 +91,15 @@ class _SoleCells:
                 integral = integrate(joint, picked.theta, picked.gaussian, rules)
                 values.index_add_(0, observations, integral.subtrees[depth][..., 0])
         return values
+
+
+def _bounds(
+    forest: Forest, cells: Tensor, numbers: Tensor, empty: int, reduce: str
+) -> list[Tensor]:
+    """By level, the lowest or the highest observation in each cell's subtree."""
+    own = torch.full((forest.cells,), empty).scatter_reduce(0, cells, numbers, reduce)
+    _, *bounds = forest.split(own)
+    for depth in reversed(range(1, len(bounds))):
+        parent = forest.levels[depth].parent
+        bounds[depth - 1] = bounds[depth - 1].scatter_reduce(0, parent, bounds[depth], reduce)
+    return bounds

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -20,7 +19,8 @@ from pyrofed.density import kernels
 from pyrofed.density.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
 from pyrofed.density.data import Bound
 from pyrofed.density.lenient import Lenient
-from pyrofed.density.program import Program, Sites, blamed_on, total
+from pyrofed.density.observations import depends_on, is_factor, per_row_latents
+from pyrofed.density.program import Program, Sites, blamed_on, total, with_role
 from pyrofed.density.replay import Finished, is_derived, names_of
 from pyrofed.density.sites import Role, Site
 from pyrofed.errors import ModelError
@@ -75,10 +75,19 @@ class _Forward(Messenger):
         if role is Role.SHARED:
             msg["value"] = self.known[name]
         elif role is Role.LOCAL:
-            msg["value"] = self._local(site)
-        elif role is Role.OBSERVED and not (self.simulation.conditioned or is_factor(site)):
+            value = self._local(site)
+            # The trial run finds which terms depend on which local sites.
+            tracks = self.batched is None and value.is_floating_point()
+            msg["value"] = value.detach().requires_grad_() if tracks else value
+        elif role is Role.OBSERVED and not self._keeps(site):
             msg["value"] = self._draw(site)
         msg["done"] = msg["value"] is not None
+
+    def _keeps(self, site: Site) -> bool:
+        kept = self.simulation.kept
+        return site.message["is_observed"] and (
+            kept is None or site.name in kept or is_factor(site)
+        )
 
     def _role(self, msg: dict[str, Any]) -> Role:
         if is_derived(msg):
@@ -91,7 +100,7 @@ class _Forward(Messenger):
         return Role.LOCAL if local else Role.OBSERVED
 
     def _draw(self, site: Site) -> Tensor:
-        with _FreshNoise(self.batched) if self.batched is not None else nullcontext():
+        with torch.no_grad(), nullcontext() if self.batched is None else _FreshNoise(self.batched):
             return kernels.sample(site.message["fn"])
 
     def _local(self, site: Site) -> Tensor:
@@ -114,8 +123,28 @@ class _Forward(Messenger):
         return torch.where(is_known, torch.nn.functional.pad(known, pad), self._draw(site))
 
 
-def is_factor(site: Site) -> bool:
-    return isinstance(site.unwrapped()[0], dist.Unit)
+def _tilted(sites: Sites, fresh: set[str]) -> str | None:
+    """A lone factor beside the outcomes that depends on a local site which is drawn afresh."""
+    observed = with_role(sites, Role.OBSERVED).values()
+    shapes = {site.log_prob().shape for site in observed if fresh and not is_factor(site)}
+    for site in observed if shapes else ():
+        lone = is_factor(site) and not site.plates and site.log_prob().shape not in shapes
+        if lone and any(depends_on(site, sites[name]) for name in fresh):
+            return site.name
+    return None
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What one plain run shows."""
+
+    sites: Sites
+    #: Whether the model needs `Lenient` on this data.
+    lenient: bool
+    #: The elements in the run's largest tensor.
+    size: int
+    fresh: set[str]
+    per_row: set[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,34 +157,55 @@ class Simulation:
     draws: int
     #: The numbers of some draws → site → its values in those draws.
     known: Callable[[Tensor], Values]
-    #: Whether outcomes keep the values in the data, instead of being drawn.
-    conditioned: bool = False
+    rows: int
+    #: The outcomes that keep their values in the data, instead of being drawn. None is all.
+    kept: frozenset[str] | None = frozenset()
     #: The evaluators that have not failed yet.
     _evaluators: list[Evaluator] = field(
         default_factory=lambda: [e for e in EVALUATORS if not e.over_clients], init=False
     )
 
     @cached_property
-    def _trial(self) -> tuple[Sites, bool, int]:
-        """One plain run: its sites, whether it needs `Lenient`, and its largest tensor's size."""
+    def _trial(self) -> _Trial:
         first = map_tensors(lambda tensor: tensor[0], self.known(torch.arange(1)))
         tracked = {k: v.clone().requires_grad_(v.is_floating_point()) for k, v in first.items()}
+        lenient = self.program.lenient
         with blamed_on(self.bound.owner), LargestTensor() as largest:
             try:
-                sites, lenient = (
-                    self._run(tracked, None, None, self.program.lenient),
-                    self.program.lenient,
-                )
+                sites = self._run(tracked, None, None, lenient)
             except RuntimeError:
                 sites, lenient = self._run(tracked, None, None, True), True
-        drawn = sum(site.value.numel() for site in sites.values())
+        fresh = with_role(sites, Role.LOCAL).keys() - first.keys()
+        try:
+            per_row, tilted = per_row_latents(sites), _tilted(sites, fresh)
+        except (RuntimeError, IndexError):  # bad data, which the checks name better
+            per_row, tilted = set(), None
         for site in sites.values():
             site.message["value"] = site.value.detach()
-        return sites, lenient, max(drawn, largest.size)
+        size = max(largest.size, sum(site.value.numel() for site in sites.values()))
+        if tilted:
+            raise ModelError(
+                f"The factor {tilted!r} is part of a local site's prior, which therefore cannot be "
+                "drawn for a new client. Write that prior as a distribution, or pass `given`."
+            )
+        return _Trial(sites, lenient, size, fresh, per_row)
 
     @property
     def sites(self) -> Sites:
-        return self._trial[0]
+        return self._trial.sites
+
+    @property
+    def fresh(self) -> set[str]:
+        """The local sites that are drawn from their prior."""
+        return self._trial.fresh
+
+    @property
+    def per_row(self) -> set[str]:
+        return self._trial.per_row
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self._evaluators[0]
 
     def _run(
         self, known: Values, until: str | None, batched: Tensor | None, lenient: bool
@@ -176,7 +226,7 @@ class Simulation:
 
         ``size`` is the most elements that ``read`` makes for one draw.
         """
-        for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial[2], size))):
+        for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial.size, size))):
             known = self.known(draws)
             with blamed_on(self.bound.owner), torch.no_grad(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # torch's, on vmap
@@ -185,11 +235,11 @@ class Simulation:
 
     def _stretch(self, read: Callable[[Sites], Values], known: Values, until: str | None) -> Values:
         while True:
-            evaluator = self._evaluators[0]
+            evaluator = self.evaluator
 
             def one(values: Values, evaluator: Evaluator = evaluator) -> Values:
                 batched = total([next(iter(values.values())).flatten()[:1].isnan() * 0.0])
-                lenient = self._trial[1] or evaluator.rewrites
+                lenient = self._trial.lenient or evaluator.rewrites
                 return read(self._run(values, until, batched, lenient))
 
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.errors import FileError
+from pyrofed.errors import FileError, require
 from pyrofed.files import FilePath, Format
 from pyrofed.records import record
 
@@ -30,6 +31,9 @@ class Snapshot:
 class Checkpoint:
     path: FilePath
     identity: dict[str, str | Tensor]
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.path, str | os.PathLike), "`checkpoint` must be a file's path.")
 
     def read(self) -> Snapshot | None:
         """The last snapshot, or None if there is no file. Any other file is refused and kept."""

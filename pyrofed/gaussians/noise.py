@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +15,16 @@ MAX_WHITENED_DIM = 1024
 
 def derive_seed(*parts: object) -> int:
     """An independent seed for each purpose, the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+    return int.from_bytes(
+        hashlib.blake2b(
+            repr(tuple(int(p) if isinstance(p, np.integer) else p for p in parts)).encode(),
+            digest_size=7,
+        ).digest()
+    )
 
 
 def _generator(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed)
+    return torch.Generator().manual_seed(int(seed))
 
 
 def normals(shape: tuple[int, ...], seed: int) -> Tensor:

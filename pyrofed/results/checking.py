@@ -11,12 +11,12 @@ from torch import Tensor
 
 from pyrofed.density.data import Bound
 from pyrofed.density.simulation import Simulation
-from pyrofed.errors import ModelError
-from pyrofed.gaussians.families import Gaussian
+from pyrofed.errors import ModelError, require
 from pyrofed.methods.rounds import INTEGRAL_TOLERANCE
 from pyrofed.records import map_tensors
 from pyrofed.results.context import Context
-from pyrofed.results.scoring import is_censored, observed_sites, seen
+from pyrofed.results.findings import Findings
+from pyrofed.results.scoring import choose_outcome, is_censored, observed_sites, seen
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.variational import noise_for
 
@@ -24,10 +24,10 @@ Statistics = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 def replicate_sums(
-    simulation: Simulation, factors: tuple[str, ...], site: str, statistics: Statistics
+    simulation: Simulation, factors: tuple[str, ...], site: str | None, statistics: Statistics
 ) -> Tensor:
     """Sums of 1, y, y², [y = 0] and each statistic: a row for the data, and one a replicate."""
-    observed = observed_sites(simulation, factors)
+    observed, site = observed_sites(simulation, factors), choose_outcome(simulation, factors, site)
     if is_censored(site, observed):
         raise ModelError(
             f"Site {site!r} on {simulation.bound.owner} is censored, and replicates are not, so "
@@ -38,9 +38,14 @@ def replicate_sums(
     def sums(values: Tensor) -> Tensor:
         y = values.double()[:, kept]
         parts = torch.ones_like(y), y, y**2, y == 0, *(f(y) for f in statistics.values())
+        require(
+            all(torch.is_tensor(part) and part.shape == y.shape for part in parts),
+            "Each of `statistics` must work on each element, as `lambda y: y > 5` does: only "
+            "sums leave a client.",
+        )
         return torch.stack([part.double().sum(1) for part in parts], 1)
 
-    replicates = replace(simulation, conditioned=False).map(lambda sites: {site: sites[site].value})
+    replicates = replace(simulation, kept=frozenset()).map(lambda sites: {site: sites[site].value})
     return torch.cat(
         [sums(outcome.value.expand(kept.shape)[None]), *(sums(r[site]) for r in replicates)]
     )
@@ -62,17 +67,22 @@ def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
 
 
 def influence_table(
-    context: Context, q: Gaussian, temperature: float, clients: Mapping[str, Bound]
+    context: Context, findings: Findings, clients: Mapping[str, Bound]
 ) -> pd.DataFrame:
-    """Take each client's natural gradient out of the fitted Gaussian, and see what moves."""
+    """Take each client's natural gradient out of the total, and see what moves."""
     likelihood = context.likelihood(list(clients.values()))
-    q = map_tensors(lambda tensor: tensor[None], q)
-    found = expect(likelihood.losses(INTEGRAL_TOLERANCE / len(clients)), q, noise_for(q, 0)) * (
-        1 / temperature
-    )
-    without = type(q).from_natural(q.natural - found.natural(q))
+    q = map_tensors(lambda tensor: tensor[None], findings.gaussian)
+    loss, noise = likelihood.losses(INTEGRAL_TOLERANCE / len(clients)), noise_for(q, 0)
+    found = expect(loss, q, noise) * (1 / findings.temperature)
+    own, whole = found.natural(q), q.natural
+    if clients.keys() == findings.evaluators.keys():
+        # A total from these same draws cancels exactly where only one client has information.
+        summed = map_tensors(lambda tensor: tensor.sum(0, keepdim=True), own)
+        whole = summed + expect(context.prior, q, noise).natural(q)
+    without = type(q).from_natural(whole - own)
     # If the other clients and the prior leave some direction undetermined, the shift is unbounded.
-    shift, where = ((q.loc - without.loc) / q.scale).abs().nan_to_num(torch.inf).max(1)
+    moves = ((q.loc - without.loc) / q.scale).masked_fill(without.scale > 1e6 * q.scale, torch.inf)
+    shift, where = moves.abs().nan_to_num(torch.inf, torch.inf).max(1)
     columns = {
         "rows": [report.rows for report in likelihood.reports],
         "information": (q.trace(q.whiten(found.curvature)) / q.dim).tolist(),

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from pyrofed.density.scope import isolated
 from pyrofed.errors import require, require_count
@@ -17,6 +17,7 @@ from pyrofed.records import sum_trees
 from pyrofed.results.leave_one_out import ClientScores, LooTotals
 from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
 from pyrofed.results.prediction import Ensemble
+from pyrofed.results.scoring import RowScores, Score
 
 #: Stacking stops when no weights could score higher by more than this many nats.
 STACKING_GAP = 1e-4
@@ -127,6 +128,24 @@ class Stack:
             for site in common
         }
 
+    def score(
+        self,
+        clients: Any,
+        given: Any = None,
+        site: str | None = None,
+        draws: int = 1000,
+        seed: int = 0,
+    ) -> Score:
+        """As `Posterior.score`."""
+        by_model = []
+        for posterior in self.posteriors.values():
+            with posterior._scope(seed):
+                by_model.append(list(posterior._score_rows(clients, given, site, draws, seed)))
+        with isolated():
+            weights = list(self.weights.values())
+            mixed = (RowScores.mixed(parts, weights) for parts in zip(*by_model, strict=True))
+            return sum_trees(client.totals() for client in mixed).score()
+
 
 class StackedEnsemble(Distribution):
     """A weighted mixture of several models' ensembles, which may be of different families."""
@@ -136,6 +155,11 @@ class StackedEnsemble(Distribution):
     def __init__(self, parts: list[Ensemble], weights: list[float]) -> None:
         self._parts, self._weights = parts, torch.tensor(weights, dtype=torch.float64)
         super().__init__(parts[0].batch_shape, parts[0].event_shape, validate_args=False)
+
+    @constraints.dependent_property
+    def support(self) -> Any:
+        supports = {repr(part.support): part.support for part in self._parts}
+        return supports.popitem()[1] if len(supports) == 1 else constraints.dependent
 
     def _mix(self, figures: list[Tensor]) -> Tensor:
         stacked = torch.stack(figures, -1)

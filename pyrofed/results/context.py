@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrofed.density.checks import check_parameters
-from pyrofed.density.data import Bound, Client, accepts, bind, named_clients, required
+from pyrofed.density.data import Bound, named_clients
 from pyrofed.density.likelihood import Likelihood
 from pyrofed.density.local_draws import draw_local_sites
+from pyrofed.density.observations import count_rows
 from pyrofed.density.prior import Prior
 from pyrofed.density.probe import check_shapes
 from pyrofed.density.program import Program, with_role
-from pyrofed.density.simulation import Simulation, Values, is_factor
+from pyrofed.density.simulation import Simulation, Values
 from pyrofed.density.sites import Role
 from pyrofed.density.survey import survey
-from pyrofed.errors import DataError, ModelError
 from pyrofed.results.draws import Source
+from pyrofed.results.new_data import bind_new
 
 KEPT_NUMBERS = 2**23
 
@@ -43,29 +43,14 @@ class Context:
     def program(self) -> Program:
         return self.prior.specification.program
 
-    def bind(self, owner: str, data: Any, complete: bool = True) -> Bound:
-        """Unless ``complete``, arguments that the data lacks are taken for outcomes, as None."""
-        client = data if isinstance(data, Client) else Client(data)
-        model, constants = client.model or self.prior.model, self.prior.specification.constants
-        data = client.data
-        if isinstance(data, Mapping) and not isinstance(data, pd.DataFrame):
-            # Models that are compared may each use a part of the same data.
-            known = self.prior.specification.forms
-            lacking = any(key not in data for key in known)
-            data = data if lacking else {k: v for k, v in data.items() if accepts(model, k)}
-        if not complete:
-            names = required(model)
-            absent = (
-                names[len(data) :]
-                if isinstance(data, tuple)
-                else [n for n in names if n not in data]
-            )
-            constants = dict.fromkeys(absent) | constants
-        return bind(owner, model, data, constants)
-
-    def bind_clients(self, clients: Any) -> dict[str, Bound]:
+    def bind_clients(
+        self, clients: Any, like: Mapping[str, Bound] | None = None
+    ) -> dict[str, Bound]:
+        """A client that brings no model takes that of its namesake in ``like``."""
+        models = {name: bound.model for name, bound in (like or {}).items()}
         return {
-            name: self.bind(f"client {name!r}", c) for name, c in named_clients(clients).items()
+            name: bind_new(self.prior, f"client {name!r}", client, models.get(name))
+            for name, client in named_clients(clients).items()
         }
 
     @cached_property
@@ -89,42 +74,34 @@ class Context:
         likelihood.skip(specification.factors)
         return likelihood
 
-    def local_draws(self, client: Bound) -> tuple[Values, set[str]]:
-        """A client's local sites for each draw, and those of them that belong to single rows."""
+    def local_draws(self, client: Bound) -> Values:
+        """A client's local sites for each draw."""
         if not self.program.local:
-            return {}, set()
-        part = self.likelihood([client]).parts[0]
-        return draw_local_sites(part, client, self.theta), set(part.batch.axes)
+            return {}
+        return draw_local_sites(self.likelihood([client]).parts[0], client, self.theta)
 
     def simulation(self, data: Bound, given: Bound | None, conditioned: bool = False) -> Simulation:
-        names = tuple(self.prior.shared.shapes)
-        simulation = Simulation(self.program, data, names, self.draws, self.shared, conditioned)
-        try:
-            sites = simulation.sites
-        except ModelError as error:
-            absent = [name for name, value in data.constants.items() if value is None]
-            if not absent:
-                raise
-            raise DataError(f"The model fails on {data.owner}, which lacks {absent}.") from error
-        for site in with_role(sites, Role.OBSERVED).values():
-            check_parameters(site, data)
-        if given is None:
-            return simulation
-        local, per_row = self.local_draws(given)
-        outcomes = [
-            s.plates.keys()
-            for s in with_role(sites, Role.OBSERVED).values()
-            if s.plates and not is_factor(s)
-        ]
+        """A ``conditioned`` simulation keeps the outcomes that the data holds."""
+        local = {} if given is None else self.local_draws(given)
+        simulation = self._simulation(data, local, conditioned)
         # A new row has its own per-row latents, whichever client it belongs to.
-        kept = {
-            name: values
-            for name, values in local.items()
-            if name in sites
-            and name not in per_row
-            and not any(plates <= sites[name].plates.keys() for plates in outcomes)
-        }
-        return replace(
-            simulation,
-            known=lambda draws: self.shared(draws) | {n: v[draws] for n, v in kept.items()},
+        if simulation.per_row & local.keys():
+            kept = {
+                name: values for name, values in local.items() if name not in simulation.per_row
+            }
+            simulation = self._simulation(data, kept, conditioned)
+        for site in with_role(simulation.sites, Role.OBSERVED).values():
+            check_parameters(site, data)
+        return simulation
+
+    def _simulation(self, data: Bound, local: Values, conditioned: bool) -> Simulation:
+        def known(draws: Tensor) -> Values:
+            return self.shared(draws) | {name: values[draws] for name, values in local.items()}
+
+        names, rows = (
+            tuple(self.prior.shared.shapes),
+            count_rows(data, self.prior.specification.forms),
+        )
+        return Simulation(
+            self.program, data, names, self.draws, known, rows, None if conditioned else frozenset()
         )

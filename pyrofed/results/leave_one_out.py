@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyrofed.density.batch import CHUNK
 from pyrofed.density.data import Bound
+from pyrofed.density.observations import count_rows
 from pyrofed.density.pointwise import pointwise
 from pyrofed.errors import DataError, ModelError
 from pyrofed.records import record
@@ -96,7 +97,7 @@ class ClientScores:
         return mixed.sum(), ratios.sum(0), ratios.mT @ ratios
 
 
-def score_rows(context: Context, clients: list[Bound]) -> list[Tensor]:
+def leave_rows_out(context: Context, clients: list[Bound], temperature: float) -> list[Tensor]:
     """For each client, (observations, 3): the score, the in-sample log density and Pareto k."""
     if context.prior.specification.coupled_rows:
         raise ModelError(
@@ -105,10 +106,12 @@ def score_rows(context: Context, clients: list[Bound]) -> list[Tensor]:
     likelihood = context.likelihood(clients)
     found: list[list[Tensor]] = [[] for _ in clients]
     for part, forest in zip(likelihood.parts, likelihood.forests, strict=True):
-        rows = likelihood.rows_of(part)
-        members = pointwise(part, forest, rows, context.theta)
+        rows = count_rows(part.batch.members[0], context.prior.specification.forms)
+        members = [own[(own != 0).any(1)] for own in pointwise(part, forest, rows, context.theta)]
         step = max(1, CHUNK // len(context.theta))
-        scores = torch.cat([_psis(stretch) for stretch in torch.cat(members).split(step)])
+        scores = torch.cat(
+            [_psis(stretch, temperature) for stretch in torch.cat(members).split(step)]
+        )
         for client, own in zip(
             part.clients.tolist(), scores.split([len(m) for m in members]), strict=True
         ):
@@ -116,7 +119,7 @@ def score_rows(context: Context, clients: list[Bound]) -> list[Tensor]:
     return [torch.cat(pieces) for pieces in found]
 
 
-def _psis(log_likelihood: Tensor) -> Tensor:
-    log_weights, shapes = smooth(-log_likelihood)
+def _psis(log_likelihood: Tensor, temperature: float) -> Tensor:
+    log_weights, shapes = smooth(-log_likelihood / temperature)
     in_sample = log_likelihood.logsumexp(1) - math.log(log_likelihood.shape[1])
     return torch.stack([(log_weights + log_likelihood).logsumexp(1), in_sample, shapes], 1)

@@ -18,7 +18,7 @@ from pyrofed.results.checking import Statistics, check_table, influence_table, r
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.guides import FittedGaussian, Guide
 from pyrofed.results.inference_data import to_arviz
-from pyrofed.results.leave_one_out import ClientScores, Loo, score_rows
+from pyrofed.results.leave_one_out import ClientScores, Loo, leave_rows_out
 from pyrofed.results.result import Result
 from pyrofed.results.tables import noted, summarise
 
@@ -38,7 +38,7 @@ class Posterior(Result):
             context = self._context(n, seed)
             draws = self._prior.constrain(context.theta)
             if given is not None:
-                local = context.local_draws(context.bind("the client given", given))[0]
+                local = context.local_draws(self._given(given))
                 # Under the user's names, without those that a reparametriser made.
                 draws |= {n: v for n, v in local.items() if context.program.is_local(n)}
             return self._in_dtype(draws)
@@ -69,8 +69,8 @@ class Posterior(Result):
         """
         with self._scope(seed):
             sums = sum_trees(
-                replicate_sums(simulation, self._factors, name, statistics or {})
-                for simulation, name in self._conditioned(clients, clients, site, draws, seed)
+                replicate_sums(simulation, self._factors, site, statistics or {})
+                for simulation in self._conditioned(clients, clients, draws, seed)
             )
             return check_table(sums, statistics or {})
 
@@ -81,10 +81,8 @@ class Posterior(Result):
         shared value would move without it, in posterior sds, and ``site`` is where.
         """
         with self._scope():
-            context, found = self._context(1, 0), self._findings
-            return influence_table(
-                context, found.gaussian, found.temperature, context.bind_clients(clients)
-            )
+            context = self._context(1, 0)
+            return influence_table(context, self._findings, context.bind_clients(clients))
 
     def to_arviz(
         self, draws: int = 4000, given: Any = None, data: Any = None, seed: int = 0
@@ -181,7 +179,7 @@ def client_scores(
         with posterior._scope(seed):
             context = posterior._context(draws, seed)
             bound = list(context.bind_clients(clients).values())
-            by_model.append(score_rows(context, bound))
+            by_model.append(leave_rows_out(context, bound, posterior._findings.temperature))
     return [
         ClientScores(client.owner, scores) for client, *scores in zip(bound, *by_model, strict=True)
     ]

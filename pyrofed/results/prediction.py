@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from pyrofed.density import kernels
+from pyrofed.density.observations import is_factor
 from pyrofed.density.program import Sites, with_role
+from pyrofed.density.row_densities import integrated, log_mean, needs_integral
 from pyrofed.density.scope import isolated
-from pyrofed.density.simulation import Simulation, Values, is_factor
-from pyrofed.density.sites import Role, Site
-from pyrofed.errors import DataError, SettingsError
+from pyrofed.density.simulation import Simulation, Values
+from pyrofed.density.sites import Role, Site, with_trailing
+from pyrofed.errors import DataError, SettingsError, require
 from pyrofed.records import sum_trees
 
 
@@ -26,6 +28,12 @@ def outcomes(simulation: Simulation, factors: Sequence[str] = ()) -> list[str]:
     """The observed sites that can be simulated. ``factors`` are those that are really priors."""
     observed = with_role(simulation.sites, Role.OBSERVED)
     return [name for name, site in observed.items() if not is_factor(site) and name not in factors]
+
+
+def deterministics(simulation: Simulation) -> list[str]:
+    return [
+        n for n, site in simulation.sites.items() if site.message["infer"].get("_deterministic")
+    ]
 
 
 def simulate(simulation: Simulation, names: Sequence[str], dtype: torch.dtype) -> Values:
@@ -115,20 +123,43 @@ class Ensemble(Distribution):
                 return fn.log_prob(value.nan_to_num().clamp(0, fn.param_shape[-1] - 1))
             return kernels.log_prob(fn, value)
 
+        simulation = self._simulation
         with isolated(self._seed, self._device):
-            found = torch.tensor(-math.inf)
-            for part in self._stretches(lambda fn: _inside(fn, value, figure(fn)), size):
-                found = torch.logaddexp(found, part.logsumexp(0) if len(part) > 1 else part[0])
+            if self.batch_shape in ((), (simulation.rows,)) and needs_integral(
+                simulation, simulation.rows, self._name
+            ):
+                found = self._integrated(value)
+            else:
+                parts = self._stretches(lambda fn: _inside(fn, value, figure(fn)), size)
+                found = log_mean(parts, simulation.draws)
         missing = (
             value.isnan().flatten(value.dim() - len(self.event_shape)).any(-1)
             if self.event_shape
             else value.isnan()
         )
-        return (
-            (found - math.log(self._simulation.draws))
-            .masked_fill(missing, math.nan)
-            .to(self._dtype)
+        return found.masked_fill(missing, math.nan).to(self._dtype)
+
+    def _integrated(self, value: Tensor) -> Tensor:
+        """The log density with each row's own latents integrated out, for each value in turn."""
+        simulation, fn, own = (
+            self._simulation,
+            self._example,
+            (*self.batch_shape, *self.event_shape),
         )
+        value = value.expand(torch.broadcast_shapes(value.shape, own))
+        found = []
+        for one in value.reshape(-1, *own):
+            inside = fn.support.check(one)
+            valid = torch.where(
+                with_trailing(inside, len(self.event_shape)),
+                one,
+                simulation.sites[self._name].value,
+            )
+            parts = integrated(simulation, [self._name], simulation.rows, {self._name: valid})
+            found.append(
+                log_mean(parts, simulation.draws).view(inside.shape).masked_fill(~inside, -math.inf)
+            )
+        return torch.stack(found).view(value.shape[: value.dim() - len(self.event_shape)])
 
     def cdf(self, value: Tensor) -> Tensor:
         value, size = self._value(value)
@@ -167,6 +198,7 @@ class Ensemble(Distribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Each sample takes one posterior draw for all its rows. It follows torch's global seed."""
         count = math.prod(sample_shape)
+        require(count > 0, "`sample_shape` must not hold a zero.")
         picks, known = torch.randint(self._simulation.draws, (count,)), self._simulation.known
         with isolated(int(torch.randint(2**62, ())), self._device):
             simulation = replace(self._simulation, draws=count, known=lambda d: known(picks[d]))

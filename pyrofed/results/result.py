@@ -5,23 +5,26 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrofed.density.data import Bound
 from pyrofed.density.prior import Prior
 from pyrofed.density.scope import isolated
 from pyrofed.density.simulation import Simulation
-from pyrofed.errors import require, require_count
+from pyrofed.errors import ModelError, require, require_count
 from pyrofed.files import FilePath
 from pyrofed.records import sum_trees
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.findings import Findings
-from pyrofed.results.prediction import Ensemble, outcomes, simulate
-from pyrofed.results.scoring import Score, choose_outcome, score_client
+from pyrofed.results.new_data import bind_new
+from pyrofed.results.prediction import Ensemble, deterministics, outcomes, simulate
+from pyrofed.results.scoring import RowScores, Score, score_rows
 from pyrofed.results.storage import write_result
 from pyrofed.results.tables import paragraphs
 
@@ -76,13 +79,8 @@ class Result(ABC):
         """
         with self._scope(seed):
             simulation = self._simulation(data, draws, given, seed)
-            wanted = set(outcomes(simulation, self._factors))
-            names = [
-                n
-                for n, s in simulation.sites.items()
-                if n in wanted or s.message["infer"].get("_deterministic")
-            ]
-            return simulate(simulation, names, self._dtype)
+            wanted = {*outcomes(simulation, self._factors), *deterministics(simulation)}
+            return simulate(simulation, [n for n in simulation.sites if n in wanted], self._dtype)
 
     def ensemble(
         self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
@@ -112,11 +110,8 @@ class Result(ABC):
             seed: The same seed gives the same score.
         """
         with self._scope(seed):
-            totals = (
-                score_client(simulation, self._factors, name, seed)
-                for simulation, name in self._conditioned(clients, given, site, draws, seed)
-            )
-            return sum_trees(totals).score()
+            scores = self._score_rows(clients, given, site, draws, seed)
+            return sum_trees(client.totals() for client in scores).score()
 
     def save(self, path: FilePath) -> None:
         """Write one file for `pyrofed.load`. It holds no pickle and none of any client's rows."""
@@ -128,19 +123,36 @@ class Result(ABC):
         return Context(self._prior, draws, self._source(draws, seed))
 
     def _simulation(self, data: Any, draws: int, given: Any, seed: int) -> Simulation:
-        context = self._context(draws, seed)
-        known = None if given is None else context.bind("the client given", given)
-        return context.simulation(context.bind("the data to predict", data, complete=False), known)
+        known = None if given is None else self._given(given)
+        model = None if known is None else known.model
+        new = bind_new(self._prior, "the prediction", data, model, complete=False)
+        simulation = self._context(draws, seed).simulation(new, known)
+        if not outcomes(simulation, self._factors) and not deterministics(simulation):
+            raise ModelError("The model has nothing to predict: a `pyro.factor` cannot be drawn.")
+        return simulation
 
-    def _conditioned(
-        self, clients: Any, given: Any, site: str | None, draws: int, seed: int
-    ) -> Iterator[tuple[Simulation, str]]:
-        """Each client's simulation with its outcomes kept, and the outcome that was asked for."""
+    def _given(self, data: Any) -> Bound:
+        return bind_new(self._prior, "the client given", data)
+
+    def _conditioned(self, clients: Any, given: Any, draws: int, seed: int) -> Iterator[Simulation]:
+        """Each client's simulation, with its outcomes kept."""
         context = self._context(draws, seed)
         known = {} if given is None else context.bind_clients(given)
-        for name, client in context.bind_clients(clients).items():
-            simulation = context.simulation(client, known.get(name), conditioned=True)
-            yield simulation, choose_outcome(simulation, self._factors, site)
+        bound = context.bind_clients(clients, like=known)
+        require(
+            given is None or bool(known.keys() & bound.keys()),
+            "No client in `given` has the name of a held-out one. Leave it out for new clients.",
+        )
+        return (
+            context.simulation(data, known.get(name), conditioned=True)
+            for name, data in bound.items()
+        )
+
+    def _score_rows(
+        self, clients: Any, given: Any, site: str | None, draws: int, seed: int
+    ) -> Iterator[RowScores]:
+        simulations = self._conditioned(clients, given, draws, seed)
+        return (score_rows(simulation, self._factors, site, seed) for simulation in simulations)
 
     @property
     def _factors(self) -> tuple[str, ...]:
@@ -159,8 +171,8 @@ class Result(ABC):
 
     @contextmanager
     def _scope(self, seed: int = 0) -> Iterator[None]:
-        require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
-        with isolated(seed, self._findings.gaussian.loc.device):
+        require(isinstance(seed, Integral), f"`seed` must be an integer, not {seed!r}.")
+        with isolated(int(seed), self._findings.gaussian.loc.device):
             yield
 
     def _in_dtype(self, values: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from pyrofed.density.checks import check_sites
-from pyrofed.density.pointwise import observation_numbers
+from pyrofed.density.observations import is_factor
 from pyrofed.density.program import Sites, with_role
-from pyrofed.density.simulation import Simulation, Values, is_factor
-from pyrofed.density.sites import Role, Site
+from pyrofed.density.row_densities import row_densities
+from pyrofed.density.simulation import Simulation
+from pyrofed.density.sites import Role, Site, with_trailing
 from pyrofed.errors import DataError
 from pyrofed.records import record
 from pyrofed.results.prediction import Ensemble, outcomes
@@ -33,7 +35,7 @@ class Score:
     accuracy: float | None
     #: For classes, the expected calibration error over ten bins. Otherwise the mean gap between
     #: the levels of predictive quantiles and the shares of outcomes below them. NaN if the
-    #: outcome is censored.
+    #: outcome is censored, or is not one site.
     calibration_error: float
     #: ``predicted`` and ``observed`` frequencies, and the ``count`` behind each.
     calibration: pd.DataFrame = field(repr=False)
@@ -50,31 +52,84 @@ class ScoreTotals:
 
     def score(self) -> Score:
         count, first, second = self.moments.tolist()
+        if not count:
+            raise DataError("There is nothing to score: masks hide every row.")
         counts, predicted, observed = self.bins.unbind(1)
         accuracy = None if self.right.isnan() else float(self.right / counts.sum())
         if accuracy is None:
-            levels = torch.arange(1, BINS) / BINS
-            columns = levels, (counts.cumsum(0) / counts.sum())[:-1], counts.sum().expand(BINS - 1)
+            below = (counts.cumsum(0) / counts.sum())[:-1]
+            table = torch.stack(
+                [torch.arange(1, BINS) / BINS, below, counts.sum().expand(BINS - 1)], 1
+            )
         else:
-            columns = tuple(c[counts > 0] for c in (predicted / counts, observed / counts, counts))  # type: ignore[assignment]
-        error = float((columns[0] - columns[1]).abs() @ columns[2] / columns[2].sum())
-        table = pd.DataFrame(
-            torch.stack(columns, 1).tolist(), columns=["predicted", "observed", "count"]
-        )
+            table = torch.stack([predicted / counts, observed / counts, counts], 1)[counts > 0]
+        error = float((table[:, 0] - table[:, 1]).abs() @ table[:, 2] / table[:, 2].sum())
+        frame = pd.DataFrame(table.tolist(), columns=["predicted", "observed", "count"])
         se = math.sqrt(max(0.0, second - first**2 / count)) / count
-        return Score(first / count, se, int(count), accuracy, error, table)
+        return Score(first / count, se, int(count), accuracy, error, frame)
+
+
+@dataclass(frozen=True, eq=False)
+class RowScores:
+    """One client's predictions of its own rows. They stay with it; `totals` may leave."""
+
+    log_density: Tensor
+    #: For a class, its probabilities. Otherwise the predictive level of the real outcome.
+    forecast: Tensor | None = None
+    #: The real classes, if the outcome is a class.
+    classes: Tensor | None = None
+
+    @classmethod
+    def mixed(cls, parts: Sequence[RowScores], weights: Sequence[float]) -> RowScores:
+        """The scores of a weighted mixture of models."""
+        if len({len(part.log_density) for part in parts}) > 1:
+            raise DataError("The models have different observations, so they cannot be mixed.")
+        shares = torch.tensor(weights, dtype=torch.float64)
+        density = (torch.stack([p.log_density for p in parts], 1) + shares.log()).logsumexp(1)
+        forecasts = [part.forecast for part in parts if part.forecast is not None]
+        if len(forecasts) < len(parts) or len({(p.classes is None) for p in parts}) > 1:
+            return cls(density)
+        return cls(density, torch.stack(forecasts, -1) @ shares, parts[0].classes)
+
+    def totals(self) -> ScoreTotals:
+        density, forecast, unknown = self.log_density, self.forecast, torch.tensor(math.nan)
+        moments = torch.stack([torch.ones_like(density), density, density**2]).sum(1)
+        if forecast is None:
+            return ScoreTotals(moments, unknown.expand(BINS, 3), unknown)
+        if self.classes is None:
+            return ScoreTotals(moments, _bin(forecast, torch.zeros_like(forecast)), unknown)
+        if forecast.dim() == 1:
+            right = (forecast > 0.5) == self.classes
+            return ScoreTotals(moments, _bin(forecast, self.classes), right.double().sum())
+        confidence, guess = forecast.max(1)
+        right = (guess == self.classes).double()
+        return ScoreTotals(moments, _bin(confidence, right), right.sum())
+
+
+def _counted(site: Site) -> Tensor:
+    """Which of a site's terms neither a mask nor a weight of zero hides."""
+    fn, _, mask = site.unwrapped()
+    return (torch.as_tensor(mask) & torch.as_tensor(site.scale() != 0)).expand(fn.batch_shape)
 
 
 def seen(site: Site) -> Tensor:
-    """Which of an outcome's elements the data has and no mask hides."""
-    fn, _, mask = site.unwrapped()
-    mask = torch.as_tensor(mask)[(..., *[None] * len(fn.event_shape))]
-    return mask.expand(site.message["fn"].shape())
+    """Which of an outcome's elements count."""
+    counted = with_trailing(_counted(site), len(site.unwrapped()[0].event_shape))
+    return (counted & ~site.value.isnan()).expand(site.message["fn"].shape())
 
 
 def is_censored(name: str, sites: Sites) -> bool:
-    """Whether a factor scores rows that the outcome hides. The rest are then no fair sample."""
-    return not seen(sites[name]).all() and any(map(is_factor, sites.values()))
+    """Whether another term stands in for the outcome where it is hidden."""
+    hidden = ~_counted(sites[name])
+    for other in sites.values():
+        theirs = _counted(other)
+        if (
+            hidden.any()
+            and theirs.shape == hidden.shape
+            and (is_factor(other) or theirs.equal(hidden))
+        ):
+            return True
+    return False
 
 
 def observed_sites(simulation: Simulation, factors: tuple[str, ...]) -> Sites:
@@ -90,46 +145,23 @@ def observed_sites(simulation: Simulation, factors: tuple[str, ...]) -> Sites:
     return sites
 
 
-def score_client(
-    simulation: Simulation, factors: tuple[str, ...], site: str, seed: int
-) -> ScoreTotals:
-    """``simulation`` is conditioned. Accuracy and calibration concern ``site``."""
+def score_rows(
+    simulation: Simulation, factors: tuple[str, ...], site: str | None, seed: int
+) -> RowScores:
+    """``simulation`` is conditioned. The forecast is of ``site``, given the other outcomes."""
     sites = observed_sites(simulation, factors)
-    density = _log_densities(simulation, sites)
-    moments = torch.stack([torch.ones_like(density), density, density**2]).sum(1)
+    density = row_densities(simulation, list(sites), simulation.rows)
+    if site is None and len(outcomes(simulation, factors)) != 1:
+        return RowScores(density)
+    site = choose_outcome(simulation, factors, site)
     if is_censored(site, sites):
-        return ScoreTotals(moments, torch.full((BINS, 3), math.nan), torch.tensor(math.nan))
-    forward = replace(simulation, conditioned=False)
-    value, kept = sites[site].value.double().expand(seen(sites[site]).shape), seen(sites[site])
+        return RowScores(density)
+    forward, kept = replace(simulation, kept=frozenset(sites) - {site}), seen(sites[site])
+    value = sites[site].value.double().expand(kept.shape)
     ensemble = Ensemble(forward, site, torch.float64, seed)
-    if not ensemble.is_class:
-        level = _predictive_level(forward, site, value)[kept]
-        return ScoreTotals(moments, _bin(level, torch.zeros_like(level)), torch.tensor(math.nan))
-    probs, value = ensemble.probs[kept], value[kept]
-    if probs.dim() == 1:
-        return ScoreTotals(moments, _bin(probs, value), ((probs > 0.5) == value).sum().double())
-    confidence, guess = probs.max(1)
-    return ScoreTotals(
-        moments, _bin(confidence, (guess == value).double()), (guess == value).sum().double()
-    )
-
-
-def _log_densities(simulation: Simulation, sites: Sites) -> Tensor:
-    """Of each observation that no mask hides, with all of a row's terms taken together."""
-    shapes = {name: site.log_prob().shape for name, site in sites.items()}
-    lengths = {len(tensor) for tensor in simulation.bound.tensors.values() if tensor.dim()}
-    rows = max(lengths & {size for shape in shapes.values() for size in shape}, default=0)
-    numbers = torch.cat([n.flatten() for n in observation_numbers(shapes, rows, {}).values()])
-
-    def read(run: Sites) -> Values:
-        return {"terms": torch.cat([run[name].log_prob().flatten() for name in sites])}
-
-    found = torch.full((int(numbers.max()) + 1,), -math.inf)
-    counted = torch.zeros(len(found), dtype=torch.bool)
-    for part in simulation.map(read):
-        values = torch.zeros(len(part["terms"]), len(found)).index_add_(1, numbers, part["terms"])
-        found, counted = torch.logaddexp(found, values.logsumexp(0)), counted | (values != 0).any(0)
-    return found[counted] - math.log(simulation.draws)
+    if ensemble.is_class:
+        return RowScores(density, ensemble.probs[kept], value[kept])
+    return RowScores(density, _predictive_level(forward, site, value)[kept])
 
 
 def _predictive_level(simulation: Simulation, site: str, value: Tensor) -> Tensor:
@@ -151,5 +183,6 @@ def choose_outcome(simulation: Simulation, factors: tuple[str, ...], site: str |
     if site in names or (site is None and len(names) == 1):
         return site or names[0]
     raise DataError(
-        f"The outcomes on {simulation.bound.owner} are {names[:20]}. Name one as `site`."
+        f"The outcomes that can be simulated on {simulation.bound.owner} are {names[:20]}. "
+        "Name one as `site`."
     )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrofed.density import made_up
-from pyrofed.density.data import Model, accepts
+from pyrofed.density.data import Bound, Model, accepts
 from pyrofed.density.prior import Prior
 from pyrofed.density.program import at_centre
 from pyrofed.density.sites import Role
 from pyrofed.errors import FileError, ModelError, SettingsError
 from pyrofed.files import FilePath, Format
-from pyrofed.records import flatten, record
+from pyrofed.records import flatten, map_tensors, record
 from pyrofed.results.findings import Findings
 
 RESULT = Format("result", version=1, mode=0o666)
@@ -78,9 +82,31 @@ def fingerprint(prior: Prior) -> dict[str, Tensor]:
             steps = torch.arange(1, centre.numel() + 1).view(centre.shape) + len(msg["name"])
             return centre if role is Role.SUMMED else centre + size * steps.sin()
 
-        for bound in made_up.stand_ins(prior.stand_in, forms):
+        for bound in _varied(made_up.stand_ins(prior.stand_in, forms)[-1]):
             for name, site in prior.program.run(bound, moved, partial=True).items():
                 with suppress(Exception):  # a made-up outcome may lie outside its support
                     if site.role is not Role.DERIVED:
-                        found.setdefault(name, []).append(site.log_density().sum().detach())
+                        terms = site.log_density().detach().flatten().nan_to_num(0.0, 0.0, 0.0)
+                        found.setdefault(name, []).append(terms @ _wave(len(terms), 0).add(1))
     return {name: torch.stack(values) for name, values in found.items() if values}
+
+
+def _wave(count: int, phase: int) -> Tensor:
+    """Numbers in (0, 1) without a pattern that a model could share."""
+    return 0.5 + 0.49 * (2.4 * torch.arange(count) + 1.7 * phase).sin()
+
+
+def _varied(bound: Bound) -> Iterator[Bound]:
+    """Arguments that differ from one another: proportions, zeros and ones, counts and any sign."""
+    for scale, shift, whole in ((1, 0, False), (2, 0, True), (30, 1, True), (6, -3, False)):
+        phases = itertools.count()
+
+        def fill(
+            tensor: Tensor, spread: Any = (scale, shift, whole), phases: Any = phases
+        ) -> Tensor:
+            scale, shift, whole = spread if tensor.is_floating_point() else (2, 0, True)
+            values = scale * _wave(tensor.numel(), next(phases)).view(tensor.shape) + shift
+            return (values.floor() if whole else values).to(tensor.dtype)
+
+        ordered = map_tensors(fill, dict(sorted(bound.arguments.items())))
+        yield replace(bound, arguments={key: ordered[key] for key in bound.arguments})

@@ -1,0 +1,78 @@
+"""Data that meets a fitted model: binding it, and checking it against the forms of the fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyrofed.density.checks import check_not_empty
+from pyrofed.density.data import Bound, Client, Model, accepts, bind, required
+from pyrofed.density.prior import Prior
+from pyrofed.density.program import at_centre, with_role
+from pyrofed.density.sites import Role
+from pyrofed.errors import DataError
+
+
+def bind_new(
+    prior: Prior, owner: str, data: Any, model: Model | None = None, complete: bool = True
+) -> Bound:
+    """Unless ``complete``, outcomes may be left out. ``model`` serves if the data brings none."""
+    client = data if isinstance(data, Client) else Client(data)
+    model, constants, data = (
+        client.model or model or prior.model,
+        prior.specification.constants,
+        client.data,
+    )
+    if isinstance(data, Mapping):  # models that are stacked may each use a part of it
+        data = {key: value for key, value in data.items() if accepts(model, str(key))}
+    if not complete and hasattr(data, "__contains__"):
+        names = [name for name in required(model) if name not in constants]
+        absent = (
+            names[len(data) :] if isinstance(data, tuple) else [n for n in names if n not in data]
+        )
+        constants = dict.fromkeys(absent) | constants
+    bound = bind(owner, model, data, constants)
+    check_not_empty(bound)
+    if model is prior.model:
+        _check_shapes(prior, bound)
+        if not complete:
+            _check_covariates(prior, bound)
+    return bound
+
+
+def _check_shapes(prior: Prior, bound: Bound) -> None:
+    """Refuse what would broadcast against the model's other tensors instead of failing."""
+    for key, tensor in bound.tensors.items():
+        fitted = getattr(prior.specification.forms.get(key), "shape", ())
+        if not fitted or not tensor.dim():
+            continue
+        pairs = zip(tensor.shape[1:], fitted[1:], strict=False)
+        if tensor.dim() != len(fitted) or any(size == 1 != was for size, was in pairs):
+            expected = ", ".join(["rows", *map(str, fitted[1:])])
+            raise DataError(
+                f"Argument {key!r} of {bound.owner} has the shape {tuple(tensor.shape)}, but was "
+                f"({expected}) in the fit."
+            )
+
+
+def _check_covariates(prior: Prior, bound: Bound) -> None:
+    """An argument of the fit may be left out only if it is an outcome."""
+    for key, form in prior.specification.forms.items():
+        is_data = getattr(form, "kind", "") in ("float", "int", "bool") and key.isidentifier()
+        if is_data and key not in bound.arguments and not _is_outcome(prior, key):
+            raise DataError(
+                f"The model was fitted with {key!r}, which is missing from {bound.owner}. If it is "
+                "an outcome that the model reads before observing it, pass any valid values: they "
+                f"are simulated afresh. To do without it, pass {key}=None."
+            )
+
+
+def _is_outcome(prior: Prior, key: str) -> bool:
+    """Whether the model runs without an argument, and then has one observed site fewer."""
+    bound = replace(prior.stand_in, arguments=prior.stand_in.arguments | {key: None})
+    without = prior.program.run(bound, at_centre, partial=True)
+    observed = with_role(prior.sites, Role.OBSERVED)
+    return not observed or any(
+        name in without and without[name].role is not Role.OBSERVED for name in observed
+    )
