@@ -24,8 +24,8 @@ from pyrofed.density.program import Program, Sites, at, at_centre, blamed_on, fr
 from pyrofed.density.replay import Chooser
 from pyrofed.density.rows import Rows
 from pyrofed.density.sites import Role
-from pyrofed.density.survey import survey
-from pyrofed.errors import ModelError
+from pyrofed.density.survey import Survey, survey
+from pyrofed.errors import ModelError, PyrofedError
 from pyrofed.records import record
 
 #: A model is checked on its largest clients, and on so many rows of each: a prime, which is no
@@ -97,7 +97,7 @@ class Minibatches:
         for name in sorted(clients, key=lambda name: -self._counts[name]):
             alike[_key(clients[name], rows[name])].append(name)
         sampled = [name for names in alike.values() for name in names[:SAMPLED_CLIENTS]]
-        found = survey([_sample(clients[n], rows[n]) for n in sampled], program, coupled_rows=True)
+        found = _survey([_sample(clients[name], rows[name]) for name in sampled], program)
         self.sampled, self.shared = Likelihood(found), found.shared
         reports = dict(zip(sampled, found.reports, strict=True))
         self._kinds = [
@@ -175,6 +175,15 @@ def _sample(bound: Bound, rows: Rows) -> Bound:
     count = rows.count(bound)
     taken = min(count, SAMPLED_ROWS)
     return rows.take(bound, torch.arange(taken) * count // taken)
+
+
+def _survey(samples: list[Bound], program: Program) -> Survey:
+    try:
+        # Coupled rows are refused later, and without the advice to allow them.
+        return survey(samples, program, coupled_rows=True)
+    except PyrofedError as error:
+        error.add_note(f"Shapes are those of a minibatch of at most {SAMPLED_ROWS} rows.")
+        raise
 
 
 def _check_every_row(bound: Bound, rows: Rows, program: Program, point: Chooser) -> None:
