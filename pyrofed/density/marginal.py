@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,18 +24,16 @@ from pyrofed.density.modes import (
     set_draws,
 )
 from pyrofed.density.quadrature import Integral, integrate, place_nodes, recentre
+from pyrofed.density.rule_choice import Choice, Climber, nodes
 from pyrofed.density.rules import Rule, ladder
 from pyrofed.records import T, map_tensors
 
 #: The draws on which rules are compared.
 PILOT_DRAWS = 12
-MAX_NODES = 5000
+
 MAX_RECENTRINGS = 6
 #: A parent whose nodes find its mean this many standard deviations away is off centre.
 OFF_CENTRE = 1.1
-
-#: For each level, the place of its rule on its ladder.
-Rungs = tuple[int, ...]
 
 
 class Marginal:
@@ -45,21 +43,47 @@ class Marginal:
         self.batch, self.forest, self.tolerance = batch, forest, tolerance
         self.joint = Joint(batch, forest, start)
         self.ladders = [ladder(level.width, start.device) for level in forest.levels]
-        self.rules: list[Rule] = []
-        #: In nats: how much the integral's error varies between draws, and how large it is.
-        self.error = torch.zeros(2)
-        self._offset = torch.zeros(len(batch), 1)
+        self._choice = Choice([])
         self._modes: Blocks | None = None
         self._blurs = False
         self._last_step = LAST_STEP if math.isfinite(tolerance) else ROUGH_LAST_STEP
 
+    @property
+    def rules(self) -> list[Rule]:
+        return self._choice.rules
+
+    @property
+    def error(self) -> Tensor:
+        """In nats: how much the integral's error varies between draws, and how large it is."""
+        return torch.tensor(self._choice.error)
+
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        parts = [
-            self.evaluate(part, gaussian, self.rules, differentiate)
-            for part, gaussian in self.gaussians(theta, differentiate)
-        ]
-        values, slopes = _concatenate(parts)
-        return values + self._offset, slopes
+        stretches = self.gaussians(theta, differentiate)
+        head, gaussian = next(stretches)
+        fresh = map_tensors(torch.clone, gaussian)
+        values, slopes = self.evaluate(head, gaussian, self.rules, differentiate)
+        if head.shape[1] < theta.shape[1]:
+            rules, adjust = self._shortcut(head, fresh, values)
+            rest = (self.evaluate(t, g, rules, False)[0] + adjust(t[0]) for t, g in stretches)
+            values = torch.cat([values, *rest], 1)
+        return values + self._choice.offset, slopes
+
+    def _shortcut(
+        self, theta: Tensor, gaussian: list[Conditional], accurate: Tensor
+    ) -> tuple[list[Rule], Callable[[Tensor], Tensor]]:
+        """A much smaller rule, with its error as a function of the draws, if that is linear."""
+        for rung in range(3):
+            rules = [*(parent[1] for parent in self.ladders[:-1]), self.ladders[-1][rung]]
+            if 2 * nodes(rules) > nodes(self.rules) or any(r.far_reaching for r in self.rules):
+                break
+            missed = (
+                accurate - self.evaluate(theta, map_tensors(torch.clone, gaussian), rules, False)[0]
+            )
+            predict = _linear_predictor(theta[0], [missed[..., None]])
+            left = (missed - predict(theta[0])[0][..., 0]).sum(0)
+            if left.std() <= self.tolerance:  # which NaN is not
+                return rules, lambda draws, predict=predict: predict(draws)[0][..., 0]  # type: ignore[misc]
+        return self.rules, lambda draws: torch.zeros(())
 
     def gaussians(
         self, theta: Tensor, differentiate: bool = False
@@ -85,7 +109,7 @@ class Marginal:
             self._blurs = True
             gaussian = self._find_modes(theta, None)
         middle = theta.mean(1, keepdim=True) if differentiate else None
-        self._choose_rules(*of_draws((theta, gaussian), pilot), middle)
+        self._choice = self._choose_rules(*of_draws((theta, gaussian), pilot), middle)
         if self._last_step == LAST_STEP and any(rule.far_reaching for rule in self.rules):
             # There may be a kink, which an unchecked last step would cross.
             self._last_step = CAREFUL_LAST_STEP
@@ -142,7 +166,7 @@ class Marginal:
         """Integrate in chunks of draws. ``gaussian`` is recentred in place where it misses."""
         values = torch.empty(len(self.batch), theta.shape[1])
         slopes = torch.empty(theta.shape) if differentiate else None
-        step = self.batch.draws_per_call(math.prod(map(len, rules)))
+        step = self.batch.draws_per_call(nodes(rules))
         pending = torch.arange(theta.shape[1])
         for attempt in range(MAX_RECENTRINGS + 1):
             missed = []
@@ -176,82 +200,19 @@ class Marginal:
 
     def _choose_rules(
         self, theta: Tensor, gaussian: list[Conditional], middle: Tensor | None
-    ) -> None:
-        """Raise each level's rule until the next one changes the result by under the tolerance.
-
-        Only variation between draws can bias a posterior, so the mean change is added back.
-        Given the draws' ``middle``, gradients are compared as well.
-        """
+    ) -> Choice:
+        """Given the draws' ``middle``, gradients are compared as well as values."""
         if math.isinf(self.tolerance):
-            self.rules = [rules[1] for rules in self.ladders]
-            return
+            return Choice([rules[1] for rules in self.ladders])
 
-        @cache
-        def result(rungs: Rungs) -> Tensor:
+        def trial(rules: list[Rule]) -> Tensor:
             fresh = map_tensors(torch.clone, gaussian)  # as the other draws will find theirs
-            values, slopes = self.evaluate(theta, fresh, self._rules(rungs), middle is not None)
-            along = (
-                torch.zeros_like(values)
-                if slopes is None or middle is None
-                else (slopes * (theta - middle)).sum(-1)
-            )
-            return torch.stack([values, along])
+            values, slopes = self.evaluate(theta, fresh, rules, middle is not None)
+            if slopes is None or middle is None:
+                return torch.stack([values, torch.zeros_like(values)])
+            return torch.stack([values, (slopes * (theta - middle)).sum(-1)])
 
-        self.error, self._offset = torch.zeros(2), torch.zeros(len(self.batch), 1)
-        # Parents need more than the smallest rule in order to be recentred.
-        rungs = (1,) * (len(self.ladders) - 1) + (0,)
-        for depth in reversed(range(len(rungs))):
-            change, level = 0.0, 0.0
-
-            while (finer := self._raised(rungs, depth, 1)) is not None:
-                # The two smallest rules make errors of one order, and can agree by chance.
-                judge = (rungs[depth] == 0 and self._raised(rungs, depth, 2)) or finer
-                values, slopes = result(judge) - result(rungs)
-                change = _typical(values.sum(0) - values.sum(0).nanmedian()) + _typical(
-                    slopes.sum(0)
-                )
-                if change <= self.tolerance:
-                    self._offset += self._shortfall(result, rungs, judge, depth)
-                    level = 0.0
-                    break
-                rungs, level = finer, _typical(values.sum(0))
-            # If the rules ran out, the last change is all that is known of the error.
-            self.error += torch.tensor([change, level])
-        self.rules = self._rules(rungs)
-
-    def _shortfall(
-        self, result: Callable[[Rungs], Tensor], rungs: Rungs, judge: Rungs, depth: int
-    ) -> Tensor:
-        """What a rule misses at every draw alike, as of heavy tails. Only the evidence sees it."""
-
-        def gap(fine: Rungs, coarse: Rungs) -> Tensor:
-            return (
-                (result(fine) - result(coarse))[0]
-                .nanmedian(1, keepdim=True)[0]
-                .nan_to_num(0.0, 0.0, 0.0)
-            )
-
-        changes = [float(gap(judge, rungs).sum().abs())]
-        # Once the rules have disagreed, one agreement between neighbours may be chance.
-        while max(changes[-2:]) > 2 * self.tolerance and (finer := self._raised(judge, depth, 1)):
-            changes.append(float(gap(finer, judge).sum().abs()))
-            judge = finer
-        self.error[1] += changes[-1]
-        return gap(judge, rungs)
-
-    def _rules(self, rungs: Rungs) -> list[Rule]:
-        return [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
-
-    def _raised(self, rungs: Rungs, depth: int, by: int) -> Rungs | None:
-        """None if there is no such rule, or if it would cost too much."""
-        raised = (*rungs[:depth], rungs[depth] + by, *rungs[depth + 1 :])
-        exists = raised[depth] < len(self.ladders[depth])
-        return raised if exists and math.prod(map(len, self._rules(raised))) <= MAX_NODES else None
-
-
-def _typical(differences: Tensor) -> float:
-    finite = differences[differences.isfinite()]
-    return float(finite.abs().mean()) if len(finite) else 0.0
+        return Climber(self.ladders, trial, self.tolerance, middle is not None).choose()
 
 
 def _concatenate(parts: list[T]) -> T:
@@ -259,7 +220,7 @@ def _concatenate(parts: list[T]) -> T:
 
 
 def _linear_predictor(theta: Tensor, modes: Blocks) -> Callable[[Tensor], Blocks]:
-    """The least-squares map from draws of the shared sites to the local sites' modes."""
+    """The least-squares map from draws of the shared sites to values at them, such as modes."""
     centre, scale = theta.mean(0), theta.std(0) + 1e-300
 
     def design(draws: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.density.likelihood import Likelihood
+from pyrofed.density.supports import base_support, declared_support
 from pyrofed.gaussians.families import FullGaussian, Gaussian
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.methods.base import Probe, Progress, Server
@@ -28,9 +29,12 @@ INTEGRAL_COST = 8
 #: The aim, in effective draws, is a budget divided by the rows, within bounds. A posterior with
 #: a misfit above SKEWED gets more, since quantiles in a long tail need them.
 SKEWED = 0.25
-BUDGETS = (1_200_000, 4_500_000)
+BUDGETS = (3_000_000, 4_500_000)
 LEAST_AIMS = (1200, 2500)
 GREATEST_AIMS = (3000, 6000)
+#: A scale whose log has an sd above LOOSE gets draws of its own, up to MAX_NECKS scales.
+LOOSE = 0.2
+MAX_NECKS = 6
 MAX_EXCHANGES = 8
 MAX_DRAWS = 8192
 
@@ -73,7 +77,7 @@ class Correction:
                 return Progress(None, Corrected(None, None, *evidence(found)), None, {})
         aim = _aim(server, misfit)
         count = aim * 1.25 * math.exp(min(misfit**2, 0.5))
-        proposal = Mixture.around(guide, _even(min(count, MAX_DRAWS)), _df(guide.dim))
+        proposal = _with_necks(guide, _loose_scales(server, guide), min(count, MAX_DRAWS))
         if probe is not None and not server.integrates:
             proposal = _with_scouts(proposal, guide, probe.prior_precision)
         pool = Pool(guide, proposal, torch.zeros(0, guide.dim), torch.zeros(0), 0, aim)
@@ -105,6 +109,33 @@ class Correction:
         proposal = adapt(pool.guide, theta, weighted.ratios, count, _df(pool.guide.dim), seed)
         pool = Pool(pool.guide, pool.proposals + proposal, theta, log_joint, exchanges, pool.aim)
         return Progress(_request(server, proposal, exchanges), result, pool, figures)
+
+
+def _loose_scales(server: Server, guide: FullGaussian) -> list[int]:
+    """The least certain coordinates that are the log of something positive, such as an sd."""
+    layout, sites = server.prior.shared, server.prior.sites
+    supports = (base_support(declared_support(sites[name].message["fn"])) for name in layout.shapes)
+    bounded = torch.tensor([hasattr(support, "lower_bound") for support in supports])
+    widths = guide.scale * bounded.repeat_interleave(torch.tensor(layout.sizes))
+    widths, where = widths.topk(min(MAX_NECKS, guide.dim))
+    return where[widths > LOOSE].tolist()
+
+
+def _with_necks(guide: FullGaussian, scales: list[int], count: float) -> Mixture:
+    """A Student-t around the guide, and a share of the draws far down each of these scales.
+
+    A scale that may be near zero has a tail in its log that is long in that direction alone.
+    """
+    share = min(0.2, 0.08 * len(scales))
+    proposal = Mixture.around(guide, _even(count * (1 - share)), _df(guide.dim))
+    covariance = guide.root @ guide.root.mT
+    for j in scales:
+        down = -guide.scale[j] * (torch.arange(guide.dim) == j)
+        # The other coordinates follow only part of the way: near zero, a scale no longer matters.
+        loc = guide.loc - 2 * covariance[j] / guide.scale[j] + 2 * down
+        neck = FullGaussian(loc, torch.linalg.inv(covariance + 6 * down.outer(down)))
+        proposal += Mixture.around(neck, _even(count * share / len(scales)), _df(guide.dim))
+    return proposal
 
 
 def _with_scouts(proposal: Mixture, guide: FullGaussian, prior_precision: Tensor) -> Mixture:
