@@ -61,14 +61,14 @@ class Study:
         return history.filter(regex="|".join([*METRICS, "seconds", "undone"]))
 
     def tune(self, name: str) -> Trial:
-        """The trial whose predictions have the least NLL on the validation rows."""
+        """The trial with the least NLL on the validation rows, at the mean or ensembled."""
         trials = METHODS[name].trials(self.options.split)[: self.options.trials]
         if len(trials) == 1:
             return trials[0]
         losses = []
         for trial in trials:
             last = self.curve(name, trial, seed=0, tuning=True).tail(LAST_ROUNDS).mean()
-            losses.append(last.get("ensemble NLL", last["NLL"]))
+            losses.append(last.filter(like="NLL").min())
             print(f"{name} with {trial}: validation NLL {losses[-1]:.3f}", flush=True)
         return trials[int(pd.Series(losses).fillna(float("inf")).argmin())]
 
