@@ -82,10 +82,14 @@ def pyro_predictive(family: str) -> Job:
 
 
 def random_numbers(family: str) -> Job:
-    """The floor: torch's sampler on as many numbers, with their parameters ready."""
-    fn = FAMILIES[family](torch.randn(1000, 10_000, dtype=torch.float64))
-    fn.sample()
-    return fn.sample
+    """The floor: as many of torch's fastest random numbers, written to a result of that size."""
+    draw = torch.randn if family == "normal" else torch.rand
+
+    def fill() -> None:
+        for part in torch.empty(1000, 10_000, dtype=torch.float64).split(50):
+            part.copy_(draw(part.shape, dtype=torch.float32))
+
+    return fill
 
 
 def ensemble_log_prob() -> Job:

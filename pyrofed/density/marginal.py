@@ -71,10 +71,10 @@ class Marginal:
     def _shortcut(
         self, theta: Tensor, gaussian: list[Conditional], accurate: Tensor
     ) -> tuple[list[Rule], Callable[[Tensor], Tensor]]:
-        """A much smaller rule, with its error as a function of the draws, if that is linear."""
+        """A smaller rule, with its error as a function of the draws, if that is linear."""
         for rung in range(3):
             rules = [*(parent[1] for parent in self.ladders[:-1]), self.ladders[-1][rung]]
-            if 2 * nodes(rules) > nodes(self.rules) or any(r.far_reaching for r in self.rules):
+            if 1.5 * nodes(rules) > nodes(self.rules) or any(r.far_reaching for r in self.rules):
                 break
             missed = (
                 accurate - self.evaluate(theta, map_tensors(torch.clone, gaussian), rules, False)[0]
