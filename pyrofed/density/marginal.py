@@ -82,7 +82,7 @@ class Marginal:
             predict = _linear_predictor(theta[0], [missed[..., None]])
             left = (missed - predict(theta[0])[0][..., 0]).sum(0)
             if left.std() <= self.tolerance:  # which NaN is not
-                return rules, lambda draws, predict=predict: predict(draws)[0][..., 0]  # type: ignore[misc]
+                return rules, lambda draws, predict=predict: predict(draws)[0][..., 0]
         return self.rules, lambda draws: torch.zeros(())
 
     def gaussians(
