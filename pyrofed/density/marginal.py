@@ -108,6 +108,10 @@ class Marginal:
         if len(self.ladders) > 1 and self._is_off_centre(*of_draws((theta, gaussian), pilot)):
             self._blurs = True
             gaussian = self._find_modes(theta, None)
+        if not differentiate and theta.shape[1] > theta.shape[2] + 1:
+            # A small rule's error depends on how the modes were found: do as later draws will.
+            predict = _linear_predictor(theta[0], [conditional.loc for conditional in gaussian])
+            gaussian = self._find_modes(theta, predict(theta[0]))
         middle = theta.mean(1, keepdim=True) if differentiate else None
         self._choice = self._choose_rules(*of_draws((theta, gaussian), pilot), middle)
         if self._last_step == LAST_STEP and any(rule.far_reaching for rule in self.rules):

@@ -44,22 +44,34 @@ class Climber:
     def choose(self) -> Choice:
         # Parents need more than the smallest rule in order to be recentred.
         rungs = (1,) * (len(self.ladders) - 1) + (0,)
+        depths = range(len(rungs) - 1, -1, -1)
+        # A parent's wider rule can ask more of its children's, so each rise starts from the leaves.
+        while (depth := next((d for d in depths if self._falls_short(rungs, d)), None)) is not None:
+            rungs = self._raised(rungs, depth, 1) or rungs
         offset, varying, constant = torch.zeros(()), 0.0, 0.0
-        for depth in reversed(range(len(rungs))):
-            # If the rules run out, the last change is all that is known of the error.
-            change, size = 0.0, 0.0
-            while (finer := self._raised(rungs, depth, 1)) is not None:
-                # The two smallest rules make errors of one order, and can agree by chance.
-                judge = (rungs[depth] == 0 and self._raised(rungs, depth, 2)) or finer
-                values, slopes = (self._result(judge) - self._result(rungs)).sum(1)
-                change = typical(values - values.nanmedian()) + typical(slopes)
-                if change <= self._allowed(rungs):
-                    missed, size = self._shortfall(rungs, judge, depth)
-                    offset = offset + missed
-                    break
-                rungs, size = finer, typical(values)
-            varying, constant = varying + change, constant + size
+        for depth in depths:
+            if judge := self._judge(rungs, depth):
+                missed, size = self._shortfall(rungs, judge, depth)
+                offset, pair = offset + missed, (rungs, judge)
+            else:  # the rules have run out, and the last change is all that is known of the error
+                pair = self._raised(rungs, depth, -min(1, rungs[depth])) or rungs, rungs
+                size = typical((self._result(pair[1]) - self._result(pair[0]))[0].sum(0))
+            varying, constant = varying + self._change(*pair), constant + size
         return Choice(self._rules(rungs), offset, (varying, constant))
+
+    def _judge(self, rungs: Rungs, depth: int) -> Rungs | None:
+        # The two smallest rules make errors of one order, and can agree by chance.
+        return (rungs[depth] == 0 and self._raised(rungs, depth, 2)) or self._raised(
+            rungs, depth, 1
+        )
+
+    def _change(self, coarse: Rungs, fine: Rungs) -> float:
+        values, slopes = (self._result(fine) - self._result(coarse)).sum(1)
+        return typical(values - values.nanmedian()) + typical(slopes)
+
+    def _falls_short(self, rungs: Rungs, depth: int) -> bool:
+        judge = self._judge(rungs, depth)
+        return judge is not None and self._change(rungs, judge) > self._allowed(rungs)
 
     def _allowed(self, rungs: Rungs) -> float:
         rules = self._rules(rungs)
