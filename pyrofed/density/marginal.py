@@ -60,13 +60,13 @@ class Marginal:
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
         stretches = self.gaussians(theta, differentiate)
         head, gaussian = next(stretches)
-        fresh = map_tensors(torch.clone, gaussian)
-        values, slopes = self.evaluate(head, gaussian, self.rules, differentiate)
-        if head.shape[1] < theta.shape[1]:
-            rules, adjust = self._shortcut(head, fresh, values)
-            rest = (self.evaluate(t, g, rules, False)[0] + adjust(t[0]) for t, g in stretches)
-            values = torch.cat([values, *rest], 1)
-        return values + self._choice.offset, slopes
+        if head.shape[1] == theta.shape[1]:
+            values, slopes = self.evaluate(head, gaussian, self.rules, differentiate)
+            return values + self._choice.offset, slopes
+        accurate, _ = self.evaluate(head, map_tensors(torch.clone, gaussian), self.rules, False)
+        rules, adjust = self._shortcut(head, gaussian, accurate)
+        rest = (self.evaluate(t, g, rules, False)[0] + adjust(t[0]) for t, g in stretches)
+        return torch.cat([accurate, *rest], 1) + self._choice.offset, None
 
     def _shortcut(
         self, theta: Tensor, gaussian: list[Conditional], accurate: Tensor

@@ -17,7 +17,7 @@ from torch.distributions import constraints, transform_to, transforms
 from pyrofed.density.lenient import Lenient
 from pyrofed.density.scope import STANDS_FOR
 from pyrofed.density.sites import Role, Site
-from pyrofed.density.supports import bijection, declared_support
+from pyrofed.density.supports import bijection, declared_support, is_discrete
 from pyrofed.errors import ModelError
 
 Message = dict[str, Any]
@@ -73,7 +73,7 @@ class Replay(Messenger):
             self._record(msg, Role.DERIVED)
         elif msg["is_observed"]:
             self._record(msg, Role.OBSERVED)
-        elif getattr(declared_support(msg["fn"]), "is_discrete", False):
+        elif is_discrete(msg["fn"]):
             if msg["value"] is None:  # it is not being enumerated
                 msg["value"] = self.choose(msg, Role.SUMMED, transforms.identity_transform)
             self._record(msg, Role.SUMMED)

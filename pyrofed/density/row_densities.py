@@ -19,7 +19,7 @@ from pyrofed.density.pointwise import pointwise
 from pyrofed.density.program import Sites, with_role
 from pyrofed.density.simulation import Simulation, Values
 from pyrofed.density.sites import Role
-from pyrofed.density.supports import bijection, declared_support
+from pyrofed.density.supports import bijection, declared_support, is_discrete
 
 #: Integrals are taken for this many observations × draws at a time.
 STRETCH = 2**23
@@ -71,12 +71,8 @@ def _own_latents(simulation: Simulation, rows: int) -> list[str]:
     return [
         n
         for n, site in simulation.sites.items()
-        if n in fresh and not _is_discrete(site.message["fn"])
+        if n in fresh and not is_discrete(site.message["fn"])
     ]
-
-
-def _is_discrete(fn: torch.distributions.Distribution) -> bool:
-    return getattr(declared_support(fn), "is_discrete", False)
 
 
 def _others(simulation: Simulation, excluded: Iterable[str]) -> Sites:
@@ -91,7 +87,7 @@ def needs_integral(simulation: Simulation, rows: int, outcome: str = "") -> bool
     """
     own = _own_latents(simulation, rows)
     others = _others(simulation, [*own, outcome])
-    holdable = not any(_is_discrete(site.message["fn"]) for site in others.values())
+    holdable = not any(is_discrete(site.message["fn"]) for site in others.values())
     return bool(own) and holdable and set(simulation.shared) <= others.keys()
 
 

@@ -25,6 +25,10 @@ def declared_support(fn: Any) -> Any:
     return None if constraints.is_dependent(support) else support
 
 
+def is_discrete(fn: Any) -> bool:
+    return getattr(declared_support(fn), "is_discrete", False)
+
+
 def moving_bounds(support: Any) -> list[Tensor]:
     """The ends of a support that are parameters, as in `Uniform` and `Pareto`."""
     ends = (getattr(base_support(support), end, None) for end in ("lower_bound", "upper_bound"))
