@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The releases that the figures in docs/ were measured with. `make TORCH=torch` takes the newest.
-TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: install test deployment lint docs notebooks demo bench
+.PHONY: install newcomer test deployment lint docs notebooks demo bench
 
 install: $(VENV)/.installed
 
+# The users' own install comes first, so that no development tool decides on torch or Pyro.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet .
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+# An empty environment, the newest releases that the bounds allow, and the README's example.
+newcomer:
+	$(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/pip install --quiet ".[newest]"
+	sed -n '/^```python$$/,/^```$$/{/^```/!p;}' README.md | $(BIN)/python -I -
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal

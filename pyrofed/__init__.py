@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 if TYPE_CHECKING:
     from pyrofed.public import *  # noqa: F403
@@ -14,6 +14,7 @@ else:
         if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
             if _find_spec(f"{__name__}.{name}"):
                 return _import_module(f"{__name__}.{name}")
+            _import_module("pyrofed.extras").check_install()
             public = _import_module("pyrofed.public")
             if name in (*public.__all__, "__all__"):
                 return getattr(public, name)
