@@ -14,7 +14,7 @@ from pyrofed.atomic import FilePath
 from pyrofed.density.inputs.data import Arguments, Model
 from pyrofed.density.inputs.roster import Roster
 from pyrofed.density.priors.prior import Prior, check_constants
-from pyrofed.density.runs.scope import isolated
+from pyrofed.density.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.driving import Ending, conclude, drive
 from pyrofed.errors import require, require_count
 from pyrofed.federation.groups import Groups
@@ -113,7 +113,8 @@ def fit(
             with isolated(seed):
                 plan = Plan.checked(method, local, constants, seed, coupled_rows)
             return conclude(*_coordinate(model, clients, plan, rounds, device, progress, callback))
-        roster = Roster(model, clients)
+        with GLOBAL_STATE:
+            roster = Roster(model, clients)
         scope = partial(isolated, seed, ranks.device(device) if ranks else device)
         with scope():
             plan = Plan.checked(method, local, constants, seed, coupled_rows)

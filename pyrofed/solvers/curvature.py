@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyrofed.density.runs.scope import isolated
+from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.solvers.epochs import BatchPlan, Epochs, batches_in_epoch
 from pyrofed.solvers.training import OFFSETS, Group, stacked
 
@@ -68,7 +68,7 @@ def gauss_newton(group: Group, theta: Tensor) -> Tensor:
             continue
         rng = group.generator(holding, "simulation")
         index, weights = group.tables([Epochs(1).plan(holding, rng, independent=False)])
-        with _ONE_AT_A_TIME, isolated(int(rng.integers(2**62)), theta.device):
+        with _ONE_AT_A_TIME, seeded(int(rng.integers(2**62)), theta.device):
             for rows, counted in zip(index[:, 0], weights[:, 0].sign(), strict=True):
                 total += group.gradients.simulated_gradient(point, rows, counted).square()
     return found / group.rows

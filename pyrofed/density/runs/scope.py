@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,23 @@ from pyrofed.gaussians.global_seeds import seeded
 #: The key in a site's ``infer`` that names the site which a reparametriser replaced with it.
 STANDS_FOR = "_pyrofed_stands_for"
 
-_subsample, _reparametrise = SubsampleMessenger._subsample, ReparamMessenger._pyro_sample
+#: Torch's default type and random state, and Pyro's handlers, belong to the whole process. So
+#: threads take turns: hold this to read or change any of them.
+GLOBAL_STATE = threading.RLock()
+
+_subsample = SubsampleMessenger._subsample
+_apply_plate = SubsampleMessenger._process_message
+_reparametrise = ReparamMessenger._pyro_sample
+
+
+class _OpenScopes(threading.local):
+    """This thread's scopes, outermost first: each one's exits, and how to enter it again."""
+
+    def __init__(self) -> None:
+        self.scopes: list[tuple[ExitStack, Callable[[], AbstractContextManager[None]]]] = []
+
+
+_open = _OpenScopes()
 
 
 @contextmanager
@@ -33,8 +50,37 @@ def isolated(seed: int = 0, device: torch.device | str | None = None) -> Iterato
 
     Pyro's own validation quotes data in its errors, so `checks` does that job instead.
     """
-    _keep_freed_memory()
+    enter = partial(_own_state, seed, device)
     with ExitStack() as stack:
+        stack.enter_context(enter())
+        _open.scopes.append((stack, enter))
+        try:
+            yield
+        finally:
+            _open.scopes.pop()
+
+
+@contextmanager
+def released() -> Iterator[None]:
+    """Leave this thread's scopes while it waits, so that other threads can work.
+
+    They are then entered afresh, and their random state starts again from its seed.
+    """
+    scopes, _open.scopes = _open.scopes, []
+    try:
+        for stack, _ in reversed(scopes):
+            stack.close()
+        yield
+    finally:
+        _open.scopes = scopes
+        for stack, enter in scopes:
+            stack.enter_context(enter())
+
+
+@contextmanager
+def _own_state(seed: int, device: torch.device | str | None) -> Iterator[None]:
+    _keep_freed_memory()
+    with GLOBAL_STATE, ExitStack() as stack:
         stack.enter_context(seeded(seed, _usable(device)))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "There is a performance drop")  # of our own use of vmap
@@ -79,6 +125,7 @@ def _overrides() -> list[tuple[Any, str, Any]]:
         # The caller's plates, as when `Predictive` calls a result's guide.
         (runtime._DIM_ALLOCATOR, "_stack", []),
         (SubsampleMessenger, "_subsample", staticmethod(_whole_plate)),
+        (SubsampleMessenger, "_process_message", _apply_plate_unscaled),
         (ReparamMessenger, "_pyro_sample", _reparametrise_and_label),
         (hmm, "_logmatmulexp", _log_matmul_exp),
         (torch, "broadcast_shapes", _broadcast_shapes),
@@ -101,6 +148,13 @@ def _whole_plate(name: str, size: Any = None, subsample_size: Any = None, *rest:
         # Pyro rejects an empty plate, but one client may well have, say, no censored rows.
         return -1, -1, torch.arange(0)
     return _subsample(name, size, None, *rest)
+
+
+def _apply_plate_unscaled(self: Any, msg: dict[str, Any]) -> None:
+    """Pyro scales a ``subsample`` up to its plate's size. Here each row counts once."""
+    scale = msg["scale"]
+    _apply_plate(self, msg)
+    msg["scale"] = scale
 
 
 def _reparametrise_and_label(self: Any, msg: dict[str, Any]) -> None:
