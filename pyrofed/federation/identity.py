@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from pyrofed.density.inputs.arrays import widened
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs.program import at, free_values, total, with_role
 from pyrofed.density.runs.sites import Role
@@ -31,9 +32,9 @@ def hashes(clients: Iterable[Bound]) -> dict[str, str]:
 
 
 def _hash(bound: Bound) -> str:
-    """Of every tensor, including those in a list of arrays."""
+    """Of the numbers in every tensor, whatever their type, including those in a list of arrays."""
     tensors = {
-        f"{key} {place}" if place else key: tensor.cpu()
+        f"{key} {place}" if place else key: widened(tensor).cpu()
         for key, value in bound.arguments.items()
         for place, tensor in enumerate(tensors_in(value))
     }

@@ -22,7 +22,9 @@ class Estimate(Result):
 
     def summary(self) -> pd.DataFrame:
         """The value of each scalar."""
-        names, values = scalars({name: value[None] for name, value in self.values.items()})
+        names, values = scalars(
+            {name: value[None] for name, value in self.values.items()}, self._labels
+        )
         return noted(pd.DataFrame({"value": values[0]}, index=names), self.notes)
 
     def _source(self, count: int, seed: int) -> Source:

@@ -6,11 +6,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pyrofed.density.inputs.data import Bound, Client, Model, accepts, bind, enclosed, required
+from pyrofed.density.inputs.columns import require_same_columns
+from pyrofed.density.inputs.data import (
+    Bound,
+    Client,
+    Model,
+    Order,
+    accepts,
+    bind,
+    enclosed,
+    required,
+)
+from pyrofed.density.inputs.signature import layers
 from pyrofed.density.priors.prior import Prior
 from pyrofed.density.runs.program import at_centre, with_role
 from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting.checks import check_not_empty
+from pyrofed.density.vetting.made_up import columns_of
 from pyrofed.errors import DataError
 
 
@@ -33,8 +45,12 @@ def bind_new(
             names[len(data) :] if isinstance(data, tuple) else [n for n in names if n not in data]
         )
         constants = dict.fromkeys(absent) | constants
-    bound = bind(owner, model, data, constants)
+    forms = prior.specification.forms
+    has_fitted_function = layers(model)[-1] is layers(prior.model)[-1]
+    order = Order(list(forms), columns_of(forms)) if has_fitted_function else Order()
+    bound = bind(owner, model, data, constants, order)
     check_not_empty(bound)
+    require_same_columns(bound.columns, owner, order.columns, "the fit")
     if model is prior.model:
         _check_shapes(prior, bound)
         if not complete:

@@ -115,7 +115,7 @@ class Posterior(Result):
                 if weighted
                 else q.draws(balanced_normals(count, q.dim, 0))
             )
-            return noted(summarise(self._prior.constrain(theta), prob), self.notes)
+            return noted(summarise(self._prior.constrain(theta), prob, self._labels), self.notes)
 
     def at_mean(self) -> Estimate:
         """The point at the mean of `gaussian`, such as one network in place of an ensemble.

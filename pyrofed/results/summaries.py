@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from pyrofed.results.labels import Labels
+
 
 class NotedFrame(pd.DataFrame):
     """A DataFrame that prints ``attrs["notes"]`` below itself."""
@@ -38,19 +40,20 @@ def paragraphs(lines: Sequence[str]) -> str:
     return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
 
 
-def scalars(draws: Mapping[str, Tensor]) -> tuple[list[str], np.ndarray]:
-    """Names such as ``beta[0]`` for every scalar, and their draws as (draws, scalars)."""
-    names = [
-        f"{site}[{','.join(map(str, index))}]" if index else site
-        for site, values in draws.items()
-        for index in itertools.product(*map(range, values.shape[1:]))
-    ]
+def scalars(draws: Mapping[str, Tensor], labels: Labels) -> tuple[list[str], np.ndarray]:
+    """A name such as ``beta[0]`` or ``beta[age]`` for every scalar, and (draws, scalars)."""
+    names = []
+    for site, values in draws.items():
+        named = labels.get(site, {})
+        axes = [named.get(axis, range(size)) for axis, size in enumerate(values.shape[1:])]
+        for index in itertools.product(*axes):
+            names.append(f"{site}[{','.join(map(str, index))}]" if index else site)
     columns = [values.reshape(len(values), -1).double().cpu().numpy() for values in draws.values()]
     return names, np.concatenate(columns, axis=1)
 
 
-def summarise(draws: Mapping[str, Tensor], prob: float) -> pd.DataFrame:
-    names, values = scalars(draws)
+def summarise(draws: Mapping[str, Tensor], prob: float, labels: Labels) -> pd.DataFrame:
+    names, values = scalars(draws, labels)
     levels = (1 - prob) / 2, (1 + prob) / 2
     bounds = {
         f"{100 * p:.4g}%": q

@@ -11,13 +11,19 @@ from torch import Tensor
 
 ARRAYS = (np.ndarray, pd.Series, pd.Index, pd.DataFrame, pd.api.extensions.ExtensionArray)
 
+#: Image libraries read the range of a pixel from these types, so tensors and arrays keep them.
+SMALL_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
+
 
 def as_tensors(value: Any) -> Any:
     """Convert the arrays of numbers in a value. Raises `TypeError` for other arrays."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, ARRAYS):
-        return torch.from_numpy(_numbers(value))
+        tensor = torch.from_numpy(_numbers(value))
+        # In a table, a small type is only a way to store the numbers.
+        is_table = not isinstance(value, np.ndarray)
+        return tensor.long() if is_table and tensor.dtype in SMALL_INTEGERS else tensor
     if type(value) is dict:
         return {key: as_tensors(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -40,13 +46,13 @@ def stacked(items: list[Any]) -> Any:
     return as_tensors(array)
 
 
-def widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor, kept: tuple[torch.dtype, ...] = ()) -> Tensor:
     """A copy in the types that fits use. Being a copy, no model can change the user's data."""
     if tensor.is_complex():
         raise TypeError
-    dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-    kept = tensor.dtype == torch.bool
-    return tensor.detach().to(torch.get_default_device(), torch.bool if kept else dtype, copy=True)
+    wide = torch.float64 if tensor.is_floating_point() else torch.int64
+    dtype = tensor.dtype if tensor.dtype in (torch.bool, *kept) else wide
+    return tensor.detach().to(torch.get_default_device(), dtype, copy=True)
 
 
 def _numbers(value: Any) -> np.ndarray:

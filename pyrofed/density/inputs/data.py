@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.density.inputs.arrays import ARRAYS, as_tensors, stacked, widened
+from pyrofed.density.inputs.arrays import ARRAYS, SMALL_INTEGERS, as_tensors, stacked, widened
+from pyrofed.density.inputs.columns import (
+    ColumnNames,
+    column_names,
+    in_order,
+    require_same_columns,
+)
+from pyrofed.density.inputs.precision import WideIntegers
 from pyrofed.density.inputs.remote import Remote
-from pyrofed.density.inputs.signature import NESTED, Model, Signature, root
+from pyrofed.density.inputs.signature import NESTED, Model, Signature, layers, root
 from pyrofed.errors import DataError, PyrofedError, SettingsError, require, require_count
 from pyrofed.records import map_tensors
 
@@ -62,15 +69,22 @@ class Bound:
     model: Model
     arguments: Arguments
     constants: Arguments
-    #: The floating-point type that the user's arrays came in, if any holds floats.
-    dtype: torch.dtype | None = None
+    #: The types that the user's arrays came in.
+    dtypes: frozenset[torch.dtype] = frozenset()
+    columns: ColumnNames = field(default_factory=dict)
     #: The server's model and constants, if this client has a model of its own.
     common: Bound | None = None
 
     def call(self) -> None:
         named = _nested(self.arguments)
         positional = [named.pop(key) for key in list(named) if key.isdigit()]
-        self.model(*positional, **named, **self.constants)
+        with nullcontext() if self.dtypes.isdisjoint(SMALL_INTEGERS) else WideIntegers():
+            self.model(*positional, **named, **self.constants)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The widest floating-point type that the user's arrays came in, if any holds floats."""
+        return next((d for d in (torch.float64, torch.float32) if d in self.dtypes), None)
 
     def given(self, arguments: Arguments) -> Bound:
         return replace(self, arguments={**self.arguments, **arguments}) if arguments else self
@@ -78,6 +92,20 @@ class Bound:
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {key: value for key, value in self.arguments.items() if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True)
+class Order:
+    """How another party has its arguments and their columns. Data with the same names follows."""
+
+    arguments: Sequence[str] = ()
+    columns: ColumnNames = field(default_factory=dict)
+
+    def applied(self, arguments: Arguments) -> Arguments:
+        """The order of the arguments matters to a model that stacks a dict's values."""
+        places = {key: place for place, key in enumerate(self.arguments)}
+        keys = sorted(arguments, key=lambda key: places.get(key, len(places)))
+        return {key: in_order(key, arguments[key], self.columns) for key in keys}
 
 
 def accepts(model: Model, name: str) -> bool:
@@ -131,36 +159,53 @@ def _groups(grouped: Any) -> dict[Any, pd.DataFrame]:
 
 
 def bind_clients(model: Model, clients: Any, constants: Arguments) -> dict[str, Bound]:
-    common = without_data(model, constants)
-    return {n: bind_client(n, c, common, constants) for n, c in named_clients(clients).items()}
+    binder = Binder(model, constants)
+    return {name: binder.bind(name, client) for name, client in named_clients(clients).items()}
 
 
-def bind_client(name: str, client: Client, common: Bound, constants: Arguments) -> Bound:
-    """``common`` is the server's model."""
-    own = common.model if client.model is None else client.model
-    require(callable(own), f"The model of client {name!r} is not callable.")
-    found = bind(f"client {name!r}", own, client.data, constants)
-    return found if own is common.model else replace(found, common=common)
+class Binder:
+    """Binds a fit's clients, each in the order of the first that has its model's function."""
+
+    def __init__(self, model: Model, constants: Arguments) -> None:
+        self._common, self._constants = without_data(model, constants), constants
+        self._orders: dict[int, Order] = {}
+        #: The first client that named the columns of each function's argument.
+        self._holders: dict[tuple[int, str], str] = {}
+
+    def bind(self, name: str, client: Client) -> Bound:
+        model = self._common.model if client.model is None else client.model
+        require(callable(model), f"The model of client {name!r} is not callable.")
+        function = id(layers(model)[-1])
+        order = self._orders.get(function, Order())
+        bound = bind(f"client {name!r}", model, client.data, self._constants, order)
+        for key, names in bound.columns.items():
+            holder = self._holders.setdefault((function, key), bound.owner)
+            require_same_columns({key: names}, bound.owner, order.columns, holder)
+        self._orders[function] = Order(
+            order.arguments or list(bound.arguments), order.columns | bound.columns
+        )
+        return bound if model is self._common.model else replace(bound, common=self._common)
 
 
-def bind(owner: str, model: Model, data: Any, constants: Arguments) -> Bound:
+def bind(owner: str, model: Model, data: Any, constants: Arguments, order: Order) -> Bound:
     """Check one client's data against the model's signature, and copy it to float64 tensors."""
     signature, dtypes, arguments = Signature.of(model), set(), {}
 
     def widen(tensor: Tensor) -> Tensor:
         dtypes.add(tensor.dtype)
-        return widened(tensor)
+        return widened(tensor, kept=SMALL_INTEGERS)
 
     constants, data = signature.select(constants), enclosed(model, data, constants)
-    for key, value in _flat(_arguments(owner, signature, data, constants)):
+    given = order.applied(dict(_flat(_arguments(owner, signature, data, constants))))
+    for key, value in given.items():
         with _numbers_only(f"Argument {key!r} of {owner}", DataError):
             value = map_tensors(widen, stacked(value) if type(value) is list else as_tensors(value))
         # As a tensor, a number can differ between the clients of a batch.
         is_number = isinstance(value, float)
         arguments[key] = torch.tensor(value, dtype=torch.float64) if is_number else value
     _check_signature(owner, signature, arguments, constants, isinstance(data, pd.DataFrame))
-    dtype = next((d for d in (torch.float64, torch.float32) if d in dtypes), None)
-    return Bound(owner, model, arguments, constants, dtype)
+    columns = dict(pair for key, value in given.items() for pair in column_names(key, value))
+    return Bound(owner, model, arguments, constants, frozenset(dtypes), columns)
 
 
 def prepare_constants(constants: Mapping[str, Any] | None) -> Arguments:

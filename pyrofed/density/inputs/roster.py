@@ -10,15 +10,7 @@ from typing import Any
 
 import torch
 
-from pyrofed.density.inputs.data import (
-    Arguments,
-    Bound,
-    Client,
-    Model,
-    bind_client,
-    listed_clients,
-    without_data,
-)
+from pyrofed.density.inputs.data import Arguments, Binder, Bound, Client, Model, listed_clients
 from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.gaussians.noise import derive_seed
 
@@ -39,8 +31,8 @@ class Roster:
         return [self.model, *own.values()]
 
     def loaders(self, constants: Arguments) -> dict[str, Callable[[], Bound]]:
-        common = without_data(self.model, constants)
-        return {name: partial(self._bind, name, common, constants) for name in self.clients}
+        binder = Binder(self.model, constants)
+        return {name: partial(self._bind, name, binder) for name in self.clients}
 
     def weights(self) -> list[float]:
         """Each client's cost. One whose rows are unknown is taken to be average."""
@@ -48,8 +40,8 @@ class Roster:
         average = fmean([count for count in rows if count] or [0])
         return [(count or average) + OVERHEAD_ROWS for count in rows]
 
-    def _bind(self, name: str, common: Bound, constants: Arguments) -> Bound:
-        return bind_client(name, self._loaded(name), common, constants)
+    def _bind(self, name: str, binder: Binder) -> Bound:
+        return binder.bind(name, self._loaded(name))
 
     def _loaded(self, name: str) -> Client:
         if not callable(self.clients[name].data):

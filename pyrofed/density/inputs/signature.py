@@ -55,6 +55,19 @@ def root(key: str) -> str:
     return key.partition(NESTED)[0]
 
 
+def layers(model: Any) -> list[Any]:
+    """The model, and then each callable inside Pyro's handlers and `functools.partial`."""
+    if isinstance(getattr(model, "msngr", None), Messenger):
+        return [model, *layers(model.fn)]
+    if isinstance(model, partial):
+        return [model, *layers(model.args[1] if _is_handler(model) else model.func)]
+    return [model]
+
+
+def _is_handler(model: partial) -> bool:
+    return bool(model.args) and isinstance(model.args[0], Messenger)
+
+
 def _unwrapped(model: Any) -> Model:
     """The function inside a module or inside Pyro's handlers, which hide its signature."""
     if isinstance(model, torch.nn.Module):
@@ -63,6 +76,5 @@ def _unwrapped(model: Any) -> Model:
         return _unwrapped(model.fn)
     if not isinstance(model, partial):
         return model
-    is_handler = bool(model.args) and isinstance(model.args[0], Messenger)
-    function, *args = model.args[1:] if is_handler else (model.func, *model.args)
+    function, *args = model.args[1:] if _is_handler(model) else (model.func, *model.args)
     return partial(_unwrapped(function), *args, **model.keywords)

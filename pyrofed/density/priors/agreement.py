@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+from pyrofed.density.inputs.columns import ColumnNames, require_same_columns
 from pyrofed.density.inputs.data import Arguments, without_data
 from pyrofed.density.inputs.signature import Model, Signature
 from pyrofed.density.priors.specification import DryRun, Specification
@@ -13,7 +14,7 @@ from pyrofed.density.vetting.cohort import Report
 from pyrofed.density.vetting.fingerprint import agree
 from pyrofed.density.vetting.probe import check_shapes
 from pyrofed.density.vetting.reading import latent_names, unknown_local
-from pyrofed.errors import ModelError
+from pyrofed.errors import DataError, ModelError
 
 
 def agreed(
@@ -23,6 +24,7 @@ def agreed(
     local: tuple[str, ...],
     coupled_rows: bool,
 ) -> Specification:
+    _check_columns(reports)
     draft = _draft(model, constants, list(reports.values()), coupled_rows)
     run = DryRun.of(model, draft)
     for pattern in local:
@@ -30,6 +32,7 @@ def agreed(
             raise unknown_local(pattern, latent_names(run.sites))
     for client, report in reports.items():
         _check_prior(f"client {client!r}", report, run)
+    _check_argument_order(run, reports)
     factors = _common_factors(run, reports)
     return replace(draft, factors=factors, fingerprint=run.fingerprint(factors))
 
@@ -45,6 +48,7 @@ def _draft(
             r.own_model,
             len(signature.missing(r.forms)),
             -len(signature.select(r.forms)),
+            -len(made_up.columns_of(r.forms)),
         ),
     )
     dtypes = {r.dtype for r in reports}
@@ -58,6 +62,36 @@ def _draft(
         dtype="float32" if "float32" in dtypes and "float64" not in dtypes else "float64",
         coupled_rows=coupled_rows,
     )
+
+
+def _check_columns(reports: Mapping[str, Report]) -> None:
+    """Clients in one process have been lined up where that was possible. Sites have not."""
+    first: dict[Hashable, tuple[str, ColumnNames]] = {}
+    for client, report in reports.items():
+        for key, names in made_up.columns_of(report.forms).items():
+            # A client's own model may use other columns, but hardly the same in another order.
+            for kind in [(key, frozenset(names))] + [key] * (not report.own_model):
+                other, expected = first.setdefault(kind, (f"client {client!r}", {key: names}))
+                require_same_columns({key: names}, f"client {client!r}", expected, other)
+
+
+def _check_argument_order(run: DryRun, reports: Mapping[str, Report]) -> None:
+    """A model that stacks its ``**columns``, or a dict's values, takes them by position."""
+    expected = tuple(run.specification.forms)
+    orders = {tuple(report.forms): client for client, report in reports.items()}
+    orders = {order: client for order, client in orders.items() if set(order) == set(expected)}
+    if len(orders) < 2:
+        return
+    bound = next(made_up.varied(run.stand_in))
+    usual = run.landmarks.observed(bound, seed=0)
+    for order, client in orders.items():
+        reordered = replace(bound, arguments={key: bound.arguments[key] for key in order})
+        own = run.landmarks.observed(reordered, seed=0)
+        if not all(agree(own.get(name), values) for name, values in usual.items()):
+            raise DataError(
+                f"The model depends on the order of its arguments, which is {list(order)} on "
+                f"client {client!r} and {list(expected)} on another. Take them by name."
+            )
 
 
 def _check_prior(owner: str, report: Report, run: DryRun) -> None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyrofed.density.inputs.precision import compares_floats, tied, works_in_place
+
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "dot", "linear", "einsum"}
 _DIFFERENCES = {"sub", "__sub__", "__rsub__"}
 _BUFFERS = {"zeros", "ones", "empty", "full", "eye"}
@@ -16,9 +18,14 @@ _BUFFERS |= {f"new_{n}" for n in _BUFFERS} | {f"{n}_like" for n in _BUFFERS} | {
 
 
 class Float32Watch(TorchFunctionMode):
-    """Notices float32. It need not raise: a float64 scalar times it is quietly float32 too."""
+    """Notices float32. It need not raise: a float64 scalar times it is quietly float32 too.
 
-    seen = False
+    If the data was ``rounded`` to float32 before it was widened, a comparison counts as well.
+    """
+
+    def __init__(self, rounded: bool = False) -> None:
+        super().__init__()
+        self.rounded, self.seen = rounded, False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -27,6 +34,7 @@ class Float32Watch(TorchFunctionMode):
         self.seen |= any(
             isinstance(value, Tensor) and value.dtype == torch.float32 for value in (result, *args)
         )
+        self.seen |= self.rounded and compares_floats(getattr(func, "__name__", ""), args)
         return result
 
 
@@ -34,7 +42,7 @@ class Lenient(TorchFunctionMode):
     """Makes common idioms run in float64 and under `torch.vmap`, at some cost per operation.
 
     Float32 tensors that a model holds or asks for are widened, as are integers in matrix
-    products and booleans in differences.
+    products and booleans in differences. Comparisons allow for float32's rounding.
     Given ``batched``, a zero that carries vmap's axes, new buffers gain those axes too, so that
     the model can assign into them, as `OrderedLogistic` does.
     """
@@ -52,8 +60,10 @@ class Lenient(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             found = func(*args)
             return torch.float64 if found is torch.float32 else found
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        in_place = works_in_place(name)
         args = (*args[:in_place], *_widen(args[in_place:], name))
+        if compares_floats(name, args):
+            args = (*tied(name, *args[:2]), *args[2:])
         if name == "__setitem__" and _is_mask_fill(*args):
             args[0].masked_fill_(args[1], args[2])
             return None

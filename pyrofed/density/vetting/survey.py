@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyrofed.density.inputs.data import Bound
@@ -32,7 +33,7 @@ def survey(clients: Sequence[Bound], program: Program, coupled_rows: bool) -> Su
     for index, bound in enumerate(clients):
         check_not_empty(bound)
         kinds = frozenset((key, _kind(value)) for key, value in bound.arguments.items())
-        cohorts[_kind(bound.model), kinds][index] = bound
+        cohorts[_kind(bound.model), kinds, torch.float32 in bound.dtypes][index] = bound
     parts: list[Packed] = []
     reports: dict[int, Report] = {}
     for cohort in cohorts.values():

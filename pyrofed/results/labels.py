@@ -1,0 +1,145 @@
+"""Which coefficient belongs to which named column, found by running the model on made-up rows.
+
+Where all coefficients are nearly zero, a change to one column hardly moves the predictions. So
+it changes the gradient of that column's own coefficients, and of no others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.distributions.transforms import Transform
+
+from pyrofed.density.inputs.columns import parts_of
+from pyrofed.density.inputs.data import Bound
+from pyrofed.density.priors.prior import Prior
+from pyrofed.density.runs.program import Sites, at, at_centre, free_values, total, with_role
+from pyrofed.density.runs.replay import Message
+from pyrofed.density.runs.sites import Role
+from pyrofed.density.vetting import made_up
+from pyrofed.gaussians.noise import uniforms
+from pyrofed.records import map_tensors
+
+#: Site → axis of its value → a label for each position. One without a name keeps its number.
+Labels = dict[str, dict[int, tuple[str, ...]]]
+Values = dict[str, Tensor]
+
+#: The size of coefficients that are nearly zero, even against a column in raw units.
+NEARLY_ZERO = 1e-12
+#: A value has changed if it moved by this share. A moved column's gradient does by far more.
+CHANGE = 1e-4
+#: Marks an entry that belongs to no single column.
+NONE = -1
+
+
+def coefficient_labels(prior: Prior) -> Labels:
+    """The labels of every latent or deterministic site that follows a DataFrame's columns."""
+    labels: Labels = {}
+    forms = prior.specification.forms
+    for key, names in made_up.columns_of(forms).items():
+        for bound in made_up.stand_ins(prior.stand_in, forms):
+            for site, columns in _Experiment(prior, bound, key, len(names)).columns().items():
+                for axis, own in _along_axes(columns, names).items():
+                    labels.setdefault(site, {}).setdefault(axis, own)
+    return labels
+
+
+class _Experiment:
+    """The model on one set of made-up arguments, of which ``key`` has ``width`` columns."""
+
+    def __init__(self, prior: Prior, bound: Bound, key: str, width: int) -> None:
+        self._program, self._bound, self._key, self._width = prior.program, bound, key, width
+        sites = self._program.run(bound, _nearly_zero, partial=True)
+        self._point = free_values(sites, Role.SHARED, Role.LOCAL)
+
+    def columns(self) -> Values:
+        """Site → the column of each entry of its value, or `NONE`."""
+        try:
+            latent = _sole_causes(self._gradients, self._width)
+        except (RuntimeError, IndexError, ValueError):  # these made-up outcomes cannot be scored
+            return {}
+        return _sole_causes(lambda chosen: self._values(latent, chosen), self._width)
+
+    def _run(self, bound: Bound, point: Values) -> Sites:
+        return self._program.run(bound, at(point, at_centre), partial=True)
+
+    def _gradients(self, chosen: Tensor) -> Values:
+        """Of the log likelihood in each latent, with the chosen columns changed."""
+        arguments = {
+            key: _changed(key, value, self._key, chosen)
+            for key, value in self._bound.arguments.items()
+        }
+        point = {name: value.clone().requires_grad_() for name, value in self._point.items()}
+        sites = self._run(replace(self._bound, arguments=arguments), point)
+        density = total(site.log_density() for site in with_role(sites, Role.OBSERVED).values())
+        slopes = torch.autograd.grad(density, list(point.values()), materialize_grads=True)
+        return dict(zip(point, slopes, strict=True))
+
+    @torch.no_grad()
+    def _values(self, latent: Values, chosen: Tensor) -> Values:
+        """Of all sites but the outcomes, with the chosen columns' coefficients changed."""
+        point = {
+            name: value + (chosen[latent[name]] & (latent[name] != NONE))
+            for name, value in self._point.items()
+        }
+        sites = with_role(self._run(self._bound, point), Role.SHARED, Role.LOCAL, Role.DERIVED)
+        return {name: site.value.double() for name, site in sites.items()}
+
+
+def _nearly_zero(message: Message, role: Role, transform: Transform) -> Tensor:
+    centre = at_centre(message, role, transform)
+    if role is Role.SUMMED:
+        return centre
+    return NEARLY_ZERO * (1 + uniforms(tuple(centre.shape), seed=0))
+
+
+def _changed(key: str, value: object, target: str, chosen: Tensor) -> object:
+    """An argument, with the chosen columns of the matrix at ``target`` given other values."""
+    if key == target:
+        return map_tensors(lambda x: x ^ chosen if x.dtype == torch.bool else x + chosen, value)
+    items = [_changed(place, item, target, chosen) for place, item in parts_of(key, value)]
+    if isinstance(value, dict):
+        return dict(zip(value, items, strict=True))
+    return tuple(items) if isinstance(value, tuple) else value
+
+
+def _sole_causes(measure: Callable[[Tensor], Values], count: int) -> Values:
+    """For each entry that just one of ``count`` causes changes, that cause. Otherwise `NONE`.
+
+    ``measure`` takes a mask over the causes. Two masks settle each binary digit of the answer.
+    """
+    usual = measure(torch.zeros(count, dtype=torch.bool))
+
+    def changes(chosen: Tensor) -> Values:
+        now = measure(chosen)
+        return {
+            name: ~torch.isclose(now.get(name, value), value, CHANGE, 0.0, equal_nan=True)
+            for name, value in usual.items()
+        }
+
+    causes = {name: torch.zeros(value.shape, dtype=torch.long) for name, value in usual.items()}
+    is_sole = {name: torch.ones(value.shape, dtype=torch.bool) for name, value in usual.items()}
+    for digit in range(max(1, math.ceil(math.log2(count)))):
+        ones = torch.arange(count) >> digit & 1 == 1
+        by_ones, by_zeros = changes(ones), changes(~ones)
+        for name in usual:
+            causes[name] += by_ones[name].long() << digit
+            is_sole[name] &= by_ones[name] != by_zeros[name]
+    return {name: torch.where(is_sole[name] & (c < count), c, NONE) for name, c in causes.items()}
+
+
+def _along_axes(columns: Tensor, names: Sequence[str]) -> Mapping[int, tuple[str, ...]]:
+    """The labels of the axis along which a site's entries run over the columns, if one does."""
+    for axis in reversed(range(columns.dim() if columns.numel() else 0)):
+        slices = columns.movedim(axis, 0).reshape(columns.shape[axis], -1)
+        owners = slices.amax(1)
+        if (owners == NONE).all() or not ((slices == owners[:, None]) | (slices == NONE)).all():
+            continue
+        labels = tuple(str(i) if c == NONE else names[c] for i, c in enumerate(owners.tolist()))
+        if len(set(labels)) == len(labels):
+            return {axis: labels}
+    return {}
