@@ -72,3 +72,9 @@ def digest(outline: str, tensors: dict[str, Tensor]) -> str:
             tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
         )
     return hashed.hexdigest()
+
+
+def is_tensor_file(path: FilePath) -> bool:
+    """Whether it begins as safetensors does: with the length of its header, and then a brace."""
+    with open(Path(path).expanduser(), "rb") as file:
+        return file.read(9)[5:] == b"\0\0\0{"

@@ -16,7 +16,8 @@ def load(path: FilePath, model: Model) -> Any:
     """The `Posterior` or `Estimate` that was saved at ``path``. No client's data is needed.
 
     Raises:
-        FileError: The file is damaged, has a newer format, or was fitted with another model.
+        FileError: The file is damaged, has a newer format, or was fitted with another model
+            or another `prepare`.
     """
     require(callable(model), f"`model` must be callable, not a {type(model).__name__}.")
     with isolated():

@@ -21,6 +21,7 @@ from pyrofed.records import map_tensors, record
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.findings import Findings
 from pyrofed.results.posterior import Posterior, result_of
+from pyrofed.results.provenance import Provenance
 from pyrofed.results.storage import fingerprint
 
 
@@ -141,5 +142,6 @@ class Run:
             history=tuple(dict(row) for row in self.federation.history),
             evaluators={name: report.evaluator for name, report in self.reports.items()},
             rows=self.server.rows,
+            provenance=Provenance.now(self.server.prior, self.plan.seed),
         )
         return result_of(self.server.prior, findings)

@@ -119,7 +119,7 @@ def test_the_same_model_written_otherwise_is_accepted(posterior, saved):
         (lambda b: b[:20], "truncated"),
         (lambda b: b"", "truncated"),
         (lambda b: b[:-50] + bytes([b[-50] ^ 1]) + b[-49:], "checksum"),
-        (lambda b: b.replace(b'"version":"1"', b'"version":"7"'), "version 7"),
+        (lambda b: b.replace(b'"version":"2"', b'"version":"7"'), "version 7"),
         (lambda b: safetensors.torch.save({"w": torch.ones(1)}), "not a pyrofed result"),
     ],
 )

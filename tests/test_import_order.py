@@ -26,7 +26,7 @@ def imported(path):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
                 package, place, *_ = f"{prefix}{alias.name}.public".split(".")
-                if package == "pyrofed":
+                if package == "pyrofed" and place != "__version__":
                     yield place
 
 

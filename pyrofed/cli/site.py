@@ -67,17 +67,21 @@ def _confirm(reply: str) -> bool:
 
 
 def inspect(
-    invitation: InvitationFile,
+    file: Annotated[Path, _file("FILE", "A saved result, or an invitation.")],
     message: Annotated[Path | None, _file("[MESSAGE]", "That site's request or reply.")] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Print every number of a long tensor.")
     ] = False,
 ) -> None:
-    """Show what an invitation asks for, or all that a sealed message holds."""
+    """Show where a result came from, what an invitation asks for, or all that a message holds."""
+    from pyrofed.files import is_tensor_file
+    from pyrofed.results.inspection import describe_result
     from pyrofed.study.inspection import describe_invitation, describe_message
     from pyrofed.study.invitation import Invitation
 
-    opened = Invitation.read(invitation)
+    if message is None and is_tensor_file(file):
+        return typer.echo(describe_result(file))
+    opened = Invitation.read(file)
     if message is None:
         typer.echo(describe_invitation(opened))
     else:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from typing import Any
 
 from pyrofed.density.priors.prior import Specification
 from pyrofed.gaussians.families import Gaussian
 from pyrofed.methods.verdict import Corrected
 from pyrofed.records import record
+from pyrofed.results.provenance import Provenance
 
 
 @record
@@ -25,3 +27,4 @@ class Findings:
     #: Client → how its log density was evaluated.
     evaluators: dict[str, str]
     rows: int
+    provenance: Provenance = field(default_factory=Provenance)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -22,8 +23,10 @@ from pyrofed.records import sum_trees
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.findings import Findings
+from pyrofed.results.labels import Labels, coefficient_labels
 from pyrofed.results.new_data import bind_new
 from pyrofed.results.prediction import Ensemble, as_written, deterministics, outcomes, simulate
+from pyrofed.results.provenance import Provenance
 from pyrofed.results.scoring import RowScores, Score, score_rows
 from pyrofed.results.storage import write_result
 from pyrofed.results.summaries import paragraphs
@@ -55,6 +58,11 @@ class Result(ABC):
     def evaluators(self) -> dict[str, str]:
         """Client → how its log density was evaluated, and why if that is a slow way."""
         return dict(self._findings.evaluators)
+
+    @property
+    def provenance(self) -> Provenance:
+        """Where it came from: the release, date, seed, model file and columns."""
+        return self._findings.provenance
 
     @property
     def notes(self) -> list[str]:
@@ -156,6 +164,11 @@ class Result(ABC):
     ) -> Iterator[RowScores]:
         simulations = self._conditioned(clients, given, draws, seed)
         return (score_rows(simulation, self._factors, site, seed) for simulation in simulations)
+
+    @cached_property
+    def _labels(self) -> Labels:
+        with self._scope():
+            return coefficient_labels(self._prior)
 
     @property
     def _factors(self) -> tuple[str, ...]:

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.distributions.transforms import Transform
 
 from pyrofed.atomic import FilePath
 from pyrofed.density.inputs.data import Bound, Model, accepts
+from pyrofed.density.inputs.signature import layers
 from pyrofed.density.priors.prior import Prior
 from pyrofed.density.runs.program import at_centre
+from pyrofed.density.runs.replay import Message
 from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting import made_up
 from pyrofed.errors import FileError, ModelError, SettingsError
 from pyrofed.files import Format
-from pyrofed.records import flatten, map_tensors, record
+from pyrofed.records import flatten, record
 from pyrofed.results.findings import Findings
+from pyrofed.results.provenance import Provenance
+from pyrofed.sources import imported_tree, loaded_source, prepare_digest
 
-RESULT = Format("result", version=1, mode=0o666)
+RESULT = Format("result", version=2, mode=0o666)
+#: Each argument takes so many values in turn, in runs of at most so many numbers.
+SWEPT_VALUES = 512
+SWEPT_NUMBERS = 2**16
 
 
 @record
@@ -31,6 +36,8 @@ class SavedResult:
     findings: Findings
     #: Site → its log densities on made-up arguments, at a few fixed points.
     fingerprint: dict[str, Tensor]
+    #: The same while one argument at a time runs over a wide range. Format 1 has none.
+    sweeps: dict[str, Tensor] | None = None
 
 
 def write_result(path: FilePath, prior: Prior, findings: Findings) -> None:
@@ -42,7 +49,7 @@ def write_result(path: FilePath, prior: Prior, findings: Findings) -> None:
                 f"Constant {name!r} is a {type(value).__name__}, which only pickle could save. "
                 "Use numbers, text and tensors, or bind it to the model with `functools.partial`."
             ) from None
-    RESULT.write(path, SavedResult(findings, fingerprint(prior)))
+    RESULT.write(path, SavedResult(findings, fingerprint(prior), sweeps(prior)))
 
 
 def read_result(path: FilePath, model: Model) -> tuple[Prior, Findings]:
@@ -57,9 +64,27 @@ def read_result(path: FilePath, model: Model) -> tuple[Prior, Findings]:
         prior = Prior(model, specification)
     except ModelError as error:
         raise FileError(f"{other}. {error}") from error
-    if site := differing_site(fingerprint(prior), saved.fingerprint):
+    site = differing_site(fingerprint(prior), saved.fingerprint)
+    if site is None and saved.sweeps is not None:
+        site = differing_site(sweeps(prior), saved.sweeps)
+    if site is not None:
         raise FileError(f"{other}: site {site!r} differs.")
+    if _has_other_prepare(model, saved.findings.provenance):
+        origin = saved.findings.provenance
+        raise FileError(
+            f"{other} file: its `prepare` differs, so the same table would mean something else. "
+            f"Use the {origin.model_file} of {origin.date}, whose SHA-256 is {origin.model_sha256}."
+        )
     return prior, saved.findings
+
+
+def _has_other_prepare(model: Model, fitted: Provenance) -> bool:
+    """A model that comes without a file has no `prepare` to compare."""
+    source = loaded_source(layers(model))
+    tree = source.tree if source else imported_tree(layers(model))
+    if tree is None or fitted.model_file is None:
+        return False
+    return prepare_digest(tree) != fitted.prepare_sha256
 
 
 def differing_site(found: dict[str, Tensor], saved: dict[str, Tensor]) -> str | None:
@@ -79,45 +104,41 @@ def differing_site(found: dict[str, Tensor], saved: dict[str, Tensor]) -> str | 
 
 def fingerprint(prior: Prior) -> dict[str, Tensor]:
     """Every site's log density, the likelihood's too. Files depend on these exact points."""
-    found: dict[str, list[Tensor]] = {}
+    bounds = list(made_up.varied(made_up.stand_ins(prior.stand_in, prior.specification.forms)[-1]))
+    return _weighted_sums(prior, [(size, bound) for size in (0.01, 0.5) for bound in bounds])
+
+
+def sweeps(prior: Prior) -> dict[str, Tensor]:
+    """Like `fingerprint`, over values wide and dense enough to tell `age > 65` from `age > 66`."""
     forms = prior.specification.forms
+    # A large model is costly to run, and its weights leave no room for hand-written thresholds.
+    if prior.shared.dim * len(forms) > SWEPT_NUMBERS:
+        return {}
+    bounds = made_up.swept(prior.stand_in, forms, SWEPT_VALUES, SWEPT_NUMBERS)
+    # Large values must not drown the others.
+    return _weighted_sums(prior, [(0.01, bound) for bound in bounds], torch.asinh)
+
+
+def _weighted_sums(
+    prior: Prior,
+    runs: list[tuple[float, Bound]],
+    squash: Callable[[Tensor], Tensor] = lambda terms: terms,
+) -> dict[str, Tensor]:
+    """Site → a sum of its terms for each run: a distance from the prior's centre, and data."""
+    sums: dict[str, list[Tensor]] = {}
     # A network's sites are large, and every run asks for the same waves.
-    weights = cache(lambda count: _wave(count, 0).add(1))
+    weights = cache(lambda count: made_up.wave(count, 0).add(1))
     sines = cache(lambda count, shift: (torch.arange(1, count + 1) + shift).sin())
-    for size in (0.01, 0.5):
 
-        def moved(
-            msg: dict, role: Role, transform: torch.distributions.Transform, size: float = size
-        ) -> Tensor:
-            centre = at_centre(msg, role, transform)
-            steps = sines(centre.numel(), len(msg["name"])).view(centre.shape)
-            return centre if role is Role.SUMMED else centre + size * steps
+    def moved(size: float, message: Message, role: Role, transform: Transform) -> Tensor:
+        centre = at_centre(message, role, transform)
+        steps = sines(centre.numel(), len(message["name"])).view(centre.shape)
+        return centre if role is Role.SUMMED else centre + size * steps
 
-        for bound in _varied(made_up.stand_ins(prior.stand_in, forms)[-1]):
-            for name, site in prior.program.run(bound, moved, partial=True).items():
-                with suppress(Exception):  # a made-up outcome may lie outside its support
-                    if site.role is not Role.DERIVED:
-                        terms = site.log_density().detach().flatten().nan_to_num(0.0, 0.0, 0.0)
-                        found.setdefault(name, []).append(terms @ weights(len(terms)))
-    return {name: torch.stack(values) for name, values in found.items() if values}
-
-
-def _wave(count: int, phase: int) -> Tensor:
-    """Numbers in (0, 1) without a pattern that a model could share."""
-    return 0.5 + 0.49 * (2.4 * torch.arange(count) + 1.7 * phase).sin()
-
-
-def _varied(bound: Bound) -> Iterator[Bound]:
-    """Arguments that differ from one another: proportions, zeros and ones, counts and any sign."""
-    for scale, shift, whole in ((1, 0, False), (2, 0, True), (30, 1, True), (6, -3, False)):
-        phases = itertools.count()
-
-        def fill(
-            tensor: Tensor, spread: Any = (scale, shift, whole), phases: Any = phases
-        ) -> Tensor:
-            scale, shift, whole = spread if tensor.is_floating_point() else (2, 0, True)
-            values = scale * _wave(tensor.numel(), next(phases)).view(tensor.shape) + shift
-            return (values.floor() if whole else values).to(tensor.dtype)
-
-        ordered = map_tensors(fill, dict(sorted(bound.arguments.items())))
-        yield replace(bound, arguments={key: ordered[key] for key in bound.arguments})
+    for size, bound in runs:
+        for name, site in prior.program.run(bound, partial(moved, size), partial=True).items():
+            with suppress(Exception):  # a made-up outcome may lie outside its support
+                if site.role is not Role.DERIVED:
+                    terms = site.log_density().detach().flatten().nan_to_num(0.0, 0.0, 0.0)
+                    sums.setdefault(name, []).append(squash(terms) @ weights(len(terms)))
+    return {name: torch.stack(values) for name, values in sums.items() if values}

@@ -27,7 +27,7 @@ from pyrofed.records import flatten, unflatten
 from pyrofed.study import evaluations
 from pyrofed.study.invitation import StudyNeeds, Terms
 from pyrofed.study.rules import Rules
-from pyrofed.tables.model_file import ModelFile, file_hash
+from pyrofed.tables.model_file import ModelFile, file_hash, has_hash
 
 #: What a study asks for if its method has no budget, and takes more than a handful of rounds.
 MANY_EXCHANGES = 5000
@@ -57,10 +57,10 @@ def draw_up(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | No
 
 def load_model(path: FilePath, terms: Terms) -> ModelFile:
     """Run a model file, but only if it is the study's."""
-    if (found := file_hash(path)) != terms.model_sha256:
+    if not has_hash(path, terms.model_sha256):
         raise SiteError(
-            f"{str(path)!r} is not the study's model file: its SHA-256 is {found}, and the "
-            f"invitation's is {terms.model_sha256}.",
+            f"{str(path)!r} is not the study's model file: its SHA-256 is {file_hash(path)}, and "
+            f"the invitation's is {terms.model_sha256}.",
             "other-model",
         )
     return ModelFile.load(path, terms.model_sha256)

@@ -7,6 +7,7 @@ import hashlib
 import sys
 import traceback
 import types
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from pyrofed.atomic import FilePath
 from pyrofed.errors import FileError, ModelError, PyrofedError
+from pyrofed.extras import check_install
+from pyrofed.sources import ModelSource, remember_source
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.words import spelled_words
 
@@ -30,10 +33,21 @@ def file_hash(path: FilePath) -> str:
     return hashlib.sha256(_read(Path(path))).hexdigest()
 
 
+def has_hash(path: FilePath, sha256: str) -> bool:
+    """An invitation of format 1 may hold the hash of a file with a mark or another last line."""
+    return _matches(_read(Path(path)), sha256)
+
+
+def _matches(content: bytes, sha256: str) -> bool:
+    body = content.removesuffix(b"\n")
+    spellings = (mark + body + b"\n" * ends for mark in (b"", BOM_UTF8) for ends in range(100))
+    return any(hashlib.sha256(spelling).hexdigest() == sha256 for spelling in spellings)
+
+
 @dataclass(frozen=True)
 class ModelFile:
     path: Path
-    #: Of the bytes that were run, with Unix line ends.
+    #: Of its bytes, with Unix line ends, one of them at the end, and no byte-order mark.
     sha256: str
     model: Callable[..., Any]
     prepare: Callable[[Any], Any] | None = None
@@ -51,7 +65,7 @@ class ModelFile:
         path = Path(path)
         content = _read(path)
         found = hashlib.sha256(content).hexdigest()
-        if sha256 is not None and found != sha256:
+        if sha256 is not None and not _matches(content, sha256):
             raise ModelError(f"{path} has the hash {found}, but {sha256} was expected.")
         tree, names = _run(path, content, found)
         if "model" not in names:
@@ -66,6 +80,7 @@ class ModelFile:
             value = get(name, (str, list, tuple, set), "a list of names") or ()
             return (value,) if isinstance(value, str) else tuple(sorted(map(str, value)))
 
+        remember_source(names["model"], ModelSource(path.name, found, tree))
         return cls(
             path,
             found,
@@ -106,11 +121,12 @@ def describe_failure(error: BaseException, path: Path) -> str:
 
 
 def _read(path: Path) -> bytes:
+    """Without the differences that editors make, none of which Python reads."""
     try:
-        # Python reads all three kinds of line end alike, even inside strings.
-        return path.expanduser().read_bytes().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        content = path.expanduser().read_bytes()
     except OSError as error:
         raise FileError(f"Cannot read the model file {path}: {error.strerror}.") from None
+    return b"\n".join(content.removeprefix(BOM_UTF8).splitlines()).rstrip(b"\n") + b"\n"
 
 
 def _run(path: Path, content: bytes, sha256: str) -> tuple[ast.Module, dict[str, Any]]:
@@ -123,5 +139,6 @@ def _run(path: Path, content: bytes, sha256: str) -> tuple[ast.Module, dict[str,
     except PyrofedError:
         raise
     except Exception as error:
+        check_install()
         raise ModelError(f"Cannot load {describe_failure(error, path)}") from error
     return tree, vars(module)
