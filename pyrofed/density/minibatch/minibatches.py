@@ -20,6 +20,7 @@ from pyrofed.density.minibatch.sample_checks import (
     require_separate_rows,
     sample_of,
     survey_samples,
+    with_unusual_rows,
 )
 from pyrofed.density.runs.initial import initial_point
 from pyrofed.density.runs.layout import Layout
@@ -149,7 +150,8 @@ class Minibatches:
             sites = program.unsummed.run(sample, at_centre)
             centre = self.shared.pack(free_values(sites, Role.SHARED))
             points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
-            rows, coupling = verify_guess(guess, [sample], program, points)
+            tested = with_unusual_rows(sample, list(clients.values()), guess)
+            rows, coupling = verify_guess(guess, tested, program, points)
         factors = tuple(site for site, value in report.factors.items() if value is not None)
         require_separate_rows(sites, rows, factors, coupling, sample.owner)
         judge = ProbePoints(program, self.shared, sample, min(RADII))

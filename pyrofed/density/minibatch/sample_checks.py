@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import torch
@@ -23,6 +24,8 @@ from pyrofed.records import map_tensors
 #: layer's size.
 SAMPLED_CLIENTS = 3
 SAMPLED_ROWS = 23
+#: The test for coupled rows adds the most unusual row of up to this many clients.
+UNUSUAL_ROWS = 8
 #: Rows of more numbers than this, such as images, are costly in float64, and fewer are taken.
 LARGE_ROW = 512
 SAMPLED_LARGE_ROWS = 11
@@ -34,6 +37,26 @@ def sample_of(bound: Bound, rows: Rows) -> Bound:
     count = rows.count(bound)
     taken = min(count, SAMPLED_ROWS if _row_size(bound, rows) <= LARGE_ROW else SAMPLED_LARGE_ROWS)
     return rows.take(bound, torch.arange(taken) * count // taken)
+
+
+def with_unusual_rows(sample: Bound, clients: Sequence[Bound], rows: Rows) -> Bound:
+    """A rare value, such as a missing one or an outlier, may be all that couples the rows."""
+    if not rows.arguments or _row_size(sample, rows) > LARGE_ROW:
+        return sample
+    distances = [_distances(bound, rows).max(0) for bound in clients]
+    ranked = sorted(zip(distances, clients, strict=True), key=lambda pair: -float(pair[0].values))
+    chosen = [rows.take(bound, far.indices[None]) for far, bound in ranked[:UNUSUAL_ROWS]]
+    return rows.join([sample, *chosen])
+
+
+def _distances(bound: Bound, rows: Rows) -> Tensor:
+    """Of each row's oddest value from its column's mean, in sds. A missing one is infinite."""
+    count = rows.count(bound)
+    table = torch.cat(
+        [bound.arguments[key].reshape(count, -1).float() for key in rows.arguments], 1
+    )
+    distances = ((table - table.nanmean(0)) / table.nan_to_num().std(0, correction=0)).abs()
+    return distances.nan_to_num(0.0).masked_fill(table.isnan(), math.inf).amax(1)
 
 
 def survey_samples(samples: list[Bound], program: Program) -> Survey:

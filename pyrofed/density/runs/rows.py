@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from pyrofed.density.inputs.data import Bound
@@ -30,6 +31,23 @@ class Rows:
         taken = {key: bound.arguments[key][index] for key in self.arguments}
         count = index.stop - index.start if isinstance(index, slice) else len(index)
         return bound.given({**taken, **dict.fromkeys(self.counts, count)})
+
+    def join(self, clients: Sequence[Bound]) -> Bound:
+        """The first client, with all their rows."""
+        if len(clients) == 1:
+            return clients[0]
+        joined = {key: torch.cat([c.arguments[key] for c in clients]) for key in self.arguments}
+        return clients[0].given(joined | dict.fromkeys(self.counts, sum(map(self.count, clients))))
+
+    def pools(self, clients: Sequence[Bound], most: int) -> Iterator[range]:
+        """Runs of clients that have at most so many rows together, or are one client."""
+        first, size = 0, 0
+        for position, bound in enumerate(clients):
+            size += self.count(bound)
+            if size > most and position > first:
+                yield range(first, position)
+                first, size = position, self.count(bound)
+        yield range(first, len(clients))
 
 
 def guess_rows(cohort: Sequence[Bound], sites: Sites) -> Rows:
@@ -67,3 +85,15 @@ def rows_by_length(bound: Bound) -> Rows:
     count = max(votes, key=lambda length: (votes[length], length), default=None)
     counts = [k for k, value in bound.arguments.items() if type(value) is int and value == count]
     return Rows(tuple(key for key in lengths if lengths[key] == count), tuple(counts))
+
+
+def differ_only_in_rows(clients: Sequence[Bound], rows: Rows) -> bool:
+    first = clients[0].arguments
+    others = [key for key in first if key not in (*rows.arguments, *rows.counts)]
+
+    def is_same(one: object, other: object) -> bool:
+        if isinstance(one, Tensor) and isinstance(other, Tensor):
+            return one.equal(other)
+        return one is other or (isinstance(one, int | str) and one == other)
+
+    return all(is_same(bound.arguments[key], first[key]) for bound in clients for key in others)
