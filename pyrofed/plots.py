@@ -111,7 +111,7 @@ def forest(
     Args:
         posteriors: A posterior, or a mapping from label to several. Each of several may instead
             be draws, as site → (n, *shape), such as those of Pyro's `MCMC.get_samples()`.
-        sites: The sites to draw. None draws all.
+        sites: The sites to draw. None draws all but a posterior's deterministic sites.
         ax: The axes to draw on.
     """
     series = {}
@@ -122,7 +122,8 @@ def forest(
             "`posteriors` must be a posterior, or a mapping from label to posterior or draws.",
         )
         draws = source.sample(4000) if isinstance(source, Posterior) else source
-        series[label] = _quantiles({site: draws[site] for site in _known(sites, draws)})
+        chosen = source._prior.reported if isinstance(source, Posterior) and not sites else sites
+        series[label] = _quantiles({site: draws[site] for site in _known(chosen, draws)})
     names = {name for rows in series.values() for name in rows}
     if len(names) == 1 < len(series):
         # One scalar needs no legend: each posterior gets a row.

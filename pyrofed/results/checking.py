@@ -9,14 +9,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrofed.density.forward.observations import seen
+from pyrofed.density.forward.replicates import weighted_sums
 from pyrofed.density.forward.simulation import Simulation
+from pyrofed.density.forward.weights import element_weights, is_weighted
 from pyrofed.density.inputs.data import Bound
-from pyrofed.errors import ModelError, require
+from pyrofed.errors import require
 from pyrofed.methods.rounds import INTEGRAL_TOLERANCE
 from pyrofed.records import map_tensors
 from pyrofed.results.context import Context
 from pyrofed.results.findings import Findings
-from pyrofed.results.scoring import choose_outcome, is_censored, observed_sites, seen
+from pyrofed.results.scoring import choose_outcome, observed_sites, require_comparable
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.variational import noise_for
 
@@ -24,31 +27,34 @@ Statistics = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 def replicate_sums(
-    simulation: Simulation, factors: tuple[str, ...], site: str | None, statistics: Statistics
+    context: Context, simulation: Simulation, site: str | None, statistics: Statistics
 ) -> Tensor:
     """Sums of 1, y, y², [y = 0] and each statistic: a row for the data, and one a replicate."""
-    observed, site = observed_sites(simulation, factors), choose_outcome(simulation, factors, site)
-    if is_censored(site, observed):
-        raise ModelError(
-            f"Site {site!r} on {simulation.bound.owner} is censored, and replicates are not, so "
-            "the two cannot be compared. Use `loo` or `score`, which count censored rows."
-        )
+    observed = observed_sites(simulation, context.factors)
+    site = choose_outcome(simulation, context.factors, site)
+    require_comparable(context, simulation, site)
     outcome, kept = observed[site], seen(observed[site])
 
-    def sums(values: Tensor) -> Tensor:
-        y = values.double()[:, kept]
+    def figures(y: Tensor) -> list[Tensor]:
         parts = torch.ones_like(y), y, y**2, y == 0, *(f(y) for f in statistics.values())
         require(
             all(torch.is_tensor(part) and part.shape == y.shape for part in parts),
             "Each of `statistics` must work on each element, as `lambda y: y > 5` does: only "
             "sums leave a client.",
         )
-        return torch.stack([part.double().sum(1) for part in parts], 1)
+        return [part.double() for part in parts]
 
-    replicates = replace(simulation, kept=frozenset()).map(lambda sites: {site: sites[site].value})
-    return torch.cat(
-        [sums(outcome.value.expand(kept.shape)[None]), *(sums(r[site]) for r in replicates)]
-    )
+    def sums(values: Tensor, weights: Tensor | None = None) -> Tensor:
+        parts = figures(values.double()[:, kept])
+        return torch.stack([p.sum(1) if weights is None else p @ weights for p in parts], 1)
+
+    real, forward = outcome.value.expand(kept.shape)[None], replace(simulation, kept=frozenset())
+    if is_weighted(outcome) and kept.any():
+        weights = torch.where(kept, element_weights(outcome), 0.0)
+        replicated = weighted_sums(forward, site, weights, lambda y: torch.stack(figures(y), -1))
+        return torch.cat([sums(real, weights[kept]), replicated])
+    replicates = forward.map(lambda sites: {site: sites[site].value})
+    return torch.cat([sums(real), *(sums(part[site]) for part in replicates)])
 
 
 def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
@@ -59,7 +65,8 @@ def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
     rows = {}
     for name, values in (figures | dict(zip(statistics, own, strict=True))).items():
         real, replicated = values[0], values[1:]
-        p_value = ((replicated > real).double() + (replicated == real) / 2).mean()
+        tied = replicated.isclose(real, rtol=1e-13, atol=0)  # sums in another order round apart
+        p_value = torch.where(tied, 0.5, (replicated > real).double()).mean()
         row = real, replicated.mean(), *replicated.quantile(torch.tensor([0.05, 0.95])), p_value
         rows[name] = list(map(float, row))
     columns = ["observed", "replicated", "5%", "95%", "p_value"]

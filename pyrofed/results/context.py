@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.observations import count_rows
+from pyrofed.density.forward.factors import Effects, Experiment
+from pyrofed.density.forward.observations import count_rows, is_factor
 from pyrofed.density.forward.simulation import Simulation, Values
 from pyrofed.density.inputs.data import Bound, named_clients
 from pyrofed.density.integrals.likelihood import Likelihood
 from pyrofed.density.integrals.local_draws import draw_local_sites
 from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.program import Program, with_role
+from pyrofed.density.runs.program import Program, Sites, with_role
 from pyrofed.density.runs.rows import Rows
-from pyrofed.density.runs.sites import Role
+from pyrofed.density.runs.sites import ModelSite, Role
 from pyrofed.density.vetting.checks import check_parameters
 from pyrofed.density.vetting.made_up import rows_of
 from pyrofed.density.vetting.probe import check_shapes
@@ -44,6 +45,11 @@ class Context:
     @property
     def program(self) -> Program:
         return self.prior.specification.program
+
+    @property
+    def factors(self) -> tuple[str, ...]:
+        """The observed sites that are really priors."""
+        return self.prior.specification.factors
 
     def bind_clients(
         self, clients: Any, like: Mapping[str, Bound] | None = None
@@ -80,15 +86,47 @@ class Context:
         likelihood.skip(specification.factors)
         return likelihood
 
-    def local_draws(self, client: Bound) -> Values:
+    def reported(self) -> Values:
+        """The shared sites as the user named them, and the deterministic sites that follow."""
+        return self.prior.constrain(self.theta) | self.prior.deterministics.values(self.theta)
+
+    def reported_local(self, client: Bound, local: Values) -> Values:
+        """The same for a client's `local_draws`, without those that a reparametriser made."""
+        named = {name: values for name, values in local.items() if self.program.is_local(name)}
+        if not local or not self.prior.deterministics.local:
+            return named
+        simulation = self._simulation(client, local, conditioned=True)
+        names = [name for name in self.prior.deterministics.local if name in simulation.sites]
+        return named | (simulation.values(names) if names else {})
+
+    def experiment(self, data: Bound, sites: Sites) -> Experiment:
+        """``sites`` is a run on ``data``, which supplies any outcomes that it lacks."""
+        observed = with_role(sites, Role.OBSERVED)
+        drawn = {n: site.value for n, site in observed.items() if not site.message["is_observed"]}
+        point = self.prior.shared.unpack(self.source(torch.arange(1))[0])
+        return Experiment(self.program, data, point, self.factors, drawn)
+
+    def effects(self, simulation: Simulation) -> Effects:
+        """What the factors do to the outcomes."""
+        data, sites = simulation.bound, simulation.sites
+        present = self.likelihood_factors(sites)
+        lacks_outcome = any(not s.message["is_observed"] for s in _observed(sites))
+        # A model may skip a factor when it is given no outcome.
+        if lacks_outcome and self.likelihood_factors(self.prior.sites) - present:
+            return self.experiment(self.prior.stand_in, {}).effects()
+        return self.experiment(data, sites).effects() if present else Effects()
+
+    def likelihood_factors(self, sites: Sites) -> set[str]:
+        return {site.name for site in _observed(sites) if is_factor(site)} - {*self.factors}
+
+    def local_draws(self, client: Bound | None) -> Values:
         """A client's local sites for each draw."""
-        if not self.program.local:
+        if client is None or not self.program.local:
             return {}
         return draw_local_sites(self.likelihood([client]).parts[0], client, self.theta)
 
-    def simulation(self, data: Bound, given: Bound | None, conditioned: bool = False) -> Simulation:
+    def simulation(self, data: Bound, local: Values, conditioned: bool = False) -> Simulation:
         """A ``conditioned`` simulation keeps the outcomes that the data holds."""
-        local = {} if given is None else self.local_draws(given)
         simulation = self._simulation(data, local, conditioned)
         # A new row has its own per-row latents, whichever client it belongs to.
         if simulation.per_row & local.keys():
@@ -120,3 +158,7 @@ class Context:
         rows = rows_of(data, fitted.forms)
         same = {len(data.arguments[key]) for key in rows.arguments} == {count}
         return rows if same and data.model is self.prior.model else None
+
+
+def _observed(sites: Sites) -> list[ModelSite]:
+    return list(with_role(sites, Role.OBSERVED).values())

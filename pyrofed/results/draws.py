@@ -34,11 +34,18 @@ def from_gaussian(q: Gaussian, seed: int) -> Source:
     return source
 
 
-def from_weighted(atoms: Tensor, log_weights: Tensor, count: int, seed: int) -> Source:
-    """Systematic resampling, which repeats no draw more often than its weight demands."""
+def from_weighted(
+    atoms: Tensor, log_weights: Tensor, count: int, seed: int, shuffled: bool = True
+) -> Source:
+    """Systematic resampling, which repeats no draw more often than its weight demands.
+
+    Unless ``shuffled``, a draw's repeats stand together. An effective size that is estimated from
+    autocorrelation then comes to (Σ repeats)² / Σ repeats², as it should.
+    """
     seed = derive_seed(seed, "sample")
     order = permutation(len(atoms), seed)
     marks = (uniforms((1,), seed + 1) + permutation(count, seed + 2)) / count
     picks = torch.searchsorted(log_weights[order].softmax(0).cumsum(0), marks)
+    picks = picks if shuffled else picks.sort().values
     chosen = order[picks.clamp(max=len(atoms) - 1)]
     return lambda draws: atoms[chosen[draws]]

@@ -15,10 +15,10 @@ class Estimate(Result):
 
     @property
     def values(self) -> dict[str, Tensor]:
-        """Site → its constrained value."""
+        """Site → its constrained value, with the deterministic sites that need no data."""
         with self._scope():
-            found = self._prior.constrain(self._context(1, 0).theta)
-        return self._in_dtype({name: value[0] for name, value in found.items()})
+            values = self._context(1, 0).reported()
+        return self._in_dtype({name: value[0] for name, value in values.items()})
 
     def summary(self) -> pd.DataFrame:
         """The value of each scalar."""

@@ -2,22 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from pyrofed.density.runs.sites import ModelSite
 from pyrofed.extras import import_extra
 
+#: Site → an axis of its value, counted from zero → the labels along that axis.
+Labels = Mapping[str, Mapping[int, Sequence[Any]]]
 
-def to_arviz(groups: Mapping[str, Mapping[str, Tensor]], notes: list[str]) -> Any:
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    #: (draws, *shape), or the shape alone for observed data.
+    values: Tensor
+    #: An axis of the shape → the name of its plate.
+    plates: Mapping[int, str]
+
+
+Group = dict[str, Variable]
+
+
+def plate_axes(site: ModelSite) -> dict[int, str]:
+    """An axis of the site's value → the plate that runs along it."""
+    shape, event_dims = site.value.shape, len(site.message["fn"].event_shape)
+    if site.message["infer"].get("_deterministic") and event_dims == len(shape):
+        event_dims = 0  # `pyro.deterministic` calls every axis an event, unless told otherwise
+    frames = [frame for frame in site.message["cond_indep_stack"] if frame.vectorized]
+    axes = {len(shape) - event_dims + frame.dim: frame for frame in frames}
+    return {i: frame.name for i, frame in axes.items() if i >= 0 and shape[i] == frame.size}
+
+
+def to_arviz(groups: Mapping[str, Group], labels: Labels, notes: list[str]) -> Any:
     arviz = import_extra("arviz", "arviz")
-    # One chain, so that ArviZ gives no R-hat: these draws are independent, and have none.
-    arrays = {
-        group: {name: draws[None].cpu().numpy() for name, draws in sites.items()}
-        for group, sites in groups.items()
+    datasets = {
+        name: _dataset(group, labels, () if name == "observed_data" else ("chain", "draw"))
+        for name, group in groups.items()
+        if group
     }
-    old = int(arviz.__version__.split(".")[0]) < 1
-    data = arviz.from_dict(**arrays) if old else arviz.from_dict(arrays)
-    data.posterior.attrs.update(inference_library="pyrofed", notes=" ".join(notes))
-    return data
+    datasets["posterior"].attrs.update(inference_library="pyrofed", notes=" ".join(notes))
+    if int(arviz.__version__.split(".")[0]) < 1:
+        return arviz.InferenceData(**datasets)
+    return import_extra("xarray", "arviz").DataTree.from_dict(datasets)
+
+
+def _dataset(group: Group, labels: Labels, leading: tuple[str, ...]) -> Any:
+    """One chain, so that ArviZ gives no R-hat: these draws come from no Markov chain."""
+    variables, coordinates = {}, {}
+    for name, variable in group.items():
+        values = (variable.values[None] if leading else variable.values).detach().cpu().numpy()
+        dims = list(leading)
+        coordinates |= {dim: list(range(n)) for dim, n in zip(leading, values.shape, strict=False)}
+        for axis, size in enumerate(values.shape[len(leading) :]):
+            own = list(labels.get(name, {}).get(axis, range(size)))
+            dim = variable.plates.get(axis)
+            # A plate's name serves only where it means the same throughout the group.
+            if dim is None or dim in dims or dim in group or coordinates.get(dim, own) != own:
+                dim = f"{name}_dim_{axis}"
+            dims.append(dim)
+            coordinates[dim] = own
+        variables[name] = (dims, values)
+    return import_extra("xarray", "arviz").Dataset(variables, coordinates)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.observations import count_rows
+from pyrofed.density.forward.observations import count_rows, counted
 from pyrofed.density.forward.pointwise import pointwise
+from pyrofed.density.forward.weights import as_count
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs.batch import CHUNK
+from pyrofed.density.runs.program import with_role
+from pyrofed.density.runs.sites import Role
+from pyrofed.density.vetting.packing import Packed
 from pyrofed.errors import DataError, ModelError
 from pyrofed.records import record
 from pyrofed.results.context import Context
@@ -27,15 +31,16 @@ class Loo:
     se: float
     #: The effective number of parameters.
     p_loo: float
-    observations: int
+    #: A row counts as often as its weight, here and in ``unreliable``.
+    observations: float
     #: The observations whose Pareto k is above 0.7, so that their scores may be too high.
-    unreliable: int
+    unreliable: float
 
     def __repr__(self) -> str:
-        doubt = f" ({self.unreliable:,} unreliable)" if self.unreliable else ""
+        doubt = f" ({self.unreliable:,.12g} unreliable)" if self.unreliable else ""
         return (
             f"elpd {self.elpd:.1f} ± {self.se:.1f}, p_loo {self.p_loo:.1f}, "
-            f"from {self.observations:,} observations{doubt}"
+            f"from {self.observations:,.12g} observations{doubt}"
         )
 
 
@@ -65,8 +70,8 @@ class LooTotals:
             elpd,
             self.standard_error(alone),
             gap,
-            int(self.observations),
-            int(self.unreliable[index]),
+            as_count(float(self.observations)),
+            as_count(float(self.unreliable[index])),
         )
 
 
@@ -74,52 +79,90 @@ class ClientScores:
     """One client's scores under each model. They stay with the client, which answers in sums."""
 
     def __init__(self, owner: str, by_model: Sequence[Tensor]) -> None:
-        if len({len(found) for found in by_model}) > 1:
+        if not all(scores[:, 3].equal(by_model[0][:, 3]) for scores in by_model):
             raise DataError(
-                f"The models have different numbers of observations on {owner}, so their scores "
-                "cannot be compared."
+                f"The models have different numbers of observations on {owner}, or different "
+                "weights, so their scores cannot be compared."
             )
-        self.scores, self.in_sample, self.shapes = torch.stack(list(by_model), 1).cpu().unbind(2)
+        table = torch.stack(list(by_model), 1).cpu()
+        self.scores, self.in_sample, self.shapes, _ = table.unbind(2)
+        #: The weight of each observation.
+        self.counts = table[:, 0, 3]
 
     def totals(self) -> LooTotals:
         return LooTotals(
-            torch.tensor(len(self.scores)),
-            self.scores.sum(0),
-            self.scores.mT @ self.scores,
-            self.in_sample.sum(0),
-            (self.shapes > PARETO_LIMIT).sum(0),
+            self.counts.sum(),
+            self.counts @ self.scores,
+            self.scores.mT * self.counts @ self.scores,
+            self.counts @ self.in_sample,
+            self.counts @ (self.shapes > PARETO_LIMIT).double(),
         )
 
     def mixture(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The total score of a mixture of the models, its gradient, and minus its Hessian."""
         mixed = (self.scores + weights.log()).logsumexp(1, keepdim=True)
         ratios = (self.scores - mixed).exp()
-        return mixed.sum(), ratios.sum(0), ratios.mT @ ratios
+        return self.counts @ mixed[:, 0], self.counts @ ratios, ratios.mT * self.counts @ ratios
+
+
+def log_likelihoods(context: Context, clients: list[Bound]) -> list[tuple[Tensor, Tensor]]:
+    """For each client, (observations, draws) for one copy of each observation, and its weight."""
+    pieces: list[list[tuple[Tensor, ...]]] = [[] for _ in clients]
+    for part, values, weights in _by_part(context, clients):
+        for client, own, counts in zip(part.clients.tolist(), values, weights, strict=True):
+            pieces[client].append((own, counts))
+    return [(torch.cat([v for v, _ in own]), torch.cat([w for _, w in own])) for own in pieces]
 
 
 def leave_rows_out(context: Context, clients: list[Bound], temperature: float) -> list[Tensor]:
-    """For each client, (observations, 3): the score, the in-sample log density and Pareto k."""
+    """For each client, (observations, 4): the score, in-sample log density, Pareto k and weight."""
+    pieces: list[list[Tensor]] = [[] for _ in clients]
+    step = max(1, CHUNK // len(context.theta))
+    for part, values, weights in _by_part(context, clients):
+        stretches = zip(torch.cat(values).split(step), torch.cat(weights).split(step), strict=True)
+        scores = torch.cat([_psis(*stretch, temperature) for stretch in stretches])
+        by_member = scores.split([len(own) for own in values])
+        for client, own in zip(part.clients.tolist(), by_member, strict=True):
+            pieces[client].append(own)
+    return [torch.cat(own) for own in pieces]
+
+
+def _by_part(
+    context: Context, clients: list[Bound]
+) -> Iterator[tuple[Packed, list[Tensor], list[Tensor]]]:
+    """Each batch, with its members' log likelihoods and weights. Hidden rows are left out."""
     if context.prior.specification.coupled_rows:
         raise ModelError(
             "With coupled rows, one row cannot be left out. Use `score` on held-out data."
         )
     likelihood = context.likelihood(clients)
-    found: list[list[Tensor]] = [[] for _ in clients]
     for part, forest in zip(likelihood.parts, likelihood.forests, strict=True):
         rows = count_rows(part.batch.members[0], context.prior.specification.forms)
-        members = [own[(own != 0).any(1)] for own in pointwise(part, forest, rows, context.theta)]
-        step = max(1, CHUNK // len(context.theta))
-        scores = torch.cat(
-            [_psis(stretch, temperature) for stretch in torch.cat(members).split(step)]
+        owners = _owners(context, part, clients)
+        values, weights = pointwise(part, forest, rows, context.theta, owners)
+        shown = [(own != 0).any(1) for own in values]
+        yield (
+            part,
+            [own[kept] for own, kept in zip(values, shown, strict=True)],
+            [own[kept] for own, kept in zip(weights, shown, strict=True)],
         )
-        for client, own in zip(
-            part.clients.tolist(), scores.split([len(m) for m in members]), strict=True
-        ):
-            found[client].append(own)
-    return [torch.cat(pieces) for pieces in found]
 
 
-def _psis(log_likelihood: Tensor, temperature: float) -> Tensor:
-    log_weights, shapes = smooth(-log_likelihood / temperature)
+def _owners(context: Context, part: Packed, clients: list[Bound]) -> dict[str, str]:
+    """`Effects.owners` on any member, unless all terms go by the same rows in any case."""
+    sites = part.batch.run(part.theta, part.start[0], {})
+    terms = [s for n, s in with_role(sites, Role.OBSERVED).items() if n not in context.factors]
+    places = {(tuple(site.plates), counted(site).dim()) for site in terms}
+    owners: dict[str, str] = {}
+    if context.likelihood_factors(sites) and len(places) > 1:
+        for client in part.clients.unique().tolist():
+            owners |= context.experiment(clients[client], {}).effects().owners(sites)
+    return owners
+
+
+def _psis(log_likelihood: Tensor, weights: Tensor, temperature: float) -> Tensor:
+    """One copy of each row is left out, or all of a row whose weight is less than one."""
+    log_ratios = log_likelihood * (-weights.clamp(max=1) / temperature)[:, None]
+    log_weights, shapes = smooth(log_ratios)
     in_sample = log_likelihood.logsumexp(1) - math.log(log_likelihood.shape[1])
-    return torch.stack([(log_weights + log_likelihood).logsumexp(1), in_sample, shapes], 1)
+    return torch.stack([(log_weights + log_likelihood).logsumexp(1), in_sample, shapes, weights], 1)

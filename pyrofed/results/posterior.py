@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
+from pyrofed.density.inputs.data import Bound
 from pyrofed.density.inputs.remote import Remote
 from pyrofed.density.priors.prior import Prior
 from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count, warn
@@ -16,14 +17,16 @@ from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.methods.verdict import Corrected
 from pyrofed.records import sum_trees
 from pyrofed.results.checking import Statistics, check_table, influence_table, replicate_sums
+from pyrofed.results.context import Context
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.findings import Findings
 from pyrofed.results.guides import FittedGaussian, Guide
-from pyrofed.results.inference_data import to_arviz
+from pyrofed.results.inference_data import Variable, plate_axes, to_arviz
 from pyrofed.results.leave_one_out import ClientScores, Loo, leave_rows_out
 from pyrofed.results.questions import AskLoo
 from pyrofed.results.result import Result
+from pyrofed.results.row_groups import Settings, export_clients, export_data
 from pyrofed.results.summaries import noted, summarise
 
 LOO_DRAWS = 2000
@@ -36,15 +39,17 @@ class Posterior(Result):
     """The posterior of the shared sites, given all clients' data."""
 
     def sample(self, n: int = 1000, given: Any = None, seed: int = 0) -> dict[str, Tensor]:
-        """Site → (n, *shape), constrained. ``given`` a client's data, its local sites too."""
+        """Site → (n, *shape), constrained. ``given`` a client's data, its local sites too.
+
+        The `pyro.deterministic` sites that follow from those, without data, are included.
+        """
         require_count("n", n)
         with self._scope(seed):
             context = self._context(n, seed)
-            draws = self._prior.constrain(context.theta)
+            draws = context.reported()
             if given is not None:
-                local = context.local_draws(self._given(given))
-                # Under the user's names, without those that a reparametriser made.
-                draws |= {n: v for n, v in local.items() if context.program.is_local(n)}
+                client = self._given(given)
+                draws |= context.reported_local(client, context.local_draws(client))
             return self._in_dtype(draws)
 
     def loo(self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0) -> Loo:
@@ -78,9 +83,10 @@ class Posterior(Result):
             seed: The same seed gives the same check.
         """
         with self._scope(seed):
+            context = self._context(draws, seed)
             sums = sum_trees(
-                replicate_sums(simulation, self._factors, site, statistics or {})
-                for simulation in self._conditioned(clients, clients, draws, seed)
+                replicate_sums(context, simulation, site, statistics or {})
+                for simulation in self._conditioned(context, clients, clients)
             )
             return check_table(sums, statistics or {})
 
@@ -95,16 +101,49 @@ class Posterior(Result):
             return influence_table(context, self._findings, context.bind_clients(clients))
 
     def to_arviz(
-        self, draws: int = 4000, given: Any = None, data: Any = None, seed: int = 0
+        self,
+        draws: int = 4000,
+        given: Any = None,
+        data: Any = None,
+        seed: int = 0,
+        clients: Any = None,
     ) -> Any:
-        """Draws for ArviZ, as one chain. With ``data``, predictions for it too."""
-        groups = {"posterior": self.sample(draws, given, seed)}
-        if data is not None:
-            groups["posterior_predictive"] = self.predict(data, draws, given, seed)
-        return to_arviz(groups, self.notes)
+        """Draws for ArviZ, as one chain in which the repeats of a weighted draw stand together.
+
+        Args:
+            draws: The number of draws.
+            given: A client's data, to include its local sites.
+            data: Rows to predict. If they have outcomes, those and their log likelihood are
+                included too.
+            seed: The same seed gives the same draws.
+            clients: The fitted clients, in place of ``given`` and ``data``. Each has its own
+                local sites, and their rows follow one another.
+        """
+        require_count("draws", draws)
+        require(
+            clients is None or (given is None and data is None),
+            "Pass either `clients`, or `given` and `data`.",
+        )
+        with self._scope(seed):
+            context = Context(self._prior, draws, self._source(draws, seed, shuffled=False))
+            sites = self._prior.sites | self._prior.deterministics.shared
+            shared = self._in_dtype(context.reported())
+            settings = Settings(self._dtype, self._findings.temperature, seed)
+            if clients is None:
+                export = export_data(context, *self._rows(data, given), settings)
+            else:
+                export = export_clients(context, clients, settings)
+        posterior = {n: Variable(values, plate_axes(sites[n])) for n, values in shared.items()}
+        groups = export.groups | {"posterior": posterior | export.groups.get("posterior", {})}
+        return to_arviz(groups, export.labels, self.notes + export.notes)
+
+    def _rows(self, data: Any, given: Any) -> tuple[Bound | None, Bound | None]:
+        if data is None:
+            return None, None if given is None else self._given(given)
+        return self._new_data(data, given)
 
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
-        """The mean, the standard deviation and a central interval of each scalar."""
+        """The mean, the standard deviation and a central interval of each scalar of `sample`."""
         require(0 < prob < 1, f"`prob` must lie between 0 and 1, not {prob!r}.")
         q = self._findings.gaussian
         count = max(200, min(SUMMARY_DRAWS, SUMMARY_NUMBERS // q.dim))
@@ -115,7 +154,12 @@ class Posterior(Result):
                 if weighted
                 else q.draws(balanced_normals(count, q.dim, 0))
             )
-            return noted(summarise(self._prior.constrain(theta), prob, self._labels), self.notes)
+            table = summarise(self._prior.constrain(theta), prob, self._labels)
+            if size := self._prior.deterministics.size:
+                some = theta[: max(200, SUMMARY_NUMBERS // (4 * size))]
+                derived = summarise(self._prior.deterministics.values(some), prob, self._labels)
+                table = pd.concat([table, derived])
+            return noted(table, self.notes)
 
     def at_mean(self) -> Estimate:
         """The point at the mean of `gaussian`, such as one network in place of an ensemble.
@@ -181,11 +225,11 @@ class Posterior(Result):
         corrected = self._findings.corrected
         return (None, None) if corrected is None else (corrected.draws, corrected.log_weights)
 
-    def _source(self, count: int, seed: int) -> Source:
+    def _source(self, count: int, seed: int, shuffled: bool = True) -> Source:
         draws, log_weights = self._weighted
         if draws is None or log_weights is None:
             return from_gaussian(self._findings.gaussian, seed)
-        return from_weighted(draws, log_weights, count, seed)
+        return from_weighted(draws, log_weights, count, seed, shuffled)
 
 
 def result_of(prior: Prior, findings: Findings) -> Posterior | Estimate:
@@ -210,7 +254,7 @@ def client_scores(
 def warn_if_unreliable(loo: Loo) -> None:
     if loo.unreliable:
         message = (
-            f"{loo.unreliable} of {loo.observations} observations have a Pareto k above 0.7. The "
-            "fit leans on each of them, so their leave-one-out scores may be too high."
+            f"{loo.unreliable:.12g} of {loo.observations:.12g} observations have a Pareto k above "
+            "0.7. The fit leans on each of them, so their leave-one-out scores may be too high."
         )
         warn(message, ApproximationWarning)

@@ -14,15 +14,18 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from pyrofed.density.forward.multinomials import require_totals
 from pyrofed.density.forward.observations import is_factor
 from pyrofed.density.forward.row_densities import integrated, log_mean, needs_integral
 from pyrofed.density.forward.simulation import Simulation, Values
+from pyrofed.density.priors.deterministic import is_deterministic
 from pyrofed.density.runs import kernels
 from pyrofed.density.runs.program import Sites, with_role
 from pyrofed.density.runs.scope import isolated
 from pyrofed.density.runs.sites import ModelSite, Role, with_trailing
-from pyrofed.errors import DataError, SettingsError, require
+from pyrofed.errors import DataError, ModelError, SettingsError, require
 from pyrofed.records import sum_trees
+from pyrofed.results.context import Context
 from pyrofed.results.quantiles import quantile
 
 
@@ -38,25 +41,21 @@ def as_written(simulation: Simulation, outcome: str) -> str:
     return name if f"{name}_unobserved" in simulation.sites else outcome
 
 
-def deterministics(simulation: Simulation) -> list[str]:
-    return [
-        n for n, site in simulation.sites.items() if site.message["infer"].get("_deterministic")
-    ]
+def predicted_sites(context: Context, simulation: Simulation) -> list[str]:
+    """The outcomes and deterministic sites, if drawing them gives what the model says of them."""
+    drawn = dict.fromkeys(outcomes(simulation, context.factors))
+    names = [n for n, site in simulation.sites.items() if is_deterministic(site) or n in drawn]
+    if not names:
+        raise ModelError("The model has nothing to predict: a `pyro.factor` cannot be drawn.")
+    context.effects(simulation).require_unchanged(drawn)
+    return names
 
 
 def simulate(simulation: Simulation, names: Sequence[str], dtype: torch.dtype) -> Values:
     """Site → (draws, *shape)."""
-    found = {}
     for name in names:
-        value = simulation.sites[name].value
-        kind = dtype if value.is_floating_point() else value.dtype
-        found[name] = torch.empty((simulation.draws, *value.shape), dtype=kind)
-    first = 0
-    for part in simulation.map(lambda sites: {name: sites[name].value for name in names}):
-        for name, values in part.items():
-            found[name][first : first + len(values)] = values
-        first += len(values)
-    return found
+        require_totals(simulation.sites[name])
+    return simulation.values(names, dtype)
 
 
 def by_row(site: ModelSite) -> Any:
@@ -118,6 +117,7 @@ class Ensemble(Distribution):
 
     def _average(self, figure: Callable[[Any], Tensor], size: int = 1) -> Tensor:
         """The seed is the same each time, so new clients' effects are too."""
+        require_totals(self._simulation.sites[self._name])
         with isolated(self._seed, self._device):
             figure(self._example)  # a figure that the family lacks fails as it does in torch
             sums = (part.sum(0) for part in self._stretches(figure, size))

@@ -57,8 +57,9 @@ class AskLoo:
         return ClientScores(client.owner, scores).totals()
 
     def is_answer(self, found: Any) -> bool:
-        count, one = torch.tensor(0), _zeros(1)
-        return same_form(found, LooTotals(count, one, one[None], one, count[None]))
+        one = _zeros(1)
+        counts = _zeros(), torch.tensor(0)  # a site of release 0.1.0 counts in integers
+        return any(same_form(found, LooTotals(n, one, one[None], one, n[None])) for n in counts)
 
 
 Question = AskSums | AskSquares | AskLoo

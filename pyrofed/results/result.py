@@ -18,14 +18,14 @@ from pyrofed.density.forward.simulation import Simulation
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.priors.prior import Prior
 from pyrofed.density.runs.scope import isolated
-from pyrofed.errors import ModelError, require, require_count
+from pyrofed.errors import require, require_count
 from pyrofed.records import sum_trees
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.findings import Findings
 from pyrofed.results.labels import Labels, coefficient_labels
 from pyrofed.results.new_data import bind_new
-from pyrofed.results.prediction import Ensemble, as_written, deterministics, outcomes, simulate
+from pyrofed.results.prediction import Ensemble, as_written, outcomes, predicted_sites, simulate
 from pyrofed.results.provenance import Provenance
 from pyrofed.results.scoring import RowScores, Score, score_rows
 from pyrofed.results.storage import write_result
@@ -87,16 +87,15 @@ class Result(ABC):
             seed: The same seed gives the same predictions.
         """
         with self._scope(seed):
-            simulation = self._simulation(data, draws, given, seed)
-            wanted = {*outcomes(simulation, self._factors), *deterministics(simulation)}
-            return simulate(simulation, [n for n in simulation.sites if n in wanted], self._dtype)
+            simulation, names = self._simulation(data, draws, given, seed)
+            return simulate(simulation, names, self._dtype)
 
     def ensemble(
         self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
     ) -> dict[str, Ensemble]:
         """Observed site → its predictive distribution. The arguments are those of `predict`."""
         with self._scope(seed):
-            simulation = self._simulation(data, draws, given, seed)
+            simulation, _ = self._simulation(data, draws, given, seed)
             return {
                 as_written(simulation, name): Ensemble(simulation, name, self._dtype, seed)
                 for name in outcomes(simulation, self._factors)
@@ -133,21 +132,25 @@ class Result(ABC):
         require_count("draws", draws)
         return Context(self._prior, draws, self._source(draws, seed))
 
-    def _simulation(self, data: Any, draws: int, given: Any, seed: int) -> Simulation:
+    def _simulation(
+        self, data: Any, draws: int, given: Any, seed: int
+    ) -> tuple[Simulation, list[str]]:
+        """A simulation of new data, and the sites that it predicts."""
+        new, known = self._new_data(data, given)
+        context = self._context(draws, seed)
+        simulation = context.simulation(new, context.local_draws(known))
+        return simulation, predicted_sites(context, simulation)
+
+    def _new_data(self, data: Any, given: Any) -> tuple[Bound, Bound | None]:
         known = None if given is None else self._given(given)
         model = None if known is None else known.model
-        new = bind_new(self._prior, "the prediction", data, model, complete=False)
-        simulation = self._context(draws, seed).simulation(new, known)
-        if not outcomes(simulation, self._factors) and not deterministics(simulation):
-            raise ModelError("The model has nothing to predict: a `pyro.factor` cannot be drawn.")
-        return simulation
+        return bind_new(self._prior, "the prediction", data, model, complete=False), known
 
     def _given(self, data: Any) -> Bound:
         return bind_new(self._prior, "the client given", data)
 
-    def _conditioned(self, clients: Any, given: Any, draws: int, seed: int) -> Iterator[Simulation]:
+    def _conditioned(self, context: Context, clients: Any, given: Any) -> Iterator[Simulation]:
         """Each client's simulation, with its outcomes kept."""
-        context = self._context(draws, seed)
         known = {} if given is None else context.bind_clients(given)
         bound = context.bind_clients(clients, like=known)
         require(
@@ -155,15 +158,16 @@ class Result(ABC):
             "No client in `given` has the name of a held-out one. Leave it out for new clients.",
         )
         return (
-            context.simulation(data, known.get(name), conditioned=True)
+            context.simulation(data, context.local_draws(known.get(name)), conditioned=True)
             for name, data in bound.items()
         )
 
     def _score_rows(
         self, clients: Any, given: Any, site: str | None, draws: int, seed: int
     ) -> Iterator[RowScores]:
-        simulations = self._conditioned(clients, given, draws, seed)
-        return (score_rows(simulation, self._factors, site, seed) for simulation in simulations)
+        context = self._context(draws, seed)
+        simulations = self._conditioned(context, clients, given)
+        return (score_rows(context, simulation, site, seed) for simulation in simulations)
 
     @cached_property
     def _labels(self) -> Labels:

@@ -10,14 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.observations import is_factor
+from pyrofed.density.forward.factors import Effects
+from pyrofed.density.forward.observations import counted, is_factor, seen
 from pyrofed.density.forward.row_densities import row_densities
 from pyrofed.density.forward.simulation import Simulation
+from pyrofed.density.forward.weights import as_count, element_weights, is_weighted
 from pyrofed.density.runs.program import Sites, with_role
-from pyrofed.density.runs.sites import ModelSite, Role, with_trailing
+from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting.checks import check_sites
-from pyrofed.errors import DataError
+from pyrofed.errors import DataError, ModelError
 from pyrofed.records import record
+from pyrofed.results.context import Context
 from pyrofed.results.prediction import Ensemble, as_written, outcomes
 
 BINS = 10
@@ -30,12 +33,13 @@ class Score:
     #: The mean log predictive density of an observation, and its standard error.
     log_density: float
     se: float
-    observations: int
+    #: A row counts as often as its weight.
+    observations: float
     #: Of the most probable class. None unless the outcome is binary or categorical.
     accuracy: float | None
     #: For classes, the expected calibration error over ten bins. Otherwise the mean gap between
     #: the levels of predictive quantiles and the shares of outcomes below them. NaN if the
-    #: outcome is censored, or is not one site.
+    #: outcome is not one site, or is one that `check` refuses, such as a censored one.
     calibration_error: float
     #: ``predicted`` and ``observed`` frequencies, and the ``count`` behind each.
     calibration: pd.DataFrame = field(repr=False)
@@ -66,7 +70,47 @@ class ScoreTotals:
         error = float((table[:, 0] - table[:, 1]).abs() @ table[:, 2] / table[:, 2].sum())
         frame = pd.DataFrame(table.tolist(), columns=["predicted", "observed", "count"])
         se = math.sqrt(max(0.0, second - first**2 / count)) / count
-        return Score(first / count, se, int(count), accuracy, error, frame)
+        return Score(first / count, se, as_count(count), accuracy, error, frame)
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """What was predicted of each element of one outcome."""
+
+    #: For a class, its probabilities. Otherwise the predictive level of the real outcome.
+    values: Tensor
+    weights: Tensor
+    #: The real classes, if the outcome is a class.
+    classes: Tensor | None = None
+    #: For weighted rows: their copies' levels lie evenly over this width, from ``values`` up.
+    widths: Tensor | None = None
+
+    @classmethod
+    def mixed(cls, parts: Sequence[Forecast], shares: Tensor) -> Forecast | None:
+        if len({(part.classes is None, part.widths is None) for part in parts}) > 1:
+            return None
+        widths = [part.widths for part in parts if part.widths is not None]
+        return replace(
+            parts[0],
+            values=torch.stack([part.values for part in parts], -1) @ shares,
+            widths=torch.stack(widths, -1) @ shares if widths else None,
+        )
+
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """The ``bins`` and ``right`` of `ScoreTotals`."""
+        values, weights, unknown = self.values, self.weights, torch.tensor(math.nan)
+        if self.widths is not None:
+            below = (torch.arange(BINS + 1)[:, None] / BINS - values) / self.widths
+            counts = (below.clamp(0, 1) @ weights).diff()
+            return torch.nn.functional.pad(counts[:, None], (0, 2)), unknown
+        if self.classes is None:
+            return _bin(values, torch.zeros_like(values), weights), unknown
+        if values.dim() == 1:
+            right = ((values > 0.5) == self.classes).double()
+            return _bin(values, self.classes, weights), right @ weights
+        confidence, guess = values.max(1)
+        right = (guess == self.classes).double()
+        return _bin(confidence, right, weights), right @ weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,62 +118,67 @@ class RowScores:
     """One client's predictions of its own rows. They stay with it; `totals` may leave."""
 
     log_density: Tensor
-    #: For a class, its probabilities. Otherwise the predictive level of the real outcome.
-    forecast: Tensor | None = None
-    #: The real classes, if the outcome is a class.
-    classes: Tensor | None = None
+    weights: Tensor
+    forecast: Forecast | None = None
 
     @classmethod
     def mixed(cls, parts: Sequence[RowScores], weights: Sequence[float]) -> RowScores:
         """The scores of a weighted mixture of models."""
-        if len({len(part.log_density) for part in parts}) > 1:
+        if not all(part.weights.equal(parts[0].weights) for part in parts):
             raise DataError("The models have different observations, so they cannot be mixed.")
         shares = torch.tensor(weights, dtype=torch.float64)
         density = (torch.stack([p.log_density for p in parts], 1) + shares.log()).logsumexp(1)
         forecasts = [part.forecast for part in parts if part.forecast is not None]
-        if len(forecasts) < len(parts) or len({(p.classes is None) for p in parts}) > 1:
-            return cls(density)
-        return cls(density, torch.stack(forecasts, -1) @ shares, parts[0].classes)
+        forecast = Forecast.mixed(forecasts, shares) if len(forecasts) == len(parts) else None
+        return cls(density, parts[0].weights, forecast)
 
     def totals(self) -> ScoreTotals:
-        density, forecast, unknown = self.log_density, self.forecast, torch.tensor(math.nan)
-        moments = torch.stack([torch.ones_like(density), density, density**2]).sum(1)
-        if forecast is None:
+        density, unknown = self.log_density, torch.tensor(math.nan)
+        moments = torch.stack([torch.ones_like(density), density, density**2]) @ self.weights
+        if self.forecast is None:
             return ScoreTotals(moments, unknown.expand(BINS, 3), unknown)
-        if self.classes is None:
-            return ScoreTotals(moments, _bin(forecast, torch.zeros_like(forecast)), unknown)
-        if forecast.dim() == 1:
-            right = (forecast > 0.5) == self.classes
-            return ScoreTotals(moments, _bin(forecast, self.classes), right.double().sum())
-        confidence, guess = forecast.max(1)
-        right = (guess == self.classes).double()
-        return ScoreTotals(moments, _bin(confidence, right), right.sum())
+        return ScoreTotals(moments, *self.forecast.totals())
 
 
-def _counted(site: ModelSite) -> Tensor:
-    """Which of a site's terms neither a mask nor a weight of zero hides."""
-    fn, _, mask = site.unwrapped()
-    return (torch.as_tensor(mask) & torch.as_tensor(site.scale() != 0)).expand(fn.batch_shape)
+def _stand_in(name: str, sites: Sites) -> str | None:
+    """A term that takes the outcome's place where it is hidden."""
+    hidden = ~counted(sites[name])
+    for other in sites.values() if hidden.any() else ():
+        theirs = counted(other)
+        if theirs.shape == hidden.shape:
+            # A factor that acts on the other rows too is the likelihood of other data.
+            active = other.log_density() != 0 if is_factor(other) else torch.zeros_like(hidden)
+            if theirs.equal(hidden) or (active.any() and not (active & ~hidden).any()):
+                return other.name
+    return None
 
 
-def seen(site: ModelSite) -> Tensor:
-    """Which of an outcome's elements count."""
-    counted = with_trailing(_counted(site), len(site.unwrapped()[0].event_shape))
-    return (counted & ~site.value.isnan()).expand(site.message["fn"].shape())
-
-
-def is_censored(name: str, sites: Sites) -> bool:
-    """Whether another term stands in for the outcome where it is hidden."""
-    hidden = ~_counted(sites[name])
-    for other in sites.values():
-        theirs = _counted(other)
-        if (
-            hidden.any()
-            and theirs.shape == hidden.shape
-            and (is_factor(other) or theirs.equal(hidden))
-        ):
-            return True
-    return False
+def require_comparable(
+    context: Context, simulation: Simulation, name: str, effects: Effects | None = None
+) -> None:
+    """Refuse an outcome whose values in the data are not what its site draws."""
+    effects = effects or context.effects(simulation)
+    effects.require_unchanged([name])
+    site, where = simulation.sites[name], f"Site {name!r} on {simulation.bound.owner}"
+    observed = with_role(simulation.sites, Role.OBSERVED)
+    terms = {n: term for n, term in observed.items() if n not in context.factors}
+    if stand_in := next(iter(effects.censored.get(name, ())), None) or _stand_in(name, terms):
+        raise ModelError(
+            f"{where} is censored by {stand_in!r}, and replicates are not, so the two cannot be "
+            "compared. Use `loo` or `score`, which count censored rows."
+        )
+    if name in simulation.moving:
+        raise ModelError(
+            f"{where} observes a value that depends on a latent site, so there is no one data set "
+            "to compare replicates with. Observe the outcome itself: `Normal(mean, sd), obs=y`."
+        )
+    hides_rows = not seen(site).all() or site.value.numel() < simulation.rows
+    if hides_rows and context.experiment(simulation.bound, simulation.sites).selects(name):
+        raise ModelError(
+            f"{where} leaves out rows by the value of their outcome, and replicates do not, so "
+            "the two cannot be compared. Observe every row, under a distribution that gives all "
+            "their values, such as `ZeroInflatedPoisson`."
+        )
 
 
 def observed_sites(simulation: Simulation, factors: tuple[str, ...]) -> Sites:
@@ -145,36 +194,40 @@ def observed_sites(simulation: Simulation, factors: tuple[str, ...]) -> Sites:
     return sites
 
 
-def score_rows(
-    simulation: Simulation, factors: tuple[str, ...], site: str | None, seed: int
-) -> RowScores:
+def score_rows(context: Context, simulation: Simulation, site: str | None, seed: int) -> RowScores:
     """``simulation`` is conditioned. The forecast is of ``site``, given the other outcomes."""
-    sites = observed_sites(simulation, factors)
-    density = row_densities(simulation, list(sites), simulation.rows)
-    if site is None and len(outcomes(simulation, factors)) != 1:
-        return RowScores(density)
-    site = choose_outcome(simulation, factors, site)
-    if is_censored(site, sites):
-        return RowScores(density)
-    forward, kept = replace(simulation, kept=frozenset(sites) - {site}), seen(sites[site])
-    value = sites[site].value.double().expand(kept.shape)
-    ensemble = Ensemble(forward, site, torch.float64, seed)
+    sites, effects = observed_sites(simulation, context.factors), context.effects(simulation)
+    scores = RowScores(*row_densities(simulation, list(sites), effects.owners(sites)))
+    if site is None and len(outcomes(simulation, context.factors)) != 1:
+        return scores
+    site = choose_outcome(simulation, context.factors, site)
+    try:
+        require_comparable(context, simulation, site, effects)
+    except ModelError:
+        return scores
+    return replace(scores, forecast=_forecast(simulation, sites, site, seed))
+
+
+def _forecast(simulation: Simulation, sites: Sites, name: str, seed: int) -> Forecast:
+    forward, kept = replace(simulation, kept=frozenset(sites) - {name}), seen(sites[name])
+    value = sites[name].value.double().expand(kept.shape)
+    weights = element_weights(sites[name]).expand(kept.shape)[kept]
+    ensemble = Ensemble(forward, name, torch.float64, seed)
     if ensemble.is_class:
-        return RowScores(density, ensemble.probs[kept], value[kept])
-    return RowScores(density, _predictive_level(forward, site, value)[kept])
-
-
-def _predictive_level(simulation: Simulation, site: str, value: Tensor) -> Tensor:
-    """The share of simulated outcomes below each real one, with ties broken at random."""
+        return Forecast(ensemble.probs[kept], weights, value[kept])
     below, ties = torch.zeros_like(value), torch.ones_like(value)
-    for part in simulation.map(lambda sites: {site: sites[site].value}):
-        below, ties = below + (part[site] < value).sum(0), ties + (part[site] == value).sum(0)
-    return (below + ties * torch.rand_like(value)) / (simulation.draws + 1)
+    for part in forward.map(lambda run: {name: run[name].value}):
+        below, ties = below + (part[name] < value).sum(0), ties + (part[name] == value).sum(0)
+    # The level is the share of simulated outcomes below the real one, with ties broken at random.
+    ranks = simulation.draws + 1
+    if is_weighted(sites[name]):
+        return Forecast(below[kept] / ranks, weights, widths=ties[kept] / ranks)
+    return Forecast(((below + ties * torch.rand_like(value)) / ranks)[kept], weights)
 
 
-def _bin(predicted: Tensor, outcome: Tensor) -> Tensor:
+def _bin(predicted: Tensor, outcome: Tensor, weights: Tensor) -> Tensor:
     index = (predicted * BINS).long().clamp(0, BINS - 1)
-    rows = torch.stack([torch.ones_like(predicted), predicted, outcome], 1)
+    rows = torch.stack([weights, weights * predicted, weights * outcome], 1)
     return torch.zeros(BINS, 3).index_add_(0, index, rows)
 
 

@@ -21,6 +21,20 @@ def is_factor(site: ModelSite) -> bool:
     return isinstance(site.unwrapped()[0], dist.Unit)
 
 
+def counted(site: ModelSite) -> Tensor:
+    """Which of a site's terms neither a mask nor a weight of zero hides."""
+    fn, _, mask = site.unwrapped()
+    shown = torch.as_tensor(mask) & torch.as_tensor(site.scale() != 0)
+    return shown.expand(torch.broadcast_shapes(shown.shape, fn.batch_shape))
+
+
+def seen(site: ModelSite) -> Tensor:
+    """Which of an outcome's elements count."""
+    shown = with_trailing(counted(site), len(site.unwrapped()[0].event_shape))
+    shown = shown & ~site.value.isnan()
+    return shown.expand(torch.broadcast_shapes(shown.shape, site.message["fn"].shape()))
+
+
 def count_rows(bound: Bound, forms: Mapping[str, Any]) -> int:
     """The length of the arguments that held the rows in the fit, or else of the longest."""
     lengths = {key: len(tensor) for key, tensor in bound.tensors.items() if tensor.dim()}
@@ -31,13 +45,16 @@ def count_rows(bound: Bound, forms: Mapping[str, Any]) -> int:
 
 
 def number_observations(
-    sites: Sites, shapes: Mapping[str, torch.Size], rows: int
+    sites: Sites, shapes: Mapping[str, torch.Size], rows: int, owners: Mapping[str, str]
 ) -> dict[str, Tensor]:
     """For each term, the observation that it belongs to.
 
     The terms of one row of one plate, such as an event and its censoring, are one observation.
     Any other term is one of its own, but a factor beside the rows is a prior and gets no number.
+    ``owners`` gives the outcome that a factor is part of, wherever that factor stands.
     """
+    joined = {f: o for f, o in owners.items() if f in shapes and shapes[f] == shapes.get(o)}
+    order, shapes = list(shapes), {n: shape for n, shape in shapes.items() if n not in joined}
     axes = {name: _row_axis(sites[name], shape, rows) for name, shape in shapes.items()}
     numbers, firsts, following = {}, {}, 0
     for name, shape in shapes.items():
@@ -51,7 +68,8 @@ def number_observations(
         elif sites[name].plates or not (is_factor(sites[name]) and any(axes.values())):
             numbers[name] = following + torch.arange(math.prod(shape)).view(shape)
             following += math.prod(shape)
-    return numbers
+    numbers |= {factor: numbers[outcome] for factor, outcome in joined.items()}
+    return {name: numbers[name] for name in order if name in numbers}
 
 
 def _row_axis(site: ModelSite, shape: torch.Size, rows: int) -> tuple[str | None, int] | None:

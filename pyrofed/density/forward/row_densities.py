@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrofed.density.forward.observations import number_observations
 from pyrofed.density.forward.pointwise import pointwise
 from pyrofed.density.forward.simulation import Simulation, Values
+from pyrofed.density.forward.weights import Unweighted, is_weighted, per_copy, weigh_observations
 from pyrofed.density.integrals.forest import find_forest
 from pyrofed.density.runs.batch import Batch
 from pyrofed.density.runs.layout import Layout
@@ -20,6 +21,7 @@ from pyrofed.density.runs.program import Sites, with_role
 from pyrofed.density.runs.sites import Role
 from pyrofed.density.runs.supports import bijection, declared_support, is_discrete
 from pyrofed.density.vetting.packing import Packed
+from pyrofed.errors import ModelError
 
 #: Integrals are taken for this many observations × draws at a time.
 STRETCH = 2**23
@@ -33,8 +35,21 @@ def log_mean(parts: Iterable[Tensor], draws: int) -> Tensor:
     return found - math.log(draws)
 
 
-def row_densities(simulation: Simulation, names: Sequence[str], rows: int) -> Tensor:
-    """For the observed sites ``names`` of a conditioned simulation. Hidden rows are left out."""
+def row_densities(
+    simulation: Simulation, names: Sequence[str], owners: Mapping[str, str]
+) -> tuple[Tensor, Tensor]:
+    """The log density of one copy of each observation, and its weight. Hidden rows are left out.
+
+    ``names`` are observed sites of a conditioned simulation.
+    """
+    sites, rows = simulation.sites, simulation.rows
+    terms = {name: sites[name].log_density() for name in names}
+    shapes = {name: term.shape for name, term in terms.items()}
+    by_row = number_observations(sites, shapes, rows, owners)
+    numbers: Mapping[str, Tensor] = by_row
+    weights = None
+    if any(is_weighted(sites[name]) for name in names):
+        numbers, (weights,) = weigh_observations([(sites, terms)], by_row)
     counted = torch.tensor(False)
 
     def watched(parts: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -43,17 +58,22 @@ def row_densities(simulation: Simulation, names: Sequence[str], rows: int) -> Te
             counted = counted | (part != 0).any(0)
             yield part
 
-    parts = (
-        integrated(simulation, names, rows)
-        if needs_integral(simulation, rows)
-        else _drawn(simulation, names, rows)
-    )
-    return log_mean(watched(parts), simulation.draws)[counted]
+    if not needs_integral(simulation, rows):
+        parts = _drawn(simulation, numbers)
+        parts = parts if weights is None else (per_copy(part, weights) for part in parts)
+    elif numbers is by_row:
+        parts = integrated(simulation, names, rows, owners=owners)
+    else:
+        raise ModelError(
+            f"The outcomes of a row on {simulation.bound.owner} share a latent site but differ in "
+            "weight, so they have no density as one observation or as several."
+        )
+    densities = log_mean(watched(parts), simulation.draws)
+    weights = torch.ones_like(densities) if weights is None else weights
+    return densities[counted], weights[counted]
 
 
-def _drawn(simulation: Simulation, names: Sequence[str], rows: int) -> Iterator[Tensor]:
-    shapes = {name: simulation.sites[name].log_density().shape for name in names}
-    numbers = number_observations(simulation.sites, shapes, rows)
+def _drawn(simulation: Simulation, numbers: Mapping[str, Tensor]) -> Iterator[Tensor]:
     flat = torch.cat([number.flatten() for number in numbers.values()])
 
     def read(run: Sites) -> Values:
@@ -96,13 +116,15 @@ def integrated(
     names: Sequence[str],
     rows: int,
     outcomes: Mapping[str, Tensor] | None = None,
+    owners: Mapping[str, str] | None = None,
 ) -> Iterator[Tensor]:
     """Stretches of (draws, observations), with each observation's own latents integrated out."""
     own = _own_latents(simulation, rows)
     held = list(_others(simulation, [*own, *names]))
-    bound = replace(
-        simulation.bound, model=pyro.condition(simulation.bound.model, dict(outcomes or {}))
-    )
+    model = pyro.condition(simulation.bound.model, dict(outcomes or {}))
+    if any(map(is_weighted, simulation.sites.values())):
+        model = Unweighted()(model)
+    bound = replace(simulation.bound, model=model)
 
     def free(sites: Sites, chosen: list[str]) -> Values:
         return {
@@ -134,4 +156,4 @@ def integrated(
     part = Packed(batch.measured(probe, start[0]), torch.zeros(1, dtype=torch.long), start, probe)
     forest = find_forest(part.batch, probe, start)
     for stretch in theta.split(max(1, STRETCH // rows)):
-        yield pointwise(part, forest, rows, stretch)[0].mT
+        yield pointwise(part, forest, rows, stretch, owners or {})[0][0].mT

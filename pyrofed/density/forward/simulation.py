@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyrofed.density.forward.multinomials import with_row_totals
 from pyrofed.density.forward.observations import depends_on, is_factor, per_row_latents
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs import kernels
@@ -73,6 +74,8 @@ class _Forward(Messenger):
         if site_is_subsample(msg):
             return
         name, role = msg["name"], self._role(msg)
+        if role is Role.OBSERVED:
+            msg["fn"] = with_row_totals(msg["fn"], msg["value"])
         self.sites[name] = site = ModelSite(msg, role, mode=self.mode)
         if name == self.until:
             raise Finished
@@ -149,6 +152,7 @@ class _Trial:
     size: int
     fresh: set[str]
     per_row: set[str]
+    moving: set[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +190,7 @@ class Simulation:
             per_row, tilted = per_row_latents(sites), _tilted(sites, fresh)
         except (RuntimeError, IndexError):  # bad data, which the checks name better
             per_row, tilted = set(), None
+        moving = {n for n, s in with_role(sites, Role.OBSERVED).items() if s.value.requires_grad}
         for site in sites.values():
             site.message["value"] = site.value.detach()
         size = max(largest.size, sum(site.value.numel() for site in sites.values()))
@@ -194,7 +199,7 @@ class Simulation:
                 f"The factor {tilted!r} is part of a local site's prior, which therefore cannot be "
                 "drawn for a new client. Write that prior as a distribution, or pass `given`."
             )
-        return _Trial(sites, lenient, size, fresh, per_row)
+        return _Trial(sites, lenient, size, fresh, per_row, moving)
 
     @property
     def sites(self) -> Sites:
@@ -208,6 +213,11 @@ class Simulation:
     @property
     def per_row(self) -> set[str]:
         return self._trial.per_row
+
+    @property
+    def moving(self) -> set[str]:
+        """The kept outcomes whose values depend on a latent, as residuals do."""
+        return self._trial.moving
 
     @property
     def evaluator(self) -> Evaluator:
@@ -250,6 +260,20 @@ class Simulation:
             with blamed_on(self.bound.owner), torch.no_grad():
                 found = self._stretch(read, known, until)
             yield found
+
+    def values(self, names: Sequence[str], dtype: torch.dtype = torch.float64) -> Values:
+        """Site → (draws, *shape)."""
+        drawn = {}
+        for name in names:
+            value = self.sites[name].value
+            kind = dtype if value.is_floating_point() else value.dtype
+            drawn[name] = torch.empty((self.draws, *value.shape), dtype=kind)
+        first = 0
+        for part in self.map(lambda sites: {name: sites[name].value for name in names}):
+            for name, values in part.items():
+                drawn[name][first : first + len(values)] = values
+            first += len(values)
+        return drawn
 
     def _stretch(self, read: Callable[[Sites], Values], known: Values, until: str | None) -> Values:
         while True:

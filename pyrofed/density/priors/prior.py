@@ -15,6 +15,7 @@ from torch.distributions import constraints
 from pyrofed.density.inputs.data import Arguments, accepts
 from pyrofed.density.inputs.signature import Model
 from pyrofed.density.priors.agreement import agreed
+from pyrofed.density.priors.deterministic import Deterministics
 from pyrofed.density.priors.specification import DryRun, Specification
 from pyrofed.density.runs.batch import EVALUATORS, Batch, Evaluator, gradient
 from pyrofed.density.runs.layout import Layout
@@ -57,6 +58,7 @@ class Prior:
         self._run = DryRun.of(model, specification)
         self.stand_in, self.sites = self._run.stand_in, self._run.sites
         self.centre = self.shared.pack(free_values(self.sites, Role.SHARED))
+        self.deterministics = Deterministics(self._run)
 
     @cached_property
     def reported(self) -> list[str]:
