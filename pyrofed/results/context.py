@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.factors import Effects, Experiment
+from pyrofed.density.forward.effects import Effects
+from pyrofed.density.forward.factors import Experiment
 from pyrofed.density.forward.observations import count_rows, is_factor
 from pyrofed.density.forward.simulation import Simulation, Values
 from pyrofed.density.inputs.data import Bound, named_clients

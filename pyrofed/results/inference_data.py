@@ -51,7 +51,8 @@ def to_arviz(groups: Mapping[str, Group], labels: Labels, notes: list[str]) -> A
 
 def _dataset(group: Group, labels: Labels, leading: tuple[str, ...]) -> Any:
     """One chain, so that ArviZ gives no R-hat: these draws come from no Markov chain."""
-    variables, coordinates = {}, {}
+    variables = {}
+    coordinates: dict[str, list[Any]] = {}
     for name, variable in group.items():
         values = (variable.values[None] if leading else variable.values).detach().cpu().numpy()
         dims = list(leading)

@@ -66,7 +66,8 @@ def export_data(
 
 def export_clients(context: Context, clients: Any, settings: Settings) -> Export:
     bound = context.bind_clients(clients)
-    by_client, notes = [], []
+    by_client = []
+    notes: list[str] = []
     for name, data in bound.items():
         own = replace(settings, seed=derive_seed(settings.seed, "client", name))
         client = ClientGroups(context, data, data, own)

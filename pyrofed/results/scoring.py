@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.factors import Effects
+from pyrofed.density.forward.effects import Effects
 from pyrofed.density.forward.observations import counted, is_factor, seen
 from pyrofed.density.forward.row_densities import row_densities
 from pyrofed.density.forward.simulation import Simulation

@@ -12,21 +12,23 @@ a factor that is part of the outcome's own density, which shows in one of two wa
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import pyro
 import torch
 from torch import Tensor
 
+from pyrofed.density.forward.effects import Effects
 from pyrofed.density.forward.observations import counted, is_factor, seen
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs.program import Program, Sites, at, free_values, near_centre, with_role
 from pyrofed.density.runs.scope import isolated
 from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting.fingerprint import agree
-from pyrofed.errors import ModelError
 from pyrofed.gaussians.noise import derive_seed, uniforms
 
 #: How far the unconstrained latents are moved, to see where a factor heads.
@@ -36,38 +38,6 @@ ROUNDING = 1e-9
 LOPSIDED = 10.0
 #: About this many outcomes are drawn, to see if a mask would hide the most extreme.
 TRIAL_DRAWS = 10_000
-
-
-@dataclass(frozen=True)
-class Effects:
-    #: Outcome → the factors that change its distribution.
-    changed: dict[str, list[str]] = field(default_factory=dict)
-    #: Outcome → the factors that stand in for it on some rows.
-    censored: dict[str, list[str]] = field(default_factory=dict)
-
-    def require_unchanged(self, outcomes: Collection[str]) -> None:
-        for outcome in (name for name in outcomes if name in self.changed):
-            raise ModelError(
-                f"The factor {' and '.join(map(repr, self.changed[outcome]))} changes the "
-                f"distribution of site {outcome!r}, as a truncation or a hurdle does, and a factor "
-                "cannot be drawn from. Observe the outcome under one distribution that has both "
-                "`log_prob` and `sample`, such as `ZeroInflatedPoisson` or a truncated class of "
-                "your own (see docs/results.md). If the factor is the likelihood of other data, "
-                "write it as `pyro.sample(..., obs=...)`."
-            )
-
-    def owners(self, sites: Sites) -> dict[str, str]:
-        """Factor → the outcome whose density it is part of. It must have a term for each row."""
-        pairs = (*self.censored.items(), *self.changed.items())
-        owners = {f: o for o, factors in pairs for f in factors if f in sites and o in sites}
-        for factor, outcome in owners.items():
-            if not counted(sites[factor]).dim() and counted(sites[outcome]).dim():
-                raise ModelError(
-                    f"The factor {factor!r} is part of the density of site {outcome!r}, but is "
-                    "summed over rows, so no row's density is known. Give it one term for each "
-                    "row, inside the rows' plate."
-                )
-        return owners
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +52,7 @@ class Experiment:
     priors: Collection[str]
     #: Values for the outcomes that the data lacks.
     drawn: Mapping[str, Tensor] = field(default_factory=dict)
+    _varied: dict[str, list[Sites]] = field(default_factory=dict, init=False)
 
     def effects(self) -> Effects:
         changed: dict[str, list[str]] = {}
@@ -169,10 +140,17 @@ class Experiment:
                 sources[name] = [key for key in tensors if self._feeds(key, name)]
         return sources
 
+    def _with_other(self, key: str) -> list[Sites]:
+        """Runs in which only this argument differs."""
+        if key not in self._varied:
+            self._varied[key] = [
+                self._run({key: v}) for v in _other_values(self.bound.tensors[key])
+            ]
+        return self._varied[key]
+
     def _feeds(self, key: str, outcome: str) -> bool:
         value = self._base[outcome].value
-        runs = (self._run({key: other}) for other in _other_values(self.bound.tensors[key]))
-        others = (run[outcome].value for run in runs if outcome in run)
+        others = (run[outcome].value for run in self._with_other(key) if outcome in run)
         return any(other.shape == value.shape and not agree(other, value) for other in others)
 
     def _variants(self, outcome: str) -> list[Sites]:
@@ -180,11 +158,7 @@ class Experiment:
         if outcome in self.drawn:
             runs = [self._run(outcomes={outcome: v}) for v in _other_values(self.drawn[outcome])]
         else:
-            runs = [
-                self._run({key: other})
-                for key in self._sources[outcome]
-                for other in _other_values(self.bound.tensors[key])
-            ]
+            runs = [run for key in self._sources[outcome] for run in self._with_other(key)]
         return [run for run in runs if outcome in run]
 
     def _latents_of(self, tensor: Tensor) -> set[str]:
@@ -236,17 +210,32 @@ class Experiment:
 
     def _censors(self, factor: str, outcome: str, variants: list[Sites]) -> bool:
         """Whether a factor is the log probability of an event, in place of the outcome."""
-        own, runs = self._latents[factor], [run for run in (self._base, *variants) if factor in run]
-        if any(self._overlaps(factor, outcome, run) for run in runs):
-            return False
+        own, site = self._latents[factor], self._base[outcome]
+        runs = (run for run in (self._base, *variants) if factor in run)
+        apart = not any(self._overlaps(factor, outcome, run) for run in runs)
         if self._follows(factor, variants):
             # A hurdle's factor has latents that no outcome has.
-            related = own <= set().union(*(self._latents[name] for name in self._outcomes))
-        else:
-            site = self._base[outcome]
-            hides = (~seen(site) & ~site.value.isnan()).any()
-            related = bool(hides) and own == self._latents[outcome]
-        return related and bool((self._course(factor) <= ROUNDING).all())
+            known = set().union(*(self._latents[name] for name in self._outcomes))
+            return apart and own <= known and self._is_probability(factor)
+        if own != self._latents[outcome] or not self._is_probability(factor):
+            return False
+        hides = bool((~seen(site) & ~site.value.isnan()).any())
+        return (apart and hides) or self._is_tail(factor, outcome)
+
+    def _is_probability(self, factor: str) -> bool:
+        return bool((self._course(factor) <= ROUNDING).all())
+
+    def _is_tail(self, factor: str, outcome: str) -> bool:
+        """Whether a factor is the outcome's log probability of lying beyond another argument."""
+        total = self._factors[factor].sum()
+        for source, column in product(self._sources[outcome], self.bound.tensors.values()):
+            site = self._run({source: column}).get(outcome)
+            # The family may have no `cdf`, or the argument may be of another shape.
+            with suppress(NotImplementedError, RuntimeError):
+                below = site.unwrapped()[0].cdf(site.value) if site else torch.zeros(())
+                if any(total.isclose(tail.log().sum()) for tail in (below, 1 - below)):
+                    return bool(total < 0)
+        return False
 
     def _tilts(self, factor: str, outcome: str, variants: list[Sites]) -> bool:
         value = self._base[outcome].value
