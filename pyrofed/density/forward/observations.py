@@ -25,14 +25,13 @@ def counted(site: ModelSite) -> Tensor:
     """Which of a site's terms neither a mask nor a weight of zero hides."""
     fn, _, mask = site.unwrapped()
     shown = torch.as_tensor(mask) & torch.as_tensor(site.scale() != 0)
-    return shown.expand(torch.broadcast_shapes(shown.shape, fn.batch_shape))
+    return shown & shown.new_ones(fn.batch_shape)
 
 
 def seen(site: ModelSite) -> Tensor:
     """Which of an outcome's elements count."""
     shown = with_trailing(counted(site), len(site.unwrapped()[0].event_shape))
-    shown = shown & ~site.value.isnan()
-    return shown.expand(torch.broadcast_shapes(shown.shape, site.message["fn"].shape()))
+    return shown & ~site.value.isnan()
 
 
 def count_rows(bound: Bound, forms: Mapping[str, Any]) -> int:

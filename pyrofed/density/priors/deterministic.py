@@ -71,7 +71,7 @@ class Deterministics:
             return {}
         *faster, loop = self._batches
         for batch in faster:
-            with suppress(RuntimeError):  # vmap refuses some operations
+            with suppress(Exception):  # vmap refuses some operations, and the loop reports the rest
                 return self._read(batch, theta)
         return self._read(loop, theta)
 
