@@ -13,6 +13,7 @@ from pyrofed.density.inputs.data import named_clients
 from pyrofed.errors import require
 from pyrofed.extras import import_extra
 from pyrofed.results.estimate import Estimate
+from pyrofed.results.labels import Labels
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.result import Result
 from pyrofed.results.scoring import Score
@@ -115,6 +116,9 @@ def forest(
         ax: The axes to draw on.
     """
     series = {}
+    # Draws from elsewhere take the first posterior's names of columns, and so share its rows.
+    fitted = (source for source in _named(posteriors).values() if isinstance(source, Posterior))
+    usual = next((posterior._labels for posterior in fitted), {})
     for label, source in _named(posteriors).items():
         require(not isinstance(source, Estimate), "An `Estimate` has no intervals to draw.")
         require(
@@ -123,7 +127,8 @@ def forest(
         )
         draws = source.sample(4000) if isinstance(source, Posterior) else source
         chosen = source._prior.reported if isinstance(source, Posterior) and not sites else sites
-        series[label] = _quantiles({site: draws[site] for site in _known(chosen, draws)})
+        labels = source._labels if isinstance(source, Posterior) else usual
+        series[label] = _quantiles({site: draws[site] for site in _known(chosen, draws)}, labels)
     names = {name for rows in series.values() for name in rows}
     if len(names) == 1 < len(series):
         # One scalar needs no legend: each posterior gets a row.
@@ -144,7 +149,7 @@ def site_effects(
     for name, client in named_clients(clients).items():
         draws = posterior.sample(1000, given=client)
         values = draws[_known(site, draws)[0]]
-        found |= _quantiles({name: values if index is None else values[:, index]})
+        found |= _quantiles({name: values if index is None else values[:, index]}, {})
     ax = _intervals({"": dict(sorted(found.items(), key=lambda item: item[1][2]))}, ax)
     element = site if index is None else f"{site}[{index}]"
     ax.set_xlabel(_plain(f"{element}: {INTERVALS}"))
@@ -243,8 +248,9 @@ def _known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[
     return names
 
 
-def _quantiles(draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    names, values = scalars({site: torch.as_tensor(v).detach() for site, v in draws.items()})
+def _quantiles(draws: Mapping[str, Any], labels: Labels) -> dict[str, np.ndarray]:
+    tensors = {site: torch.as_tensor(values).detach() for site, values in draws.items()}
+    names, values = scalars(tensors, labels)
     return dict(zip(names, np.quantile(values, LEVELS, axis=0).T, strict=True))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from pyrofed.density.runs.scope import isolated
+from pyrofed.density.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.errors import require, require_count
 from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.records import sum_trees
@@ -106,7 +106,8 @@ class Stack:
     ) -> dict[str, Tensor]:
         """As `Posterior.predict`, for the sites that all the models have."""
         require_count("draws", draws)
-        ends = (torch.tensor([0.0, *self.weights.values()]).cumsum(0) * draws).round().long()
+        weights = torch.tensor([0.0, *self.weights.values()], dtype=torch.float32)
+        ends = (weights.cumsum(0) * draws).round().long()
         parts = [
             posterior.predict(data, max(count, 1), given, derive_seed(seed, name))
             for (name, posterior), count in zip(
@@ -196,9 +197,10 @@ class StackedEnsemble(Distribution):
         return self._mix([part.probs for part in self._parts])
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        picks = torch.multinomial(self._weights, torch.Size(sample_shape).numel(), replacement=True)
-        counts = picks.bincount(minlength=len(self._parts)).tolist()
-        drawn = torch.cat(
-            [part.sample((n,)) for part, n in zip(self._parts, counts, strict=True) if n]
-        )
-        return drawn[torch.randperm(len(drawn))].reshape(self._extended_shape(sample_shape))
+        count = torch.Size(sample_shape).numel()
+        with GLOBAL_STATE:
+            picks = torch.multinomial(self._weights, count, replacement=True)
+            counts = picks.bincount(minlength=len(self._parts)).tolist()
+            parts = [part.sample((n,)) for part, n in zip(self._parts, counts, strict=True) if n]
+            order = torch.randperm(count)
+        return torch.cat(parts)[order].reshape(self._extended_shape(sample_shape))

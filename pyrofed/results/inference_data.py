@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,7 @@ from torch import Tensor
 
 from pyrofed.density.runs.sites import ModelSite
 from pyrofed.extras import import_extra
-
-#: Site → an axis of its value, counted from zero → the labels along that axis.
-Labels = Mapping[str, Mapping[int, Sequence[Any]]]
+from pyrofed.results.labels import Labels
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch.distributions.transforms import Transform
 from pyrofed.density.inputs.columns import parts_of
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.priors.prior import Prior
+from pyrofed.density.runs.batch import gradient
 from pyrofed.density.runs.program import Sites, at, at_centre, free_values, total, with_role
 from pyrofed.density.runs.replay import Message
 from pyrofed.density.runs.sites import Role
@@ -32,6 +34,8 @@ Values = dict[str, Tensor]
 NEARLY_ZERO = 1e-12
 #: A value has changed if it moved by this share. A moved column's gradient does by far more.
 CHANGE = 1e-4
+#: A move of a whole unit changes a gradient by more than this, if it changes it at all.
+ROUNDING = 1e-9
 #: Marks an entry that belongs to no single column.
 NONE = -1
 
@@ -59,35 +63,48 @@ class _Experiment:
     def columns(self) -> Values:
         """Site → the column of each entry of its value, or `NONE`."""
         try:
-            latent = _sole_causes(self._gradients, self._width)
+            direct = _sole_causes(self._likelihood_gradients, self._width)
+            parents = _sole_causes(partial(self._prior_gradients, direct), self._width, ROUNDING)
         except (RuntimeError, IndexError, ValueError):  # these made-up outcomes cannot be scored
             return {}
-        return _sole_causes(lambda chosen: self._values(latent, chosen), self._width)
+        # A site that meets no column itself may be the mean or the scale of one that does.
+        latent = {n: parents[n] if (own == NONE).all() else own for n, own in direct.items()}
+        return _sole_causes(partial(self._values, latent), self._width)
 
     def _run(self, bound: Bound, point: Values) -> Sites:
         return self._program.run(bound, at(point, at_centre), partial=True)
 
-    def _gradients(self, chosen: Tensor) -> Values:
-        """Of the log likelihood in each latent, with the chosen columns changed."""
+    def _likelihood_gradients(self, chosen: Tensor) -> Values:
+        """With the chosen columns changed."""
         arguments = {
             key: _changed(key, value, self._key, chosen)
             for key, value in self._bound.arguments.items()
         }
-        point = {name: value.clone().requires_grad_() for name, value in self._point.items()}
-        sites = self._run(replace(self._bound, arguments=arguments), point)
-        density = total(site.log_density() for site in with_role(sites, Role.OBSERVED).values())
-        slopes = torch.autograd.grad(density, list(point.values()), materialize_grads=True)
-        return dict(zip(point, slopes, strict=True))
+        bound = replace(self._bound, arguments=arguments)
+        return self._gradients(bound, self._point, Role.OBSERVED)
+
+    def _prior_gradients(self, columns: Values, chosen: Tensor) -> Values:
+        """With the chosen columns' coefficients changed."""
+        return self._gradients(self._bound, self._moved(columns, chosen), Role.SHARED, Role.LOCAL)
+
+    def _gradients(self, bound: Bound, point: Values, *roles: Role) -> Values:
+        point = {name: value.clone().requires_grad_() for name, value in point.items()}
+        sites = with_role(self._run(bound, point), *roles)
+        density = total(site.log_density() for site in sites.values())
+        return {name: gradient(density, value, keep=True) for name, value in point.items()}
 
     @torch.no_grad()
-    def _values(self, latent: Values, chosen: Tensor) -> Values:
+    def _values(self, columns: Values, chosen: Tensor) -> Values:
         """Of all sites but the outcomes, with the chosen columns' coefficients changed."""
-        point = {
-            name: value + (chosen[latent[name]] & (latent[name] != NONE))
+        sites = self._run(self._bound, self._moved(columns, chosen))
+        kept = with_role(sites, Role.SHARED, Role.LOCAL, Role.DERIVED)
+        return {name: site.value.double() for name, site in kept.items()}
+
+    def _moved(self, columns: Values, chosen: Tensor) -> Values:
+        return {
+            name: value + (chosen[columns[name]] & (columns[name] != NONE))
             for name, value in self._point.items()
         }
-        sites = with_role(self._run(self._bound, point), Role.SHARED, Role.LOCAL, Role.DERIVED)
-        return {name: site.value.double() for name, site in sites.items()}
 
 
 def _nearly_zero(message: Message, role: Role, transform: Transform) -> Tensor:
@@ -107,7 +124,7 @@ def _changed(key: str, value: object, target: str, chosen: Tensor) -> object:
     return tuple(items) if isinstance(value, tuple) else value
 
 
-def _sole_causes(measure: Callable[[Tensor], Values], count: int) -> Values:
+def _sole_causes(measure: Callable[[Tensor], Values], count: int, slack: float = 0.0) -> Values:
     """For each entry that just one of ``count`` causes changes, that cause. Otherwise `NONE`.
 
     ``measure`` takes a mask over the causes. Two masks settle each binary digit of the answer.
@@ -117,7 +134,7 @@ def _sole_causes(measure: Callable[[Tensor], Values], count: int) -> Values:
     def changes(chosen: Tensor) -> Values:
         now = measure(chosen)
         return {
-            name: ~torch.isclose(now.get(name, value), value, CHANGE, 0.0, equal_nan=True)
+            name: ~torch.isclose(now.get(name, value), value, CHANGE, slack, equal_nan=True)
             for name, value in usual.items()
         }
 

@@ -80,8 +80,8 @@ def _check_covariates(prior: Prior, bound: Bound) -> None:
         if is_data and key not in bound.arguments and not _is_outcome(prior, key):
             raise DataError(
                 f"The model was fitted with {key!r}, which is missing from {bound.owner}. If it is "
-                "an outcome that the model reads before observing it, pass any valid values: they "
-                f"are simulated afresh. To do without it, pass {key}=None."
+                "an outcome that the model reads before observing it, pass it too: the site is "
+                f"still simulated afresh. To do without it, pass {key}=None."
             )
 
 

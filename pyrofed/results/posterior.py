@@ -132,10 +132,10 @@ class Posterior(Result):
             if clients is None:
                 export = export_data(context, *self._rows(data, given), settings)
             else:
-                export = export_clients(context, clients, settings)
+                export = export_clients(context, clients, self._labels, settings)
         posterior = {n: Variable(values, plate_axes(sites[n])) for n, values in shared.items()}
         groups = export.groups | {"posterior": posterior | export.groups.get("posterior", {})}
-        return to_arviz(groups, export.labels, self.notes + export.notes)
+        return to_arviz(groups, self._labels | export.labels, self.notes + export.notes)
 
     def _rows(self, data: Any, given: Any) -> tuple[Bound | None, Bound | None]:
         if data is None:

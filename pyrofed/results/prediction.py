@@ -21,7 +21,7 @@ from pyrofed.density.forward.simulation import Simulation, Values
 from pyrofed.density.priors.deterministic import is_deterministic
 from pyrofed.density.runs import kernels
 from pyrofed.density.runs.program import Sites, with_role
-from pyrofed.density.runs.scope import isolated
+from pyrofed.density.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.density.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.errors import DataError, ModelError, SettingsError, require
 from pyrofed.records import sum_trees
@@ -125,9 +125,8 @@ class Ensemble(Distribution):
 
     def _value(self, value: Any) -> tuple[Tensor, int]:
         """An outcome as the likelihood takes it, and the number of elements that it gives."""
-        value = (
-            value if isinstance(value, Tensor) else torch.tensor(getattr(value, "values", value))
-        )
+        if not isinstance(value, Tensor):
+            value = torch.tensor(getattr(value, "values", value), dtype=torch.float64)
         shape, own = tuple(value.shape), (*self.batch_shape, *self.event_shape)
         if any(1 != a != b != 1 for a, b in zip(shape[::-1], own[::-1], strict=False)):
             raise DataError(f"Site {self._name!r} has the shape {own}, but the value has {shape}.")
@@ -240,9 +239,11 @@ class Ensemble(Distribution):
         """Each sample takes one posterior draw for all its rows. It follows torch's global seed."""
         count = math.prod(sample_shape)
         require(count > 0, "`sample_shape` must not hold a zero.")
-        picks = torch.randint(self._simulation.draws, (count,)).to(self._device)
+        with GLOBAL_STATE:
+            picks = torch.randint(self._simulation.draws, (count,)).to(self._device)
+            seed = int(torch.randint(2**62, ()))
         known = self._simulation.known
-        with isolated(int(torch.randint(2**62, ())), self._device):
+        with isolated(seed, self._device):
             simulation = replace(self._simulation, draws=count, known=lambda d: known(picks[d]))
             drawn = simulate(simulation, [self._name], self._dtype)
         return drawn[self._name].reshape(self._extended_shape(sample_shape))

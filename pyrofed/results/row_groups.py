@@ -23,7 +23,8 @@ from pyrofed.density.vetting.fingerprint import agree
 from pyrofed.errors import DataError, ModelError
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.results.context import Context
-from pyrofed.results.inference_data import Group, Labels, Variable, plate_axes
+from pyrofed.results.inference_data import Group, Variable, plate_axes
+from pyrofed.results.labels import Labels
 from pyrofed.results.leave_one_out import log_likelihoods
 from pyrofed.results.prediction import as_written, outcomes, predicted_sites, simulate
 from pyrofed.results.scoring import observed_sites, require_comparable
@@ -64,7 +65,8 @@ def export_data(
     return Export(groups, {}, client.notes)
 
 
-def export_clients(context: Context, clients: Any, settings: Settings) -> Export:
+def export_clients(context: Context, clients: Any, columns: Labels, settings: Settings) -> Export:
+    """``columns`` labels one client's sites."""
     bound = context.bind_clients(clients)
     by_client = []
     notes: list[str] = []
@@ -73,7 +75,8 @@ def export_clients(context: Context, clients: Any, settings: Settings) -> Export
         client = ClientGroups(context, data, data, own)
         by_client.append({"posterior": client.local_sites(), **client.with_outcomes()})
         notes = notes or client.notes
-    groups, labels = {}, {}
+    groups = {}
+    labels: Labels = {}
     for kind in by_client[0]:
         lead, by_row = int(kind != "observed_data"), kind != "posterior"
         groups[kind] = _joined([own[kind] for own in by_client], lead, by_row)
@@ -81,7 +84,10 @@ def export_clients(context: Context, clients: Any, settings: Settings) -> Export
         # Predictions have the deterministic sites too, but joined as rows are.
         groups["posterior_predictive"].pop(name, None)
         if variable.plates.get(0) == CLIENT:
-            labels[name] = {0: list(bound)}
+            shifted = {axis + 1: names for axis, names in columns.get(name, {}).items()}
+            labels[name] = {0: tuple(bound), **shifted}
+        else:
+            labels[name] = {}
     for name in context.prior.deterministics.shared:
         groups["posterior_predictive"].pop(name, None)
     return Export(groups, labels, notes)

@@ -45,7 +45,10 @@ def scalars(draws: Mapping[str, Tensor], labels: Labels) -> tuple[list[str], np.
     names = []
     for site, values in draws.items():
         named = labels.get(site, {})
-        axes = [named.get(axis, range(size)) for axis, size in enumerate(values.shape[1:])]
+        axes = [
+            named[axis] if len(named.get(axis, ())) == size > 0 else range(size)
+            for axis, size in enumerate(values.shape[1:])
+        ]
         for index in itertools.product(*axes):
             names.append(f"{site}[{','.join(map(str, index))}]" if index else site)
     columns = [values.reshape(len(values), -1).double().cpu().numpy() for values in draws.values()]

@@ -145,3 +145,20 @@ def test_two_matrices_of_one_width_name_their_own_coefficients():
 
 def test_plain_arrays_keep_their_numbers():
     assert list(fit(linear, [(X.to_numpy(), Y)]).summary().index) == ["w[0]", "w[1]", "w[2]"]
+
+
+def test_deterministic_and_local_sites_carry_the_names_into_arviz():
+    def model(x, y):
+        w = coefficient("w", 3)
+        pyro.deterministic("doubled", 2 * w)
+        pyro.deterministic("sums", w + w.roll(1))
+        own = pyro.sample("own", dist.Normal(w, 0.3).to_event(1))
+        observe(dist.Normal(x @ own, 1.0), y)
+
+    clients = dict(zip("abc", thirds(lambda x, y: (x, y)), strict=True))
+    posterior = fit(model, clients, local=["own"])
+    assert {"w[dose]", "doubled[dose]", "sums[1]"} <= set(posterior.summary().index)
+    draws = posterior.to_arviz(200, clients=clients).posterior
+    assert (draws["doubled"].sel(doubled_dim_0="dose") == 2 * draws["w"].sel(w_dim_0="dose")).all()
+    # Thirty rows put a slope within about 0.2 of the true one.
+    assert float(draws["own"].sel(client="c", own_dim_1="age").mean()) == pytest.approx(2, abs=0.6)

@@ -19,7 +19,7 @@ from pyrofed.density.forward.observations import depends_on, is_factor, per_row_
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs import kernels
 from pyrofed.density.runs.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
-from pyrofed.density.runs.lenient import Lenient
+from pyrofed.density.runs.lenient import ComparisonWatch, Lenient
 from pyrofed.density.runs.program import Program, Sites, blamed_on, total, with_role
 from pyrofed.density.runs.replay import Finished, is_derived, names_of
 from pyrofed.density.runs.rows import Rows
@@ -181,9 +181,10 @@ class Simulation:
         tracked = {k: v.clone().requires_grad_(v.is_floating_point()) for k, v in first.items()}
         lenient = self.program.lenient
         with blamed_on(self.bound.owner), LargestTensor() as largest:
-            try:
+            sites = None
+            with suppress(RuntimeError), ComparisonWatch(self.bound.dtypes) as comparison:
                 sites = self._run(tracked, None, None, lenient)
-            except RuntimeError:
+            if sites is None or comparison.seen:
                 sites, lenient = self._run(tracked, None, None, True), True
         fresh = with_role(sites, Role.LOCAL).keys() - first.keys()
         try:

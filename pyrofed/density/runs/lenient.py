@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -18,14 +18,9 @@ _BUFFERS |= {f"new_{n}" for n in _BUFFERS} | {f"{n}_like" for n in _BUFFERS} | {
 
 
 class Float32Watch(TorchFunctionMode):
-    """Notices float32. It need not raise: a float64 scalar times it is quietly float32 too.
+    """Notices float32. It need not raise: a float64 scalar times it is quietly float32 too."""
 
-    If the data was ``rounded`` to float32 before it was widened, a comparison counts as well.
-    """
-
-    def __init__(self, rounded: bool = False) -> None:
-        super().__init__()
-        self.rounded, self.seen = rounded, False
+    seen = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -34,8 +29,22 @@ class Float32Watch(TorchFunctionMode):
         self.seen |= any(
             isinstance(value, Tensor) and value.dtype == torch.float32 for value in (result, *args)
         )
-        self.seen |= self.rounded and compares_floats(getattr(func, "__name__", ""), args)
         return result
+
+
+class ComparisonWatch(TorchFunctionMode):
+    """Notices a comparison that the rounding of float32 data could decide."""
+
+    def __init__(self, dtypes: Collection[torch.dtype]) -> None:
+        super().__init__()
+        self.is_rounded = torch.float32 in dtypes
+        self.seen = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.seen |= self.is_rounded and compares_floats(getattr(func, "__name__", ""), args)
+        return func(*args, **(kwargs or {}))
 
 
 class Lenient(TorchFunctionMode):
