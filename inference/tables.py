@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 
 from pyrofed.tables.model_file import ModelFile
 
@@ -47,6 +48,16 @@ def write_files(folder: Path) -> dict[str, Callable[[Path], pd.DataFrame]]:
     table.to_csv(folder / "million.csv", index=False)
     table.to_parquet(folder / "million.parquet")
     table.head(20_000).to_excel(folder / "twenty-thousand.xlsx", index=False)
+    table.to_csv(
+        folder / "million.csv.gz", index=False, compression={"method": "gzip", "compresslevel": 1}
+    )
+    table.replace("H1", "Tromsø").to_csv(
+        folder / "million-cp1252.csv", index=False, encoding="cp1252"
+    )
+    part = table.head(10**5)
+    pyreadstat.write_sav(part, folder / "hundred-thousand.sav")
+    pyreadstat.write_dta(part, folder / "hundred-thousand.dta")
+    pyreadstat.write_xport(part, folder / "hundred-thousand.xpt", file_format_version=5)
     total = f"Total;;{table.treated.sum()};{table.age.sum()};;;;;{table.y.sum()}\n"
     rows = table.to_csv(index=False, sep=";", decimal=",")
     (folder / "million-export.csv").write_text(f"Report\n\n{rows}\n{total}")
@@ -54,6 +65,11 @@ def write_files(folder: Path) -> dict[str, Callable[[Path], pd.DataFrame]]:
         "thousand.csv": pd.read_csv,
         "million.csv": pd.read_csv,
         "million-export.csv": partial(pd.read_csv, sep=";", decimal=",", skiprows=2),
+        "million.csv.gz": pd.read_csv,
+        "million-cp1252.csv": partial(pd.read_csv, encoding="cp1252"),
+        "hundred-thousand.sav": pd.read_spss,
+        "hundred-thousand.dta": pd.read_stata,
+        "hundred-thousand.xpt": pd.read_sas,
         "million.parquet": pd.read_parquet,
         "twenty-thousand.xlsx": pd.read_excel,
     }

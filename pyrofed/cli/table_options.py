@@ -14,7 +14,7 @@ from pyrofed.tables.options import TableOptions
 #: Field of `TableOptions` → its type, flag, placeholder and help.
 _OPTIONS: dict[str, tuple[Any, str, str | None, str]] = {
     "sheet": (str | None, "--sheet", "NAME", "The sheet of a workbook."),
-    "encoding": (str, "--encoding", "NAME", "The encoding of a text file, such as cp1252."),
+    "encoding": (str | None, "--encoding", "NAME", "The encoding of a file, such as cp1250."),
     "separator": (str | None, "--separator", "CHAR", "What separates fields: a character, or tab."),
     "decimal": (str | None, "--decimal", "CHAR", "The decimal mark: a point or a comma."),
     "dates": (str | None, "--dates", "dmy|mdy", "The order in dates such as 01/02/2024."),
@@ -23,6 +23,7 @@ _OPTIONS: dict[str, tuple[Any, str, str | None, str]] = {
     "all_rows": (bool, "--all-rows", None, "Keep rows that look like a footer or a total."),
     "missing": (list[str] | None, "--missing", "TEXT", "Another mark of a missing value."),
     "text": (list[str] | None, "--text", "COLUMN", "A column to take as text, as it is spelled."),
+    "repeated_rows": (bool, "--repeated-rows", None, "Keep rows that look like copies of others."),
 }
 
 

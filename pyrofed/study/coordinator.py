@@ -17,6 +17,7 @@ from pyrofed.methods.bayes_admm import BayesADMM
 from pyrofed.plan import Plan
 from pyrofed.records import encode, map_tensors
 from pyrofed.results.storage import differing_site, fingerprint
+from pyrofed.study.checksums import Introduction, require_distinct_rows
 from pyrofed.study.correspondence import Correspondence
 from pyrofed.study.documents import sole_use
 from pyrofed.study.folder import StudyFolder
@@ -60,15 +61,17 @@ class Coordinator:
         with self.correspondence() as correspondence:
             sites = RemoteClients(correspondence, self.folder.enrolment.terms.study)
             with isolated(plan.seed):
-                own = self._agree(sites.set_up(), plan, correspondence)
+                own = self._agree(sites.introductions(), plan, correspondence)
                 if model is not self.model:
                     _require_same_model(model, own)
                 if fitted is not None:
                     _require_same_terms(fitted, own)
             yield sites
 
-    def _agree(self, reports: dict[str, Report], plan: Plan, asked: Correspondence) -> Prior:
+    def _agree(self, sites: dict[str, Introduction], plan: Plan, asked: Correspondence) -> Prior:
+        reports = {name: introduction.report for name, introduction in sites.items()}
         try:
+            require_distinct_rows(sites)
             _require_same_arguments(reports)
             return agree_on_prior(
                 self.model, plan.constants, reports, plan.local, plan.coupled_rows

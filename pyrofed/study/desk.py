@@ -15,6 +15,7 @@ from pyrofed.errors import FileError, SiteError
 from pyrofed.federation.checkpoint import first_change
 from pyrofed.files import Format
 from pyrofed.records import record
+from pyrofed.study.checksums import Introduction
 from pyrofed.study.invitation import Terms
 from pyrofed.study.payloads import pack
 from pyrofed.study.respondent import Respondent
@@ -58,9 +59,11 @@ class Desk:
         rules: Rules,
         prepare: Callable[[], Respondent],
         device: torch.device | str | None,
+        repeated_rows: bool = False,
     ) -> None:
         self._path, self._terms, self._rules = path, terms, rules
         self._prepare, self._device = prepare, device
+        self._repeated_rows = repeated_rows
 
     @property
     def serial(self) -> int:
@@ -76,7 +79,7 @@ class Desk:
         state = self._read()
         if not request.payload and (state is None or state.exchanges == 1):
             # Only a report has left so far, so a site that began with the wrong file may mend that.
-            state = self._opened(request)
+            state = self._opened(request, with_checksums=not self._repeated_rows)
         else:
             state = self._advanced(self._resumed(state, request), request)
         SITE_STATE.write(self._path, state)
@@ -86,19 +89,23 @@ class Desk:
     def _respondent(self) -> Respondent:
         return self._prepare()
 
-    def _opened(self, request: Letter) -> SiteState:
+    def _opened(self, request: Letter, with_checksums: bool) -> SiteState:
         if request.link != self._terms.digest:
             raise SiteError("The invitation differs from the coordinator's.", "other-terms")
         respondent = self._respondent
         self._rules.consent(respondent.demand(self._terms.needs.exchanges, counting=True))
-        last = Answered(request.serial, request.link, request.digest, pack(respondent.report))
+        checksums = respondent.checksums(self._terms.study) if with_checksums else ()
+        answer = Introduction(respondent.report, checksums) if checksums else respondent.report
+        last = Answered(request.serial, request.link, request.digest, pack(answer))
         return SiteState(self._terms.digest, respondent.identity, last, 1, 0, {})
 
     def _resumed(self, state: SiteState | None, request: Letter) -> SiteState:
         """The state, if the request follows from it and the data and the rules still hold."""
-        if state is not None and state.exchanges == 1 and not _follows(request, state.last):
-            # The coordinator may have taken an earlier report than the last.
-            state = self._opened(Letter(Kind.ASK, state.last.serial, self._terms.digest))
+        # The coordinator may have taken an earlier report than the last, with checksums or without.
+        for with_checksums in (True, False):
+            if state is not None and state.exchanges == 1 and not _follows(request, state.last):
+                opening = Letter(Kind.ASK, state.last.serial, self._terms.digest)
+                state = self._opened(opening, with_checksums)
         if state is None or not _follows(request, state.last):
             raise SiteError(
                 f"The request does not follow from the state in {str(self._path.parent)!r}. That "

@@ -20,6 +20,7 @@ from pyrofed.methods.base import Compressing, Server, Stage
 from pyrofed.methods.correction import Correction
 from pyrofed.records import encode, same_form, sum_trees, tensors_in
 from pyrofed.results.questions import Question
+from pyrofed.study.checksums import Introduction
 from pyrofed.study.correspondence import Correspondence, Inquiry
 from pyrofed.study.ledger import OPENING_TITLE
 from pyrofed.study.payloads import pack, refused_as_misshapen, require_shape, unpack
@@ -47,9 +48,12 @@ class RemoteClients:
 
     def set_up(self, request: SetUp | None = None) -> dict[str, Report]:
         """Sites take the request from their invitations."""
-        answers = self._ask(OPENING_TITLE, dict.fromkeys(self._sites, b""), _report)
-        reports = (report for report, _ in answers)
-        return dict(zip(self._correspondence.names.values(), reports, strict=True))
+        return {name: answer.report for name, answer in self.introductions().items()}
+
+    def introductions(self) -> dict[str, Introduction]:
+        answers = self._ask(OPENING_TITLE, dict.fromkeys(self._sites, b""), _introduction)
+        names = self._correspondence.names.values()
+        return {name: answer for name, (answer, _) in zip(names, answers, strict=True)}
 
     def exchange(
         self, stage: Stage, server: Server, request: Request, chosen: Sequence[int] | None
@@ -107,6 +111,13 @@ def _reply(stage: Stage, request: Any, form: Any, message: Any) -> Any:
     reply = stage.expand(request, message) if isinstance(stage, Compressing) else message
     require_shape(same_form(reply, form))
     return reply
+
+
+def _introduction(answer: Any) -> Introduction:
+    if not isinstance(answer, Introduction):
+        answer = Introduction(answer, ())
+    require_shape(type(answer.checksums) is tuple and all(type(c) is str for c in answer.checksums))
+    return Introduction(_report(answer.report), answer.checksums)
 
 
 def _report(report: Any) -> Report:

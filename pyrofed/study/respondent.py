@@ -27,6 +27,7 @@ from pyrofed.records import same_form
 from pyrofed.results.columns import Columns
 from pyrofed.results.questions import AskLoo, Question
 from pyrofed.study import evaluations
+from pyrofed.study.checksums import checksums
 from pyrofed.study.payloads import refused_as_misshapen, require_shape, unpack
 from pyrofed.study.rules import Demand, Rules
 
@@ -56,6 +57,9 @@ class Respondent:
         # An observed site that made-up arguments do not give may be named after a row.
         public = {n: v for n, v in report.factors.items() if v is not None or n in prior.sites}
         self.report = replace(report, factors=public)
+
+    def checksums(self, study: str) -> tuple[str, ...]:
+        return checksums(study, list(self._by_row().values()))
 
     def read(self, payload: bytes) -> tuple[Request, int]:
         """A checked request, and the number of points at which it has the likelihood evaluated."""
@@ -102,9 +106,11 @@ class Respondent:
             prior = Prior(own.model, replace(own.specification, factors=factors))
             return question.answer(prior, self._bound)
         # Down any other axis, a sum could be that of one row.
+        return question.answer(Columns(self._bound.owner, self._by_row(), self._rules.min_rows))
+
+    def _by_row(self) -> dict[str, Any]:
         rows = rows_of(self._bound, self.report.forms)
-        by_row = {key: self._bound.arguments[key] for key in rows.arguments}
-        return question.answer(Columns(self._bound.owner, by_row, self._rules.min_rows))
+        return {key: self._bound.arguments[key] for key in rows.arguments}
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from pyrofed.study.post import FolderPost, Polling, check_public, protocol_of
 from pyrofed.study.respondent import Respondent
 from pyrofed.study.rules import Rules
 from pyrofed.study.sealing import MOST_READ, Direction, Kind, Letter
+from pyrofed.tables.feeding import Feeder
 from pyrofed.tables.options import TableOptions
 
 CLOSED = (
@@ -67,7 +68,9 @@ class Site:
         beside = Path(invitation).with_name(f"{stem(terms.study, own.number)}.state")
         self.folder = Path(folder or beside).expanduser()
         prepare = partial(_respondent, self.invitation, model, data, options, rules, device)
-        self._desk = Desk(self.folder / "state", terms, rules, prepare, device)
+        self._desk = Desk(
+            self.folder / "state", terms, rules, prepare, device, options.repeated_rows
+        )
         self._outbox = Outbox(self.folder, self.invitation, review)
 
     def run(self, *, once: bool = False, exchange: FilePath | None = None) -> None:
@@ -188,6 +191,8 @@ def _respondent(
     file = load_model(model, invitation.terms)
     plan, name = read_plan(invitation.terms, device), invitation.site.name
     file = replace(file, constants=plan.constants)  # these need no column
-    is_table = isinstance(data, pd.DataFrame)
-    rows = file.client(data, f"site {name!r}") if is_table else file.read(data, options)
+    if isinstance(data, pd.DataFrame):
+        rows = Feeder(file).client(data, f"site {name!r}", options.repeated_rows)
+    else:
+        rows = file.read(data, options)
     return Respondent(file.model, name, rows, plan, rules, device)

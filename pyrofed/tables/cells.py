@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import median_low
+from typing import Any
 
 import pandas as pd
 
@@ -36,6 +37,10 @@ class Cells:
     groups_thousands: bool = False
     #: For delimited text whose rows may differ in length, the number of fields in each.
     fields: pd.Series | None = None
+    #: Whether letters beyond ASCII were read in a code page that the file does not declare.
+    assumed_encoding: bool = False
+    #: Position → code → label, as SPSS and Stata store them.
+    value_labels: Mapping[int, Mapping[Any, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

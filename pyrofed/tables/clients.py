@@ -10,6 +10,7 @@ import numpy as np
 
 from pyrofed.errors import require
 from pyrofed.tables.cells import MISSING
+from pyrofed.tables.contents import unpacked_name
 from pyrofed.tables.messages import note, quote, rows_named
 from pyrofed.tables.reading import Table
 from pyrofed.tables.spelling import label_key
@@ -53,14 +54,14 @@ def rows_by_client(table: Table, by: str, exact: bool) -> dict[str, np.ndarray]:
 
 
 def names_of_files(paths: Sequence[Path]) -> list[str]:
-    """Each file's name without its suffix, or the paths if those are not all different."""
+    """Each file's name without its suffixes, or the paths if those are not all different."""
     seen: dict[Path, Path] = {}
     for path in paths:
         require(
             path.resolve() not in seen, f"{path} is given twice, so its rows would count twice."
         )
         seen[path.resolve()] = path
-    stems = [path.stem for path in paths]
+    stems = [unpacked_name(path).stem for path in paths]
     return stems if len(set(stems)) == len(stems) else list(map(str, paths))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from pyrofed.tables.dates import OPEN_ORDER, date_readings
 from pyrofed.tables.messages import quote
 from pyrofed.tables.numbers import MARKS, NUMBER, narrowed, parse_numbers
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.spelling import INVISIBLE, label_key
+from pyrofed.tables.spelling import INVISIBLE, ascii_key, label_key
 
 #: Text with more distinct values than this is not a category, and its spelling is not checked.
 MOST_LABELS = 10_000
@@ -30,6 +31,9 @@ class Column:
     other: pd.Series | None = None
     #: Whether the user has vouched for its text.
     as_spelled: bool = False
+    #: If the values are codes that the file gives labels: label → code, and the column of labels.
+    codes: Mapping[str, str] = field(default_factory=dict)
+    labelled: Column | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,23 @@ def interpret(raw: pd.Series, style: Style, as_text: bool = False) -> Column:
         return _finite(values, style)
     other = None if found.other is None else spread(found.other)
     return Column(values, found.doubt, other, as_text)
+
+
+def interpret_labelled(
+    raw: pd.Series, labels: Mapping[Any, str], style: Style, as_text: bool
+) -> Column:
+    """A column of codes. As text it is its labels, unless two codes share one."""
+    codes = interpret(raw, style, as_text)
+    present = raw[codes.values.notna()]
+    spelled = {v: str(v).removesuffix(".0") for v in sorted(present.unique())}
+    key = {labels[value]: code for value, code in spelled.items() if value in labels}
+    if not key:
+        return codes
+    texts = present.map({value: labels.get(value, code) for value, code in spelled.items()})
+    labelled = interpret(texts.reindex(raw.index), style, as_text)
+    if as_text:
+        return labelled if texts.nunique() == len(spelled) else codes
+    return replace(codes, codes=key, labelled=labelled)
 
 
 def _holds_arrays(cells: pd.Series) -> bool:
@@ -184,12 +205,29 @@ class _Distinct:
         usual |= {label_key(word): word for word in words}
         respelled = texts.map(lambda text: text if text in words else usual[label_key(text)])
         if not (differs := respelled != texts).any():
-            return Column(texts)
+            return self._in_other_code_page() or Column(texts)
         code = differs.idxmax()
         where = "the model file has" if respelled[code] in words else "other rows have"
         return Column(
             texts,
             f"has {self._cell(code)}, where {where} {quote(respelled[code])}. Spell them alike, "
             "or use --text if they really differ.",
+            respelled,
+        )
+
+    def _in_other_code_page(self) -> Column | None:
+        """A doubt, if a label differs from the model file's only in letters that were assumed."""
+        if not self.style.cells.assumed_encoding:
+            return None
+        texts, words = self.texts, self.style.words
+        absent = {ascii_key(word): word for word in sorted(set(words) - set(texts))}
+        respelled = texts.map(lambda t: t if t in words else absent.get(ascii_key(t), t))
+        if not (differs := respelled != texts).any():
+            return None
+        code = differs.idxmax()
+        return Column(
+            texts,
+            f"has {self._cell(code)} if it is read as Windows-1252, where the model file has "
+            f"{quote(respelled[code])}. Name the file's encoding with --encoding.",
             respelled,
         )

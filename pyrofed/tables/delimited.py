@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import pandas as pd
 
@@ -22,6 +21,7 @@ from pyrofed.tables.cells import (
     decimal_mark,
     find_header,
 )
+from pyrofed.tables.contents import decode
 from pyrofed.tables.messages import TableError
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.spelling import header_key, tidy
@@ -33,10 +33,14 @@ _ZERO_PADDED = re.compile("0[0-9]")
 
 
 def read_delimited(
-    path: Path, options: TableOptions, wanted: Collection[str], as_text: Collection[str]
+    source: str,
+    content: bytes,
+    options: TableOptions,
+    wanted: Collection[str],
+    as_text: Collection[str],
 ) -> Cells:
     """pandas converts the plain numbers. ``as_text`` names columns that it must leave alone."""
-    source, content = str(path), _content(path, options.encoding)
+    content, assumed = _as_utf8(source, content, options.encoding)
     try:
         text, head = _choose_separator(content, options, wanted)
         header = find_header(head, wanted, options.header_row)
@@ -63,21 +67,14 @@ def read_delimited(
     if fields is not None:
         fields.index = body.index
         body = body[fields > 0]
-    return Cells(source, header.names, body, mark, groups, fields)
+    return Cells(source, header.names, body, mark, groups, fields, assumed)
 
 
-def _content(path: Path, encoding: str) -> bytes:
-    """As UTF-8 with Unix line ends, and without the padding that some exports add."""
-    try:
-        text = path.read_text(encoding)
-    except LookupError:
-        raise TableError(f"--encoding {encoding!r} is not a known text encoding.") from None
-    except UnicodeError:
-        raise TableError(
-            f"{path} is not {encoding} text. Name its encoding with --encoding: Excel on Windows "
-            "writes cp1252 in the Americas and Western Europe, and utf-16 for Unicode Text."
-        ) from None
-    return text.removeprefix("\ufeff").replace("\0", "").rstrip("\n\x1a").encode()
+def _as_utf8(source: str, content: bytes, encoding: str | None) -> tuple[bytes, bool]:
+    """With Unix line ends and without the padding of some exports, and `assumed_encoding`."""
+    text, assumed = decode(source, content, encoding)
+    text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff").rstrip("\n\x1a").encode(), assumed
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,16 @@ from pyrofed.atomic import FilePath
 from pyrofed.density.inputs.signature import Signature
 from pyrofed.errors import require
 from pyrofed.tables.clients import names_of_files, rows_by_client
+from pyrofed.tables.copies import refuse_copies
+from pyrofed.tables.coupling import refuse_coupled_rows
 from pyrofed.tables.messages import TableError, note, quote, rows_named
 from pyrofed.tables.model_file import ModelFile
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.prepare_checks import check_prepare, prepare_clients, require_named_columns
 from pyrofed.tables.preparing import Prepare
-from pyrofed.tables.reading import Table, scan_table
+from pyrofed.tables.reading import Rows, Table, scan_table
 from pyrofed.tables.spelling import header_key
+from pyrofed.tables.value_labels import note_codes, refuse_other_codings, with_expected_labels
 
 
 class Feeder:
@@ -35,35 +38,52 @@ class Feeder:
         self.takes_all = signature.takes_any and not self.parameters
 
     def read(self, path: FilePath, options: TableOptions) -> Any:
-        return self._alone(self._scan(path, options))
+        return self._alone(self._scan(path, options), options.repeated_rows)
 
-    def client(self, frame: pd.DataFrame, source: str) -> Any:
+    def client(self, frame: pd.DataFrame, source: str, repeated_rows: bool = True) -> Any:
         if frame.columns.has_duplicates:
             name = frame.columns[frame.columns.duplicated()][0]
             raise TableError(f"{source} has two columns named {quote(name)}.")
-        return self._alone(Table.of(frame.rename(columns=str), source))
+        return self._alone(Table.of(frame.rename(columns=str), source), repeated_rows)
 
     def read_clients(
         self, paths: Sequence[Path], by: str | None, options: TableOptions
     ) -> dict[str, Any]:
-        if by is not None:
+        shares: list[tuple[Table, Rows]]
+        if by is None:
+            names = names_of_files(paths)
+            tables = self._aligned([self._scan(path, options) for path in paths])
+            shares = [(t, {name: slice(None)}) for name, t in zip(names, tables, strict=True)]
+        else:
             require(len(paths) == 1, "--by splits one file. Without it, each file is a client.")
             table = self._scan(paths[0], options, by)
             exact = header_key(by) in map(header_key, options.text)
-            return self._feed(table, rows_by_client(table, by, exact), by)
-        names = names_of_files(paths)
-        tables = self._aligned([self._scan(path, options) for path in paths])
-        return {n: self._feed(t, {n: slice(None)})[n] for n, t in zip(names, tables, strict=True)}
+            shares = [(table, rows_by_client(table, by, exact))]
+        return self._clients(shares, options.repeated_rows, by)
 
     def _scan(self, path: FilePath, options: TableOptions, by: str | None = None) -> Table:
         only_wanted = self.prepare is None and not self.takes_all
-        return scan_table(path, options, self.wanted, only_wanted=only_wanted, by=by)
+        table = scan_table(path, options, self.wanted, only_wanted=only_wanted, by=by)
+        return with_expected_labels(self.prepare, table) if self.prepare else table
 
-    def _alone(self, table: Table) -> Any:
-        data = self._feed(table, {"": slice(None)})[""]
+    def _alone(self, table: Table, repeated_rows: bool) -> Any:
+        data = self._clients([(table, {"": slice(None)})], repeated_rows)[""]
         if self.prepare:
             require_named_columns(self.prepare, table)
         return data
+
+    def _clients(
+        self, shares: Sequence[tuple[Table, Rows]], repeated_rows: bool, by: str | None = None
+    ) -> dict[str, Any]:
+        refuse_other_codings([table for table, _ in shares], self.wanted)
+        if self.prepare:
+            for table, _ in shares:
+                check_prepare(self.prepare, table)
+            refuse_coupled_rows(self.prepare, shares)
+        clients = {n: data for share in shares for n, data in self._feed(*share, by).items()}
+        if not repeated_rows:
+            refuse_copies(shares, self.wanted, by, self.prepare)
+        return clients
 
     def _aligned(self, tables: list[Table]) -> list[Table]:
         """With their columns in one order, in case `prepare` takes them by position."""
@@ -78,11 +98,9 @@ class Feeder:
             aligned.append(replace(table, columns={name: table.columns[name] for name in names}))
         return aligned
 
-    def _feed(
-        self, table: Table, rows: Mapping[str, np.ndarray | slice], by: str | None = None
-    ) -> dict[str, Any]:
+    def _feed(self, table: Table, rows: Rows, by: str | None) -> dict[str, Any]:
+        note_codes(table, self.wanted)
         if self.prepare:
-            check_prepare(self.prepare, table, list(rows.values()))
             self._note_gaps(table)
             clients = prepare_clients(self.prepare, table, rows)
         else:

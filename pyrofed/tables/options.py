@@ -13,7 +13,8 @@ class TableOptions:
 
     #: The name of a workbook's sheet.
     sheet: str | None = None
-    encoding: str = "utf-8"
+    #: None is UTF-8, UTF-16 or Windows-1252 for text, and what any other file declares.
+    encoding: str | None = None
     #: One character, or "tab".
     separator: str | None = None
     #: "." or ",".
@@ -29,6 +30,8 @@ class TableOptions:
     missing: tuple[str, ...] = ()
     #: Columns to take as text, exactly as they are spelled.
     text: tuple[str, ...] = ()
+    #: Whether rows that look like copies of others are data all the same.
+    repeated_rows: bool = False
 
     def __post_init__(self) -> None:
         require(self.decimal in (None, ".", ","), "--decimal must be '.' or ','.")

@@ -2,46 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.messages import TableError, listed, note, quote
+from pyrofed.tables.gaps import refuse_recoded_gaps
+from pyrofed.tables.messages import TableError, listed, note, quote, rows_named
 from pyrofed.tables.model_file import describe_failure
 from pyrofed.tables.preparing import Prepare, leaves, quoted, same
 from pyrofed.tables.probing import (
     depends_on_column_order,
     expected_instead,
     numbers_taken_for_dates,
-    site_dependent,
     telling_rows,
 )
-from pyrofed.tables.reading import Table
+from pyrofed.tables.reading import Rows, Table
 
 
-def check_prepare(prepare: Prepare, table: Table, clients: Sequence[np.ndarray | slice]) -> None:
-    """``clients`` holds the positions of each one's rows."""
-    frame, path, words = table.frame, prepare.file.path, prepare.file.words
+def check_prepare(prepare: Prepare, table: Table) -> None:
+    frame = table.frame
     _refuse_doubts(prepare, table, frame)
     _refuse_other_codes(prepare, table, frame)
-    kind = min(len(frame), 3), tuple(frame.dtypes.items()), tuple(frame.isna().any())
+    refuse_recoded_gaps(prepare, table)
+    kind = min(len(frame), 3), tuple(frame.dtypes.items())
     if kind in prepare.passed:
         return
-    rows = telling_rows(frame, words)
-    name = site_dependent(prepare, rows, one_client=len(clients) == 1)
-    if name is None and len(clients) > 1:
-        largest = frame.iloc[max(clients, key=lambda rows: np.size(np.asarray(rows)))]
-        name = site_dependent(prepare, telling_rows(largest, words), one_client=True)
-    if name:
-        raise TableError(
-            f"{table.source}: what `prepare` in {path} gives a row for {quote(name)} depends on "
-            "the other rows, so each client would get its own codes or scale. In place of "
-            "factorize, get_dummies, mean and the like, write the categories and numbers into the "
-            "file. If it is meant, as for the index of a local site, add "
-            f"per_client = [{name!r}] to the file."
-        )
+    rows = telling_rows(frame, prepare.file.words)
     if name := numbers_taken_for_dates(prepare, rows):
         raise table.error(
             name,
@@ -60,9 +48,7 @@ def require_named_columns(prepare: Prepare, table: Table) -> None:
         )
 
 
-def prepare_clients(
-    prepare: Prepare, table: Table, rows: Mapping[str, np.ndarray | slice]
-) -> dict[str, Any]:
+def prepare_clients(prepare: Prepare, table: Table, rows: Rows) -> dict[str, Any]:
     """Each client's rows are prepared apart from the others', as they would be at its site."""
     frame, clients, kept = table.frame, {}, 0
     gaps: dict[str, int] = {}
@@ -98,6 +84,9 @@ def _run(prepare: Prepare, table: Table, frame: pd.DataFrame) -> Any:
         hint = f"Its columns are {listed(table.header)}." if asks else ""
         if texts and not asks:
             hint = f"These columns hold text: {listed(texts)}."
+        empty = [name for name in frame if name in prepare.file.words and frame[name].isna().all()]
+        if empty:
+            hint = f"Column {quote(empty[0])} has no value in {rows_named(frame.index)}. {hint}"
         if isinstance(error, Warning):
             hint = "A column has a label that is not among the categories that `prepare` lists."
         raise TableError(f"`prepare` failed on {table.source}. {hint}\n{failure}") from error

@@ -1,14 +1,11 @@
-"""Whether `prepare` would treat a row alike at every site, found by running it on a few rows."""
+"""Mistakes in `prepare`, found by running it on a few rows."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.preparing import Prepare, close, same
+from pyrofed.tables.preparing import Prepare, same
 
 #: The most rows that `prepare` is tried on one by one.
 PROBE_ROWS = 32
@@ -28,35 +25,10 @@ def telling_rows(frame: pd.DataFrame, wanted: tuple[str, ...]) -> pd.DataFrame:
         if cells.dtype.kind in "iufM":
             extremes += [cells.argmin(), cells.argmax()]
         else:
-            extremes.append(pd.factorize(_hashable(cells))[0].argmax())
+            extremes.append(pd.factorize(hashable(cells))[0].argmax())
     spread = np.linspace(0, len(frame) - 1, 8).astype(int)
     chosen = list(dict.fromkeys([*spread, *gaps, *extremes]))[:PROBE_ROWS]
     return frame.iloc[sorted(chosen)]
-
-
-def site_dependent(prepare: Prepare, rows: pd.DataFrame, one_client: bool) -> str | None:
-    """The name of a result in which a row's value depends on the table's other rows.
-
-    A result that is not per row, such as a hospital's number of beds, may differ between clients.
-    So it is judged only on one client's real rows.
-    """
-    half = len(rows) // 2
-    trials = [
-        ([rows.iloc[[k]] for k in range(len(rows))], one_client),
-        ([rows.iloc[:half], rows.iloc[half:]], one_client),
-        *(([first, rows.iloc[1:] if half else rows], False) for first in _strangers(rows)),
-    ]
-    for parts, judge_all in trials:
-        # A part may be too small for `prepare`, which is no sign either way.
-        done = [(part, found) for part in parts if (found := prepare.attempt(part)) is not None]
-        whole = prepare.attempt(pd.concat([part for part, _ in done])) if len(done) > 1 else None
-        for name, value in (whole or {}).items():
-            if any(fnmatchcase(name, pattern) for pattern in prepare.file.per_client):
-                continue
-            pieces = [found[name] for _, found in done if name in found]
-            if len(pieces) < len(done) or not _assembles(value, pieces, judge_all):
-                return name
-    return None
 
 
 def depends_on_column_order(prepare: Prepare, rows: pd.DataFrame) -> bool:
@@ -88,7 +60,7 @@ def expected_instead(prepare: Prepare, frame: pd.DataFrame, name: str) -> str | 
     cells, words = frame[name], prepare.file.words
     if len(set(map(str, cells.array[:100]))) > MOST_CODES:
         return None
-    rows = frame[cells.notna() & ~_hashable(cells).duplicated()]
+    rows = frame[cells.notna() & ~hashable(cells).duplicated()]
     if not 2 <= len(rows) <= MOST_CODES or rows[name].isin(words).any():
         return None
     usual = prepare.attempt(rows)
@@ -102,28 +74,5 @@ def expected_instead(prepare: Prepare, frame: pd.DataFrame, name: str) -> str | 
     return None
 
 
-def _hashable(cells: pd.Series) -> pd.Series:
+def hashable(cells: pd.Series) -> pd.Series:
     return cells.astype(str) if cells.dtype == object else cells
-
-
-def _strangers(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Where all rows have one value, no subset shows how another is coded, so one is made up."""
-    first = rows.iloc[:1]
-    columns = zip(rows.columns, rows.to_numpy(object).T, strict=True)
-    for name in [name for name, cells in columns if len(set(map(str, cells))) == 1][:PROBE_ROWS]:
-        kind = first[name].dtype.kind
-        if kind in "iuf":
-            yield first.assign(**{name: first[name] - 1})
-        elif kind in "bO":
-            yield first.assign(**{name: ~first[name] if kind == "b" else "!"})
-
-
-def _assembles(value: np.ndarray, pieces: list[np.ndarray], judge_all: bool) -> bool:
-    """Whether the whole's result is the parts' rows in some order, their sum, or a constant."""
-    if any(array.dtype.kind != "f" for array in (value, *pieces)):
-        return True
-    if any(piece.shape != value.shape for piece in pieces):
-        joined = np.concatenate([piece.ravel() for piece in pieces])
-        return close(np.sort(value.ravel()), np.sort(joined))
-    is_sum = close(value, np.sum(pieces, axis=0))
-    return not judge_all or is_sum or all(close(value, piece) for piece in pieces)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from pyrofed.atomic import FilePath
-from pyrofed.extras import import_extra
-from pyrofed.tables import workbooks
+from pyrofed.tables import typed_files, workbooks
 from pyrofed.tables.cells import Cells
-from pyrofed.tables.columns import Column, Style, interpret
+from pyrofed.tables.columns import Column, Style, interpret, interpret_labelled
+from pyrofed.tables.contents import read_content, unpacked_name
 from pyrofed.tables.delimited import read_delimited
 from pyrofed.tables.messages import TableError, listed, note, quote
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.rows import data_rows, leave_out, refuse_ragged
-from pyrofed.tables.spelling import header_key, tidy
+from pyrofed.tables.spelling import header_key
 from pyrofed.tables.totals import find_totals
 
-PARQUET = (".parquet", ".pq")
+#: Client → the positions of its rows in a table.
+Rows = Mapping[str, np.ndarray | slice]
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,13 @@ class Table:
     header: Sequence[str]
     #: The column that names each row's client, as text.
     owners: Column | None = None
+    #: The cells of the columns that are not wanted, as they stand.
+    unread: Mapping[str, pd.Series] = field(default_factory=dict)
 
     @classmethod
     def of(cls, frame: pd.DataFrame, source: str) -> Table:
-        return cls(source, {n: Column(_plain(cells)) for n, cells in frame.items()}, list(frame))
+        columns = {name: Column(typed_files.plain(cells)) for name, cells in frame.items()}
+        return cls(source, columns, list(frame))
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -62,7 +67,7 @@ def read_table(
     options: TableOptions = TableOptions(),  # noqa: B008 (options are immutable)
     wanted: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Read a CSV file, a workbook or a Parquet file.
+    """Read delimited text, a workbook, or a Parquet, SPSS, Stata or SAS file.
 
     Args:
         path: The file. Its suffix gives the format, and any unknown one means delimited text.
@@ -99,13 +104,14 @@ def scan_table(
 
     def read(cells: Cells) -> dict[int, Column]:
         style = Style(cells, options, frozenset(wanted))
-        return {k: interpret(cells.body[k], style, header_key(chosen[k]) in texts) for k in chosen}
+        return {k: _column(style, k, header_key(chosen[k]) in texts) for k in chosen}
 
     found = read(cells)
     while not options.all_rows and (totals := find_totals(cells, _numbers(cells, found))):
         cells = leave_out(cells, totals, "a total")
         found = read(cells)
-    table = Table(cells.source, _by_name(chosen, found), list(names.values()))
+    unread = {name: cells.body[k] for k, name in names.items() if k not in chosen}
+    table = Table(cells.source, _by_name(chosen, found), list(names.values()), unread=unread)
     if unknown := [n for n in options.text if header_key(n) not in map(header_key, table.header)]:
         raise table.lacks(unknown[0])
     if by is None:
@@ -114,43 +120,36 @@ def scan_table(
     owners = {k: by for k in owners if names[k] == by} or owners
     if not owners:
         raise table.lacks(by)
-    found = {k: interpret(cells.body[k], Style(cells, options), as_text=True) for k in owners}
-    return Table(table.source, table.columns, table.header, _by_name(owners, found)[by])
+    found = {k: _column(Style(cells, options), k, as_text=True) for k in owners}
+    return replace(table, owners=_by_name(owners, found)[by])
 
 
 def _cells(
     path: Path, options: TableOptions, wanted: Collection[str], as_text: Collection[str]
 ) -> Cells:
+    source, suffix = str(path), unpacked_name(path).suffix.lower()
     try:
-        if path.suffix.lower() in PARQUET:
-            return data_rows(_read_parquet(path), options)
-        if path.suffix.lower() in workbooks.SUFFIXES:
-            return data_rows(workbooks.read_workbook(path, options, wanted), options)
-        cells = data_rows(read_delimited(path, options, wanted, as_text), options)
+        content = read_content(path)
     except OSError as error:
         raise TableError(f"Cannot read {path}: {error.strerror or error}.") from None
-    refuse_ragged(cells)
-    return cells
+    if suffix in typed_files.PARQUET:
+        cells = typed_files.read_parquet(source, content)
+    elif suffix in typed_files.PACKAGES:
+        cells = typed_files.read_package_file(source, content, suffix, options.encoding)
+    elif suffix in workbooks.SUFFIXES:
+        cells = workbooks.read_workbook(path, content, options, wanted)
+    else:
+        cells = data_rows(read_delimited(source, content, options, wanted, as_text), options)
+        refuse_ragged(cells)
+        return cells
+    return data_rows(cells, options)
 
 
-def _read_parquet(path: Path) -> Cells:
-    arrow = import_extra("pyarrow", "tables")
-    try:
-        frame = pd.read_parquet(path)
-    except arrow.ArrowException as error:
-        raise TableError(f"{path} is not a Parquet file that can be read: {error}") from None
-    frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
-    body = pd.DataFrame(
-        {k: _plain(cells) for k, (_, cells) in enumerate(frame.items())}, copy=False
-    )
-    return Cells(str(path), list(map(tidy, frame.columns)), body, ".")
-
-
-def _plain(cells: pd.Series) -> pd.Series:
-    """By row number, and without stored categories, whose codes are those of this one table."""
-    is_text = isinstance(cells.dtype, pd.StringDtype)
-    plain = cells if is_text else pd.Series(cells.to_numpy()).infer_objects()
-    return plain.set_axis(pd.RangeIndex(1, len(cells) + 1))
+def _column(style: Style, position: int, as_text: bool) -> Column:
+    raw = style.cells.body[position]
+    if labels := style.cells.value_labels.get(position):
+        return interpret_labelled(raw, labels, style, as_text)
+    return interpret(raw, style, as_text)
 
 
 def _names(cells: Cells, wanted: Sequence[str]) -> dict[int, str]:

@@ -27,6 +27,11 @@ def label_key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", tidy(label)).casefold().split()).rstrip(".")
 
 
+def ascii_key(label: str) -> str:
+    """The same for "Łódź" in whichever code page its bytes are read."""
+    return label_key(re.sub(r"[^\x00-\x7f]+", "\ufffd", label))
+
+
 @lru_cache(maxsize=2**14)
 def header_key(name: str) -> str:
     """The same for "Blood Pressure" and "blood_pressure"."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -17,8 +18,10 @@ from pyrofed.tables.spelling import label_key, tidy
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
-def read_workbook(path: Path, options: TableOptions, wanted: Collection[str]) -> Cells:
-    sheets = _sheets(path, options.sheet)
+def read_workbook(
+    path: Path, content: bytes, options: TableOptions, wanted: Collection[str]
+) -> Cells:
+    sheets = _sheets(path, content, options.sheet)
     count = HEAD_ROWS + (options.header_row or 0)
     heads = {
         name: [list(map(tidy, row)) for row in grid.head(count).to_numpy()]
@@ -36,12 +39,12 @@ def read_workbook(path: Path, options: TableOptions, wanted: Collection[str]) ->
     return Cells(source, header.names, body, *decimal_mark(texts, None))
 
 
-def _sheets(path: Path, wanted: str | None) -> dict[str, pd.DataFrame]:
+def _sheets(path: Path, content: bytes, wanted: str | None) -> dict[str, pd.DataFrame]:
     calamine = import_extra("python_calamine", "tables")
     try:
         # pandas calls calamine in a way that its newest release warns about.
         quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
-        with quiet, pd.ExcelFile(path, engine="calamine") as book:
+        with quiet, pd.ExcelFile(io.BytesIO(content), engine="calamine") as book:
             names = book.sheet_names
             chosen = [n for n in names if wanted is None or label_key(n) == label_key(wanted)]
             if not chosen:

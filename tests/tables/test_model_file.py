@@ -206,5 +206,6 @@ def test_files_with_their_columns_in_other_orders_are_aligned(tmp_path):
         save(tmp_path, t.to_csv(index=False), n)
         for n, t in [("a.csv", table), ("b.csv", table.iloc[:, ::-1])]
     ]
-    clients = preparing(tmp_path, "t.drop(columns='y').to_numpy()").read_clients(paths)
+    file = preparing(tmp_path, "t.drop(columns='y').to_numpy()")
+    clients = file.read_clients(paths, options=TableOptions(repeated_rows=True))
     assert listed(clients["a"]["x"]) == listed(clients["b"]["x"]) == listed(table[["age", "cost"]])

@@ -130,14 +130,6 @@ def test_the_option_that_a_message_offers_works(tmp_path, text, options):
     assert_frame_equal(read(save(tmp_path, text), **options), CLEAN)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_an_encoding_is_named_and_never_guessed(tmp_path, encoding):
-    path = save(tmp_path, CSV, encoding=encoding)
-    with pytest.raises(TableError, match="--encoding"):
-        read(path)
-    assert_frame_equal(read(path, encoding=encoding), CLEAN)
-
-
 def test_a_category_called_total_is_data(tmp_path):
     text = lines("knee,y", "Total,1", "Partial,0", "Partial,1", "Total,1", "Total,0")
     assert len(read(save(tmp_path, text), ["y"])) == 5

@@ -1,0 +1,96 @@
+"""Whether a column that SPSS or Stata stores as codes with labels is read as the one or the other."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, islice
+
+import numpy as np
+import pandas as pd
+
+from pyrofed.tables.messages import TableError, note, quote
+from pyrofed.tables.preparing import Arrays, Prepare, same
+from pyrofed.tables.probing import telling_rows
+from pyrofed.tables.reading import Table
+from pyrofed.tables.spelling import label_key
+
+#: The most mixtures of codes and labels on which `prepare` is tried, until it runs on one.
+MOST_MIXTURES = 500
+
+
+def with_expected_labels(prepare: Prepare, table: Table) -> Table:
+    """The table, with labels in the columns in which `prepare` looks for them."""
+    labelled = {
+        name: column.labelled
+        for name, column in table.columns.items()
+        if column.labelled and name in prepare.file.words
+    }
+    if not labelled:
+        return table
+    # A label in doubt counts in the model file's spelling, so that its doubt is then raised.
+    texts = pd.DataFrame({n: c.values if c.other is None else c.other for n, c in labelled.items()})
+    telling = telling_rows(table.frame, prepare.file.words).index
+    rows = telling.union(np.concatenate([texts[n].drop_duplicates().index for n in texts]))
+    chosen = _looked_for(prepare, table.frame.loc[rows], texts.loc[rows])
+    return replace(table, columns=table.columns | {name: labelled[name] for name in chosen})
+
+
+def note_codes(table: Table, wanted: Collection[str]) -> None:
+    for name, column in table.columns.items():
+        if column.codes and name in wanted:
+            key = [f"{code} for {quote(label)}" for label, code in column.codes.items()]
+            shown = ", ".join(key[:12]) + (" and more" if key[12:] else "")
+            note(f"{table.source}: column {quote(name)} is read as its codes: {shown}.")
+
+
+def refuse_other_codings(tables: Sequence[Table], wanted: Collection[str]) -> None:
+    """A code that the model takes as a number must mean the same in every file."""
+    first: dict[tuple[str, str], tuple[str, str]] = {}
+    for table in tables:
+        for name in table.columns.keys() & set(wanted):
+            for label, code in table.columns[name].codes.items():
+                source, usual = first.setdefault((name, label_key(label)), (table.source, code))
+                if usual != code and source != table.source:
+                    raise TableError(
+                        f"Column {quote(name)} has {usual} for {quote(label)} in {source}, but "
+                        f"{code} in {table.source}. Recode one, or use the labels in `prepare`."
+                    )
+
+
+def _looked_for(prepare: Prepare, rows: pd.DataFrame, texts: pd.DataFrame) -> set[str]:
+    def attempt(names: Collection[str], **others: pd.Series) -> Arrays | None:
+        return prepare.attempt(rows.assign(**{name: texts[name] for name in names} | others))
+
+    mixtures = islice(_mixtures(list(texts)), MOST_MIXTURES)
+    chosen = next((names for names in mixtures if attempt(names) is not None), None)
+    if chosen is None:
+        # So that the error is about what is wrong, such as a label that `prepare` does not list.
+        return {name for name in texts if texts[name].isin(prepare.file.words).any()}
+    for name in texts:
+        if name in chosen and attempt(chosen - {name}) is not None:
+            chosen.remove(name)
+    for name in [name for name in texts if name not in chosen]:
+        on_codes, on_labels = attempt(chosen), attempt(chosen | {name})
+        if (
+            on_codes is None
+            or on_labels is None
+            or _count_texts(on_labels) > _count_texts(on_codes)
+        ):
+            continue
+        unknown = texts[name].where(texts[name].isna(), "!")
+        if not same(on_labels, attempt(chosen, **{name: unknown})):
+            chosen.add(name)
+    return chosen
+
+
+def _mixtures(names: list[str]) -> Iterator[set[str]]:
+    """Sets of columns to give as labels: none, all, and then those nearest to either."""
+    for size in range(len(names) // 2 + 1):
+        for few in combinations(names, size):
+            yield set(few)
+            yield set(names) - set(few)
+
+
+def _count_texts(arrays: Arrays) -> int:
+    return sum(values.dtype.kind != "f" for values in arrays.values())
