@@ -36,9 +36,14 @@ class Agreement:
         self.counts = np.bincount(self.rows)
         self.bounds = np.searchsorted(owners, np.arange(owners[-1] + 2))
 
+    @property
+    def has_repeats(self) -> bool:
+        """One or two equal rows are never enough."""
+        return len(self.rows) - len(self.counts) > 2
+
     def copies(self, complete: bool) -> Iterator[Copy]:
         """``complete`` says that no further column could tell two equal rows apart."""
-        if len(self.counts) == len(self.rows):
+        if not self.has_repeats:
             return
         # How often each client has each distinct row.
         counts = sparse.csr_array((np.ones(len(self.rows), int), (self.owners, self.rows)))
@@ -129,7 +134,7 @@ class Agreement:
         return min(surprise(self.columns, rows, 2), sorted_surprise(self.columns, rows)) > needed
 
     def _outcomes_differ(self, shared: np.ndarray, one: np.ndarray, other: np.ndarray) -> bool:
-        """Whether other rows agree in all but one column, about as often as chance would have it."""
+        """Whether other rows agree in all but one column, about as often as by chance."""
         both = np.concatenate([one, other])
         columns = [column.take(both) for column in self.columns]
         hashes = [mix(mix(c.codes.astype(np.uint64)) + np.uint64(k)) for k, c in enumerate(columns)]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -73,23 +72,6 @@ def interpret(raw: pd.Series, style: Style, as_text: bool = False) -> Column:
     return Column(values, found.doubt, other, as_text)
 
 
-def interpret_labelled(
-    raw: pd.Series, labels: Mapping[Any, str], style: Style, as_text: bool
-) -> Column:
-    """A column of codes. As text it is its labels, unless two codes share one."""
-    codes = interpret(raw, style, as_text)
-    present = raw[codes.values.notna()]
-    spelled = {v: str(v).removesuffix(".0") for v in sorted(present.unique())}
-    key = {labels[value]: code for value, code in spelled.items() if value in labels}
-    if not key:
-        return codes
-    texts = present.map({value: labels.get(value, code) for value, code in spelled.items()})
-    labelled = interpret(texts.reindex(raw.index), style, as_text)
-    if as_text:
-        return labelled if texts.nunique() == len(spelled) else codes
-    return replace(codes, codes=key, labelled=labelled)
-
-
 def _holds_arrays(cells: pd.Series) -> bool:
     """Parquet can have a list or a record in each cell."""
     row = cells.first_valid_index() if cells.dtype == object else None
@@ -97,7 +79,10 @@ def _holds_arrays(cells: pd.Series) -> bool:
 
 
 def _texts(cells: pd.Series) -> pd.Series:
-    return cells.astype(str).str.normalize("NFC").str.strip().str.strip(INVISIBLE)
+    texts = cells.astype(str)
+    if not texts.str.contains(r"[^\x00-\x7f]").any():
+        return texts.str.strip()
+    return texts.str.normalize("NFC").str.strip().str.strip(INVISIBLE)
 
 
 def _finite(values: pd.Series, style: Style) -> Column:

@@ -30,6 +30,8 @@ def refuse_copies(
     by: str | None,
     prepare: Prepare | None,
 ) -> None:
+    if any(table.frame.empty for table, _ in shares):
+        return
     clients = [
         _Client(
             table.source if by is None else f"{quote(name)} in {table.source}",
@@ -43,8 +45,8 @@ def refuse_copies(
     positions = np.concatenate([client.positions for client in clients])
     tables = [table for table, _ in shares]
     order = positions if by is not None else np.arange(len(owners))
-    for columns, complete in _column_sets(tables, wanted, by, order, owners):
-        for first, second in Agreement(columns, owners).copies(complete):
+    for agreement, complete in _agreements(tables, wanted, by, order, owners):
+        for first, second in agreement.copies(complete):
             one, other = clients[owners[first[0]]], clients[owners[second[0]]]
             if one is other and prepare and _drops(prepare, one, positions[second]):
                 continue
@@ -58,14 +60,14 @@ def refuse_copies(
             )
 
 
-def _column_sets(
+def _agreements(
     tables: list[Table],
     wanted: Collection[str],
     by: str | None,
     order: np.ndarray,
     owners: np.ndarray,
-) -> Iterator[tuple[list[Coded], bool]]:
-    """All the columns that the tables share, and then the model's alone, and whether that is all.
+) -> Iterator[tuple[Agreement, bool]]:
+    """In all the columns that the tables share, then in the model's; and whether those are all.
 
     The first can tell patients apart where the model's are coarse. The second finds a copy that
     has new row numbers or pseudonyms.
@@ -74,22 +76,26 @@ def _column_sets(
         {header_key(name): cells for name, cells in (*table.unread.items(), *table.frame.items())}
         for table in tables
     ]
-    used_keys = set(map(header_key, wanted))
-    used, others = [], []
-    for key in keyed[0]:
-        if any(key not in own for own in keyed) or (by is not None and key == header_key(by)):
-            continue
+    shared = [key for key in keyed[0] if all(key in own for own in keyed)]
+    shared = [key for key in shared if by is None or key != header_key(by)]
+    wanted_keys = set(map(header_key, wanted))
+
+    def coded(key: str) -> Coded:
         parts = [own[key].astype(int) if own[key].dtype == bool else own[key] for own in keyed]
-        column = Coded.of(pd.concat(parts)).take(order)
-        varies = (np.diff(column.codes).astype(bool) & ~np.diff(owners).astype(bool)).any()
-        if key in used_keys:
-            used.append(column)
-        elif varies:  # A copy may bear another site's name, or another date of export.
-            others.append(column)
+        return Coded.of(pd.concat(parts)).take(order)
+
+    used = [coded(key) for key in shared if key in wanted_keys]
+    in_used = Agreement(used, owners) if used else None
+    if in_used and not in_used.has_repeats:
+        return
+    # A copy may bear another site's name, or another date of export, in all its rows.
+    within = np.diff(owners) == 0
+    others = [coded(key) for key in shared if key not in wanted_keys]
+    others = [column for column in others if np.diff(column.codes)[within].any()]
     if others:
-        yield [*used, *others], True
-    if used:
-        yield used, not others
+        yield Agreement([*used, *others], owners), True
+    if in_used:
+        yield in_used, not others
 
 
 def _drops(prepare: Prepare, client: _Client, copy: np.ndarray) -> bool:

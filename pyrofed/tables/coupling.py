@@ -49,26 +49,26 @@ def _coupled_result(prepare: Prepare, clients: list[pd.DataFrame]) -> str | None
     So it is judged only on one client's real rows.
     """
     pooled = pd.concat(clients, ignore_index=True)
-    bounds = np.cumsum([0, *map(len, clients)])
-    own = _cut(pooled, bounds)
-    telling = telling_rows(pooled, prepare.file.words)
-    several = len(clients) > 1
+    telling, one_client = telling_rows(pooled, prepare.file.words), len(clients) == 1
+    splits = [_uneven_split(pooled, telling), clients]
     return (
-        _judge(prepare, telling, _few_rows_splits(telling), one_client=not several)
-        or _judge(prepare, pooled, [_uneven_split(pooled, telling), own], one_client=not several)
-        or (_coupled_result(prepare, [max(own, key=len)]) if several else None)
+        _judge(prepare, telling, [_cut(telling, [len(telling) // 2])], one_client)
+        or _judge(prepare, pooled, splits, one_client)
+        or (None if one_client else _judge_client(prepare, max(clients, key=len)))
         or _judge_made_up_rows(prepare, pooled, telling)
     )
 
 
-def _few_rows_splits(rows: pd.DataFrame) -> list[list[pd.DataFrame]]:
-    return [_cut(rows, range(len(rows))), _cut(rows, [len(rows) // 2])]
+def _judge_client(prepare: Prepare, frame: pd.DataFrame) -> str | None:
+    frame = frame.reset_index(drop=True)
+    parts = _uneven_split(frame, telling_rows(frame, prepare.file.words))
+    return _judge(prepare, frame, [parts], one_client=True)
 
 
 def _uneven_split(frame: pd.DataFrame, telling: pd.DataFrame) -> list[pd.DataFrame]:
-    """Parts of every order of size, with each extreme or rare row alone."""
-    doubling = 2 ** np.arange(len(frame).bit_length())
-    return _cut(frame, [*doubling, *telling.index, *(telling.index + 1)])
+    """Parts of every order of size, with each telling row alone."""
+    growing = 4 ** np.arange(1 + len(frame).bit_length() // 2)
+    return _cut(frame, [*growing, *telling.index, *(telling.index + 1)])
 
 
 def _cut(frame: pd.DataFrame, positions: Sequence[int] | np.ndarray) -> list[pd.DataFrame]:

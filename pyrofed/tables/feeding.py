@@ -23,7 +23,7 @@ from pyrofed.tables.prepare_checks import check_prepare, prepare_clients, requir
 from pyrofed.tables.preparing import Prepare
 from pyrofed.tables.reading import Rows, Table, scan_table
 from pyrofed.tables.spelling import header_key
-from pyrofed.tables.value_labels import note_codes, refuse_other_codings, with_expected_labels
+from pyrofed.tables.value_labels import refuse_other_codings, with_expected_labels
 
 
 class Feeder:
@@ -99,7 +99,7 @@ class Feeder:
         return aligned
 
     def _feed(self, table: Table, rows: Rows, by: str | None) -> dict[str, Any]:
-        note_codes(table, self.wanted)
+        table.note_codes(table.columns if self.takes_all else self.wanted)
         if self.prepare:
             self._note_gaps(table)
             clients = prepare_clients(self.prepare, table, rows)

@@ -13,7 +13,8 @@ import pandas as pd
 from pyrofed.atomic import FilePath
 from pyrofed.tables import typed_files, workbooks
 from pyrofed.tables.cells import Cells
-from pyrofed.tables.columns import Column, Style, interpret, interpret_labelled
+from pyrofed.tables.coded_columns import interpret_labelled
+from pyrofed.tables.columns import Column, Style, interpret
 from pyrofed.tables.contents import read_content, unpacked_name
 from pyrofed.tables.delimited import read_delimited
 from pyrofed.tables.messages import TableError, listed, note, quote
@@ -56,6 +57,13 @@ class Table:
             f"{self.source} has no column {quote(name)}. Its columns are {listed(self.header)}."
         )
 
+    def note_codes(self, names: Collection[str]) -> None:
+        for name, column in self.columns.items():
+            if column.codes and name in names:
+                key = [f"{code} for {quote(label)}" for label, code in column.codes.items()]
+                shown = ", ".join(key[:12]) + (" and more" if key[12:] else "")
+                note(f"{self.source}: column {quote(name)} is read as its codes: {shown}.")
+
     def refuse_doubts(self, names: Collection[str]) -> None:
         for name, column in self.columns.items():
             if name in names and column.doubt:
@@ -81,6 +89,7 @@ def read_table(
     if absent := [name for name in wanted if name not in table.columns]:
         raise table.lacks(absent[0])
     table.refuse_doubts(table.columns)
+    table.note_codes(table.columns)
     return table.frame[list(wanted or table.columns)].reset_index(drop=True)
 
 

@@ -1,4 +1,4 @@
-"""Whether a column that SPSS or Stata stores as codes with labels is read as the one or the other."""
+"""Whether a model gets the codes or the labels of a column that has both."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import combinations, islice
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.messages import TableError, note, quote
+from pyrofed.tables.messages import TableError, quote
 from pyrofed.tables.preparing import Arrays, Prepare, same
 from pyrofed.tables.probing import telling_rows
 from pyrofed.tables.reading import Table
@@ -21,10 +21,11 @@ MOST_MIXTURES = 500
 
 def with_expected_labels(prepare: Prepare, table: Table) -> Table:
     """The table, with labels in the columns in which `prepare` looks for them."""
+    spelled = set(map(label_key, prepare.file.words))
     labelled = {
         name: column.labelled
         for name, column in table.columns.items()
-        if column.labelled and name in prepare.file.words
+        if column.labelled and spelled & set(map(label_key, [name, *column.codes]))
     }
     if not labelled:
         return table
@@ -34,14 +35,6 @@ def with_expected_labels(prepare: Prepare, table: Table) -> Table:
     rows = telling.union(np.concatenate([texts[n].drop_duplicates().index for n in texts]))
     chosen = _looked_for(prepare, table.frame.loc[rows], texts.loc[rows])
     return replace(table, columns=table.columns | {name: labelled[name] for name in chosen})
-
-
-def note_codes(table: Table, wanted: Collection[str]) -> None:
-    for name, column in table.columns.items():
-        if column.codes and name in wanted:
-            key = [f"{code} for {quote(label)}" for label, code in column.codes.items()]
-            shown = ", ".join(key[:12]) + (" and more" if key[12:] else "")
-            note(f"{table.source}: column {quote(name)} is read as its codes: {shown}.")
 
 
 def refuse_other_codings(tables: Sequence[Table], wanted: Collection[str]) -> None:

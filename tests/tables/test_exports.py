@@ -89,6 +89,7 @@ def labelled(path, sex=("male", "female")):
         ("t.sex.str.startswith('f')", [0, 1, 1, 0]),
         ("t.sex.map({'male': 5, 'female': 7})", [5, 7, 7, 5]),
         ("t.smoker == 'yes'", [1, 0, 1, 0]),
+        ("(t.filter(like='smok') == 'yes').sum(axis=1)", [1, 0, 1, 0]),
         ("pd.Categorical(t.stage, ['I', 'II', 'III']).codes + 10 * t.sex", [10, 22, 21, 10]),
         ("np.column_stack([t.sex == 'male', t.stage]).sum(1)", [2, 3, 2, 2]),
     ],
@@ -104,6 +105,20 @@ def test_prepare_gets_labels_where_it_looks_for_them_and_else_codes(tmp_path, su
 def test_labels_that_prepare_would_miss_are_refused(tmp_path, labels, cause):
     with pytest.raises(TableError, match=cause):
         preparing(tmp_path, "t.sex == 'male'").read(labelled(tmp_path / "a.sav", labels))
+
+
+@pytest.mark.parametrize("code", [999, -1])
+def test_a_labelled_code_among_measurements_is_no_measurement(tmp_path, code):
+    table = pd.DataFrame({"age": [61, code, 47, 70, 35], "y": [1, 2, 3, 4, 5]})
+    labels = {"age": {code: "unknown"}, "y": {1: "poor", 5: "good"}}
+    pyreadstat.write_sav(table, path := tmp_path / "a.sav", variable_value_labels=labels)
+    for file in (preparing(tmp_path, "t.age"), model_file(tmp_path, "def model(age, y): ...")):
+        with pytest.raises(TableError, match=f"{code} for 'unknown' in row 2"):
+            file.read(path)
+        for mark in ("unknown", str(code)):
+            ages, y = noted(file.read, path, TableOptions(missing=(mark,)))[0].values()
+            np.testing.assert_array_equal(ages, [61, np.nan, 47, 70, 35])
+            assert listed(y) == [1, 2, 3, 4, 5]
 
 
 def test_codes_are_named_and_must_mean_the_same_in_every_file(tmp_path):
