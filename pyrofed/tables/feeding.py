@@ -99,7 +99,6 @@ class Feeder:
         return aligned
 
     def _feed(self, table: Table, rows: Rows, by: str | None) -> dict[str, Any]:
-        table.note_codes(table.columns if self.takes_all else self.wanted)
         if self.prepare:
             self._note_gaps(table)
             clients = prepare_clients(self.prepare, table, rows)
@@ -108,6 +107,7 @@ class Feeder:
             self._note_gaps(table)
             clients = {n: {k: cells[r] for k, cells in columns.items()} for n, r in rows.items()}
         self._require_arguments(table, next(iter(clients.values())))
+        table.note_codes(table.columns if self.takes_all else self.wanted)
         return clients
 
     def _columns(self, table: Table, by: str | None) -> dict[str, np.ndarray]:
