@@ -11,8 +11,10 @@ from pyrofed.methods.sparse import wire
 from pyrofed.methods.sparse.position import Move, Position
 from pyrofed.methods.sparse.proposals import Proposal
 from pyrofed.methods.sparse.replies import Figures
+from pyrofed.methods.sparse.separation import Trajectory
 from pyrofed.methods.sparse.survey_budget import Account
 from pyrofed.records import record
+from pyrofed.solvers.regulariser import Regulariser
 
 #: The most that the step b grows by in a round, unless it is short, and the longest that it gets.
 GROWTH, SHORT_STEP, LONGEST_STEP = 1.5, 0.01, 1e3
@@ -53,6 +55,15 @@ class Descent:
     wait: tuple[Proposal, float] | None = None
     #: After a second start: the objective and the point at which the fit would have ended.
     earlier: tuple[float, Tensor] | None = None
+    trajectory: Trajectory | None = None
+    #: The request that waits while the test for an infinite estimate is made.
+    paused: Move | None = None
+
+    @property
+    def geometry(self) -> tuple[Regulariser, Tensor]:
+        """The regulariser, and the diagonal of the preconditioner."""
+        known = self.sent if self.ground is None else self.ground.known
+        return known.regulariser, known.metric.scales
 
     def judged(self, request: Move, sums: Figures, objective: float) -> tuple[Descent, bool]:
         """With the next step, and whether this round is accepted."""

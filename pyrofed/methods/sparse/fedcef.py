@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
+
+import torch
 
 from pyrofed.density.minibatch.minibatches import Batching
 from pyrofed.errors import require, require_count, require_positive
@@ -16,6 +18,7 @@ from pyrofed.methods.sparse.local_steps import LocalSteps
 from pyrofed.methods.sparse.penalties import Penalties, pairs
 from pyrofed.methods.sparse.position import Move
 from pyrofed.methods.sparse.replies import Reply
+from pyrofed.methods.sparse.separation import LineRequest, Trajectory, diagnose, lines_to_test
 from pyrofed.methods.sparse.wire import check
 from pyrofed.records import encodable
 
@@ -23,6 +26,8 @@ MAX_ROUNDS = 20_000
 NETWORK_BATCH_SIZE = 32
 LOCAL_STEPS = 10
 MOMENTUM = 0.3
+#: A fit on all rows is tested for an infinite estimate after so many rounds, and at each doubling.
+FIRST_LINE_TEST = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,21 +98,67 @@ class Proximal:
         Raises:
             ValueError: These settings would not send such a request.
         """
+        if isinstance(request, LineRequest):
+            check(request.dim == server.prior.shared.dim, "it is not due")
+            return request.evaluations
         schedule = self._server(server)
         check(schedule.sends(request) and request.dim == server.prior.shared.dim, "it is not due")
         return self._clients(request).evaluations(request)
 
     def client_step(self, likelihood: Any, state: Any, request: Any) -> tuple[Any, list[bytes]]:
+        if isinstance(request, LineRequest):
+            return state, request.answer(likelihood)
         return self._clients(request).client_step(likelihood, state, request)
 
     def expand(self, request: Any, message: Any) -> Reply:
+        if isinstance(request, LineRequest):
+            return request.expand(message)
         return self._clients(request).expand(request, message)
 
     def reply_form(self, server: Server, request: Any) -> Reply:
+        if isinstance(request, LineRequest):
+            return request.reply_form()
         return self._clients(request).blank(request)
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
-        return self._server(server).step(server, progress, total)
+        if isinstance(progress.request, LineRequest):
+            return self._after_lines(server, progress, total)
+        after = self._server(server).step(server, progress, total)
+        path = progress.memory.trajectory or Trajectory(progress.outcome.gaussian.loc)
+        path = path.extended(after.outcome.gaussian.loc, after.memory.geometry[1])
+        after = replace(after, memory=replace(after.memory, trajectory=path))
+        is_due = path.rounds >= FIRST_LINE_TEST and path.rounds.bit_count() == 1
+        if is_due and after.request is not None and not self._is_noisy(server):
+            return self.check(server, after) or after
+        return after
+
+    def _is_noisy(self, server: Server) -> bool:
+        model = server.prior.shared, server.prior.program
+        return self.batching is not None and self.batching.applies_to(*model)
+
+    def check(self, server: Server, progress: Progress) -> Progress | None:
+        """An exchange that tests whether the estimate is infinite, if it may be."""
+        memory, prior = progress.memory, server.prior
+        if isinstance(progress.request, LineRequest):
+            return progress
+        is_network = Batching(1, networks_only=True).applies_to(prior.shared, prior.program)
+        if memory.trajectory is None or is_network:
+            return None
+        regulariser, _ = memory.geometry
+        point = progress.outcome.gaussian.loc
+        lines = lines_to_test(prior, regulariser, memory.trajectory, point)
+        if lines is None:
+            return None
+        return replace(progress, request=lines, memory=replace(memory, paused=progress.request))
+
+    def _after_lines(self, server: Server, progress: Progress, total: Reply) -> Progress:
+        dtype = server.prior.specification.dtype if self._is_noisy(server) else "float64"
+        failure = diagnose(server, progress.request, total[0], getattr(torch, dtype))
+        memory = replace(progress.memory, paused=None)
+        if failure is None:
+            return replace(progress, request=progress.memory.paused, memory=memory, undo=0)
+        outcome = replace(progress.outcome, converged=False, failure=failure)
+        return Progress(None, outcome, replace(memory, trajectory=None), progress.figures)
 
 
 @encodable

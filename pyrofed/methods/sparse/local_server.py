@@ -25,7 +25,9 @@ from pyrofed.methods.sparse.local_steps import (
 from pyrofed.methods.sparse.opening import Opening, on_device, outcome_at
 from pyrofed.methods.sparse.pacing import Pace
 from pyrofed.methods.sparse.replies import Reply, figures_of
+from pyrofed.methods.sparse.separation import Trajectory
 from pyrofed.records import record
+from pyrofed.solvers.regulariser import Regulariser
 from pyrofed.solvers.scales import filled
 
 #: Sharpness is probed in each of the first so many rounds, and then once in as many.
@@ -43,6 +45,14 @@ class Walk:
     #: The rounds of training so far, and since the last restart.
     rounds: int = 0
     since_restart: int = 0
+    trajectory: Trajectory | None = None
+    #: The request that waits while the test for an infinite estimate is made.
+    paused: Steps | None = None
+
+    @property
+    def geometry(self) -> tuple[Regulariser, Tensor]:
+        """The regulariser, and the diagonal of the preconditioner."""
+        return self.common.regulariser, self.common.scales
 
 
 @dataclass(frozen=True)
