@@ -37,7 +37,8 @@ def fit(
         list[Path],
         typer.Argument(
             metavar="DATA...",
-            help="CSV, Excel or Parquet: one file with --by, or one for each client.",
+            help="CSV, Excel, Parquet, SPSS, Stata or SAS: one file with --by, or one for "
+            "each client.",
         ),
     ],
     by: Annotated[
@@ -60,7 +61,7 @@ def fit(
     """Fit a model to tables on this machine, as if each client kept its own rows.
 
     MODEL.py defines `model`, whose arguments are filled from the columns of the same name, or by
-    its `prepare(table)`. DATA is CSV, Excel or Parquet: one file with --by, or one for each client.
+    its `prepare(table)`. DATA is one file with --by, or one for each client.
     """
     check_destination(out, [model, *data])
     if by is None and len(data) == 1:

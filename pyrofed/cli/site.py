@@ -27,7 +27,7 @@ def register(app: typer.Typer) -> None:
 def site(
     invitation: InvitationFile,
     model: Annotated[Path, _file("MODEL.py", "This site's own copy, which it has read.")],
-    data: Annotated[Path, _file("DATA", "This site's rows: CSV, Excel or Parquet.")],
+    data: Annotated[Path, _file("DATA", "This site's rows, as for `pyrofed fit`.")],
     once: Annotated[
         bool, typer.Option("--once", help="Answer the request that is there, and exit.")
     ] = False,

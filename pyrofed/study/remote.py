@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyrofed.density.runs.layout import Layout
 from pyrofed.density.runs.program import Program
+from pyrofed.density.runs.scope import isolated, released
 from pyrofed.density.vetting.cohort import Report
 from pyrofed.density.vetting.made_up import Form
 from pyrofed.federation.clients import Received, Request, SetUp
@@ -98,13 +100,17 @@ class RemoteClients:
     ) -> Iterator[tuple[Any, int]]:
         """Each answer as ``read`` checks and gives it, with its encoded length."""
 
+        device = torch.get_default_device()
+
         def opened(payload: bytes) -> tuple[Any, int]:
-            with refused_as_misshapen():
+            with isolated(device=device), refused_as_misshapen():
                 answer = unpack(payload)
                 return read(answer), len(encode(answer))
 
         inquiry = Inquiry(title, payloads, most, opened, lasting)
-        return map(opened, self._correspondence.ask(inquiry))
+        with released():  # a wait can take days
+            answers = self._correspondence.ask(inquiry)
+        return map(opened, answers)
 
 
 def _reply(stage: Stage, request: Any, form: Any, message: Any) -> Any:
@@ -137,5 +143,7 @@ def _report(report: Any) -> Report:
 def _made_up_numbers(form: Any) -> int:
     """What the server would allocate for arguments of these forms."""
     if isinstance(form, Form):
+        require_shape(all(type(name) is str for name in form.columns))
+        require_shape(not form.columns or form.shape[1:] == (len(form.columns),))
         return math.prod(abs(size or 1) for size in form.shape)
     return sum(map(_made_up_numbers, form.values() if isinstance(form, dict) else tuple(form)))

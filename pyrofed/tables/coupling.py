@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from itertools import pairwise
 
 import numpy as np
@@ -125,7 +124,7 @@ def _judge(
             continue
         whole = usual if len(done) == len(parts) else prepare.attempt(pd.concat(p for p, _ in done))
         for name, value in (whole or {}).items():
-            if any(fnmatchcase(name, pattern) for pattern in prepare.file.per_client):
+            if prepare.is_per_client(name):
                 continue
             pieces = [result[name] for _, result in done if name in result]
             if len(pieces) < len(done) or not _assembles(value, pieces, one_client):

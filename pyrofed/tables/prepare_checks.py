@@ -54,7 +54,7 @@ def prepare_clients(prepare: Prepare, table: Table, rows: Rows) -> dict[str, Any
     gaps: dict[str, int] = {}
     for client, positions in rows.items():
         own = frame.iloc[positions]
-        clients[client] = _run(prepare, table, own)
+        clients[client] = prepare.without_own_names(_run(prepare, table, own))
         arrays = prepare.arrays(clients[client])
         lengths = [len(values) for values in arrays.values() if values.ndim]
         kept += len(own) if len(own) in lengths or not lengths else max(lengths)

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,26 @@ class Prepare:
             used = [name for name in prepared.columns if name in self.parameters]
             prepared = {name: prepared[name] for name in used or prepared.columns}
         if isinstance(prepared, tuple):
-            names = [*self.parameters, *map(str, range(len(self.parameters), len(prepared)))]
-            prepared = dict(zip(names, prepared, strict=False))
+            prepared = dict(zip(self._names(len(prepared)), prepared, strict=False))
         return {name: _array(value) for name, value in leaves(prepared)}
+
+    def is_per_client(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.file.per_client)
+
+    def without_own_names(self, prepared: Any, name: str = "") -> Any:
+        """A client's own dummies may be named after its patients, and such names must not leave."""
+        if isinstance(prepared, pd.DataFrame) and name and self.is_per_client(name):
+            return prepared.set_axis(pd.RangeIndex(prepared.shape[1]), axis=1)
+        if isinstance(prepared, Mapping):
+            prefix = f"{name}/" if name else ""
+            return {k: self.without_own_names(v, f"{prefix}{k}") for k, v in prepared.items()}
+        if isinstance(prepared, tuple) and not name:
+            return tuple(map(self.without_own_names, prepared, self._names(len(prepared))))
+        return prepared
+
+    def _names(self, count: int) -> list[str]:
+        """Of the items of a tuple."""
+        return [*self.parameters, *map(str, range(len(self.parameters), count))]
 
     def attempt(self, frame: pd.DataFrame) -> Arrays | None:
         """For a table that was made up to test `prepare`. None if it fails."""
