@@ -15,6 +15,8 @@ from pyrofed.methods.fixed_penalty import FixedPenalty
 from pyrofed.methods.guarded import Guarded
 from pyrofed.methods.needs import Needs, of_draws
 from pyrofed.methods.restarts import MAX_DIM, Restarts
+from pyrofed.methods.rounds import FirstRound
+from pyrofed.methods.starting import FromGoodStart
 from pyrofed.records import encodable
 
 Guide = Literal["auto", "full", "diagonal", "isotropic"]
@@ -102,17 +104,20 @@ class BayesADMM:
             else 1000
         )
 
+    def _stage(self, dim: int) -> FromGoodStart:
+        return FromGoodStart(self.schedule(dim), FirstRound())
+
     def start(self, server: Server) -> Progress:
         return self.schedule(server.prior.shared.dim).start(server)
 
     def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
-        return self.schedule(likelihood.shared.dim).client_step(likelihood, state, request)
+        return self._stage(likelihood.shared.dim).client_step(likelihood, state, request)
 
     def reply_form(self, server: Server, request: Any) -> Any:
-        return self.schedule(server.prior.shared.dim).reply_form(server, request)
+        return self._stage(server.prior.shared.dim).reply_form(server, request)
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        return self.schedule(server.prior.shared.dim).server_step(server, progress, total)
+        return self._stage(server.prior.shared.dim).server_step(server, progress, total)
 
 
 @encodable

@@ -7,8 +7,8 @@ server   θ_g = argmin ℓ_0(θ) − Σ v_kᵀθ + (ρ/2) Σ ‖θ − θ_k‖²
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,10 @@ from pyrofed.errors import require_positive
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
 from pyrofed.limits import ALL_ROWS
 from pyrofed.methods.base import Outcome, Progress, Server
+from pyrofed.methods.drift import Drift, runaway
 from pyrofed.methods.needs import Needs, of_draws
 from pyrofed.methods.rounds import INTEGRAL_TOLERANCE, with_prior
+from pyrofed.methods.starting import FromGoodStart
 from pyrofed.records import encodable, record
 from pyrofed.solvers.variational import MAX_EXACT_DIM, Subproblem, noise_for
 
@@ -31,6 +33,10 @@ class PointRound:
     shared: Tensor
     seed: int
     clients: int
+    #: Whether this is the first round, at the prior's centre.
+    at_centre: bool = False
+    #: A point further along the estimate's drift, at which to take the loss as well.
+    ahead: Tensor | None = None
 
 
 @record
@@ -40,6 +46,7 @@ class PointReply:
     #: ‖θ_k − θ_g‖².
     gap: Tensor
     loss: Tensor
+    loss_ahead: Tensor | None = None
 
 
 @encodable
@@ -67,9 +74,28 @@ class ADMM:
 
     def start(self, server: Server) -> Progress:
         centre = server.prior.centre[None]
-        return Progress(
-            PointRound(centre, server.seed, server.clients), Outcome(_ball(centre, 1.0)), None, {}
-        )
+        request = PointRound(centre, server.seed, server.clients, at_centre=True)
+        return Progress(request, Outcome(_ball(centre, 1.0)), None, {})
+
+    @property
+    def _stage(self) -> FromGoodStart:
+        steps = _Steps(self.rho, self.tolerance)
+        return FromGoodStart(steps, steps)
+
+    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
+        return self._stage.client_step(likelihood, state, request)
+
+    def reply_form(self, server: Server, request: Any) -> Any:
+        return self._stage.reply_form(server, request)
+
+    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        return self._stage.server_step(server, progress, total)
+
+
+@dataclass(frozen=True)
+class _Steps:
+    rho: float
+    tolerance: float
 
     def client_step(
         self, likelihood: Likelihood, dual: Tensor | None, request: PointRound
@@ -83,15 +109,16 @@ class ADMM:
         found = problem.of_loss(start)
         local = problem.solve(start, EXACT, max_steps=100, known=found).best.loc
         dual = dual + self.rho * (local - shared)
-        return dual, PointReply(
-            dual + self.rho * local, (local - shared).square().sum(-1), found.value
-        )
+        ahead = None if request.ahead is None else loss.values(request.ahead[None])[:, 0]
+        gap = (local - shared).square().sum(-1)
+        return dual, PointReply(dual + self.rho * local, gap, found.value, ahead)
 
     def reply_form(self, server: Server, request: PointRound) -> PointReply:
-        return PointReply(request.shared, torch.zeros(1), torch.zeros(1))
+        ahead = None if request.ahead is None else torch.zeros(1)
+        return PointReply(request.shared, torch.zeros(1), torch.zeros(1), ahead)
 
     def server_step(self, server: Server, progress: Progress, total: PointReply) -> Progress:
-        sent = progress.request.shared
+        sent, drift = progress.request.shared, progress.memory or Drift()
         start = _ball(sent, self.rho * server.clients)
         shared = with_prior(
             server, Natural(total.pull, start.precision), start, 1.0, EXACT, point=True
@@ -100,9 +127,25 @@ class ADMM:
         gap = max(1.0, self.rho) * ((total.gap / server.clients).sqrt() + (shared - sent).norm())
         remaining = float(gap / (1 + shared.norm()))
         objective = float(total.loss + server.prior.values(sent[None]))
-        outcome = Outcome(_ball(shared, 1.0), converged=remaining <= self.tolerance)
-        request = None if outcome.converged else PointRound(shared, server.seed, server.clients)
-        return Progress(request, outcome, None, {"objective": objective, "remaining": remaining})
+        figures = {"objective": objective, "remaining": remaining}
+        if total.loss_ahead is not None and total.loss_ahead <= total.loss:
+            failure = runaway(server.prior, progress.request.ahead - sent)
+            return Progress(None, Outcome(_ball(shared, 1.0), failure=failure), None, figures)
+        drift, is_settled = drift.after(shared), remaining <= self.tolerance
+        is_due = drift.is_marked or (is_settled and total.loss_ahead is None)
+        ahead = drift.ahead(server.prior, shared) if is_due else None
+        outcome = Outcome(_ball(shared, 1.0), converged=is_settled and ahead is None)
+        request = PointRound(shared, server.seed, server.clients, ahead=ahead)
+        return Progress(None if outcome.converged else request, outcome, drift, figures)
+
+    def is_at_centre(self, request: PointRound) -> bool:
+        return request.at_centre
+
+    def is_finite(self, total: PointReply) -> bool:
+        return bool(total.loss.isfinite())
+
+    def moved_to(self, opening: Progress, point: Tensor) -> Progress:
+        return replace(opening, request=replace(opening.request, shared=point, at_centre=False))
 
 
 def _ball(loc: Tensor, precision: float) -> Gaussian:

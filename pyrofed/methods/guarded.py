@@ -101,7 +101,7 @@ class Guarded:
         memory: GuardedMemory = progress.memory
         request = progress.request
         found, probe = _add_prior(server, request, total, memory.prior)
-        judged = memory.search.advance(found)
+        judged = (Search.start(request.ball) if request.ball else memory.search).advance(found)
         taken, search = bool(judged.taken), judged
         if request.ball:  # it only judges the first proposal: its integrals are too rough for more
             search = Search.start(grown(request, found))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import derive_seed, normals
-from pyrofed.methods.base import Server
+from pyrofed.methods.base import Progress, Server
 from pyrofed.records import for_each, map_tensors, record
 from pyrofed.solvers.expectation import Expectation, of_quadratic
 from pyrofed.solvers.search import Search
@@ -34,6 +34,8 @@ class Round:
     clients: int
     #: Where to evaluate and start solving while q_g is still the prior, whose draws overflow.
     ball: Gaussian | None = None
+    #: Whether the ball lies at a start that the clients agreed on, and not at the prior's centre.
+    agreed: bool = False
 
     @property
     def start(self) -> Gaussian:
@@ -81,6 +83,20 @@ def opening(server: Server, family: type[Gaussian], penalty: float, tolerance: f
     shared = problem.solve(start, tolerance, max_steps=30).best
     ball = family.independent(centre, BALL_RADIUS * shared.scale.clamp(max=1))
     return Round(shared, penalty, server.seed, server.clients, ball)
+
+
+class FirstRound:
+    """How `FromGoodStart` reads the first round, and moves it."""
+
+    def is_at_centre(self, request: object) -> bool:
+        return isinstance(request, Round) and request.ball is not None and not request.agreed
+
+    def is_finite(self, total: Reply) -> bool:
+        return bool(total.expectation.finite)
+
+    def moved_to(self, opening: Progress, point: Tensor) -> Progress:
+        ball = replace(opening.request.ball, loc=point)
+        return replace(opening, request=replace(opening.request, ball=ball, agreed=True))
 
 
 def grown(request: Round, found: Expectation) -> Gaussian:

@@ -52,7 +52,8 @@ class Search:
 
     @property
     def stalled(self) -> Tensor:
-        return self.fraction < MIN_FRACTION
+        # Far below a large count, a full step is so long that even this fraction of it overflows.
+        return self.fraction * self.remaining.clamp(min=1) < MIN_FRACTION
 
     def advance(self, found: Expectation, active: Tensor | None = None) -> Search:
         """Take or reject the candidate, given the expectations under it, and name the next."""

@@ -14,6 +14,8 @@ from pyrofed.density.integrals.forest import Forest, find_forest
 from pyrofed.density.integrals.marginal import Marginal
 from pyrofed.density.runs.batch import Batch, gradient
 from pyrofed.density.runs.layout import Layout
+from pyrofed.density.vetting.cohort import Checked
+from pyrofed.density.vetting.cohort_start import StartFinder
 from pyrofed.density.vetting.packing import Packed
 from pyrofed.density.vetting.survey import Survey
 
@@ -58,6 +60,24 @@ class Likelihood:
         alone = replace(batch, members=batch.members[:1], real=None, local=Layout({}), fixed=fixed)
         until = {*names, *self.shared.shapes, *fixed}
         return Direct(replace(alone, roles=(), names=names, skipped=(), until=until))
+
+    @cached_property
+    def _checked(self) -> list[Checked]:
+        return [part for part in self._survey.parts if isinstance(part, Checked)]
+
+    @property
+    def is_central(self) -> bool:
+        """Whether every client's density could be computed at the prior's centre."""
+        return all(part.is_central for part in self._checked)
+
+    def moves_from(self, theta: Tensor) -> Tensor:
+        """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
+        moves = {}
+        for part in self._checked:
+            finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))
+            for index in set(part.clients.tolist()) - moves.keys():
+                moves[index] = finder.move_from(theta, part.whole[index])
+        return torch.stack([moves[index] for index in range(len(self))])
 
     def losses(self, tolerance: float = math.inf) -> ClientLosses:
         """A fresh evaluator, whose integrals over local sites err by about ``tolerance`` a client.

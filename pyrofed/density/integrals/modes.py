@@ -26,6 +26,7 @@ SHORTEST_STEP = 0.004
 MAX_STEPS = 40
 #: The curvature that stands in where there is none at all, as exactly at a kink.
 FLATTEST = 1e-8
+SHIFTS = tuple(2.0**power for power in range(-4, 20))
 
 
 @record
@@ -228,6 +229,9 @@ def find_modes(
             examine(doubtful, joint.start(len(doubtful))),
         )
         set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
+    if len(lost := (~best.value.isfinite()).any(0).nonzero()[:, 0]):
+        old, fresh = of_draws(best, lost), examine(lost, _shifted_start(joint, theta[:, lost]))
+        set_draws(best, lost, better(fresh.value.isfinite() & ~old.value.isfinite(), fresh, old))
     fraction = torch.ones_like(best.value)
     for _ in range(max_steps):
         moving = (best.distance > last_step) & (best.distance * fraction > SHORTEST_STEP)
@@ -248,6 +252,20 @@ def find_modes(
         return [replace(newton, loc=z) for z, newton in zip(best.point, best.newton, strict=True)]
     arrived = forest.from_roots(best.distance <= last_step)
     return list(map(_finish, best.point, best.newton, arrived))
+
+
+@torch.no_grad()
+def _shifted_start(joint: Joint, theta: Tensor) -> Blocks:
+    """For trees whose density is not finite at their start: the best of some shifts of it."""
+    start = joint.start(theta.shape[1])
+    shifts = torch.tensor([sign * shift for shift in SHIFTS for sign in (1, -1)])
+    values = []
+    for some in shifts.split(max(1, joint.batch.draws_per_call() // theta.shape[1])):
+        nodes = [block[:, :, None] + some[:, None] for block in start]
+        values.append(joint.forest.to_roots([v.flatten(1) for v in joint(theta, nodes)[1]]))
+    by_shift = torch.cat([value.unflatten(1, (theta.shape[1], -1)) for value in values], -1)
+    best = shifts[by_shift.nan_to_num(-math.inf, -math.inf, -math.inf).argmax(-1)]
+    return [z + s[..., None] for z, s in zip(start, joint.forest.from_roots(best), strict=True)]
 
 
 def _finish(point: Tensor, newton: Conditional, arrived: Tensor) -> Conditional:

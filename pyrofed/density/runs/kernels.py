@@ -28,6 +28,12 @@ def sample(fn: Any) -> Tensor:
     return fn.sample()
 
 
+def is_given_probs(fn: Any) -> bool:
+    """Whether it counts successes, and was given ``probs``, which torch clamps into (0, 1)."""
+    families = torch.distributions.Bernoulli | torch.distributions.Binomial
+    return isinstance(fn, families) and fn._param is vars(fn).get("probs")
+
+
 def _compact(parameter: Tensor) -> Tensor:
     """Undo broadcasting, so that a scale which all rows share has its log taken once."""
     for dim, (size, stride) in enumerate(zip(parameter.shape, parameter.stride(), strict=True)):

@@ -2,41 +2,24 @@
 
 from __future__ import annotations
 
-import re
-import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
 
-import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import transforms
 
 from pyrofed.density.inputs.data import Bound
+from pyrofed.density.runs.failures import explained
 from pyrofed.density.runs.lenient import Lenient
 from pyrofed.density.runs.replay import Chooser, Enumerate, Finished, Message, Replay, Sites
-from pyrofed.density.runs.sites import ModelSite, Role
-from pyrofed.density.runs.supports import centre
+from pyrofed.density.runs.sites import Role
+from pyrofed.density.runs.supports import centre, from_last
 from pyrofed.errors import ModelError, PyrofedError
 from pyrofed.gaussians.noise import derive_seed, normals
 from pyrofed.records import record
-
-#: What torch and Pyro say when a model was written for other data → what to do about it.
-HINTS = {
-    "invalid data type 'str'|too many indices|'Tensor' object has no attr|builtin_function_or_m": (
-        " Arrays, columns and tables reach a model as tensors, without labels. If it reads "
-        '`table["age"]` or `age.values`, give it an argument for each column, as in '
-        "`model(age, y)`, and use those as they are."
-    ),
-    "must match the size|Shape mismatch inside plate|out of (range|bounds)|not broadcastable": (
-        " The model sees one client's rows at a time. If it has a size that was fixed for the "
-        "pooled data, such as a plate's, take that size from an argument: `len(y)`."
-    ),
-}
 
 
 @record
@@ -80,7 +63,7 @@ class Program:
             stack.enter_context(suppress(Finished, Exception if partial else Finished))
             stack.enter_context(handler)
             if self.nesting is not None:
-                stack.enter_context(Enumerate(-1 - self.nesting, self.is_local))
+                stack.enter_context(Enumerate(-1 - self.nesting, self.is_local, bound.owner))
             if mode is not None:
                 stack.enter_context(mode)
             bound.call()
@@ -93,7 +76,7 @@ def at_centre(msg: Message, role: Role, transform: transforms.Transform) -> Tens
     if role is not Role.SUMMED:
         return centre(fn, transform)
     if fn.has_enumerate_support:
-        return fn.enumerate_support(expand=True)[-1]
+        return from_last(fn, 0)
     return torch.zeros(fn.batch_shape + fn.event_shape)
 
 
@@ -102,8 +85,7 @@ def near_centre(radius: float, seed: int, alike: bool = False) -> Chooser:
 
     def choose(msg: Message, role: Role, transform: transforms.Transform) -> Tensor:
         if role is Role.SUMMED and msg["fn"].has_enumerate_support:
-            support = msg["fn"].enumerate_support(expand=True)
-            return support[-1 - seed % len(support)]
+            return from_last(msg["fn"], seed)
         middle = at_centre(msg, role, transform)
         if role is Role.SUMMED:
             return middle
@@ -154,25 +136,4 @@ def blamed_on(owner: str) -> Iterator[None]:
     except PyrofedError:
         raise
     except Exception as error:
-        name, fn = _statement(error)
-        where = "" if name is None else f" at site {name!r}"
-        raise ModelError(
-            f"The model raised {type(error).__name__}{where} on {owner}; its traceback is above."
-            + _hint(error, fn)
-        ) from error
-
-
-def _hint(error: Exception, fn: Any) -> str:
-    if isinstance(fn, dist.LKJ):
-        return " A plate cannot expand `LKJ`: use `LKJCholesky`."
-    return next((hint for sign, hint in HINTS.items() if re.search(sign, str(error))), "")
-
-
-def _statement(error: Exception) -> tuple[str | None, Any]:
-    """The name and distribution of the site that was being sampled or scored, if any."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is pyro.sample.__code__:
-            return frame.f_locals["name"], frame.f_locals["fn"]
-        if isinstance(site := frame.f_locals.get("self"), ModelSite):
-            return site.name, site.message["fn"]
-    return None, None
+        raise explained(error, owner) from error

@@ -17,13 +17,22 @@ from torch.distributions import constraints, transform_to, transforms
 from pyrofed.density.runs.lenient import Lenient
 from pyrofed.density.runs.scope import STANDS_FOR
 from pyrofed.density.runs.sites import ModelSite, Role
-from pyrofed.density.runs.supports import bijection, declared_support, is_discrete, is_enumerable
+from pyrofed.density.runs.supports import (
+    bijection,
+    declared_support,
+    is_discrete,
+    is_enumerable,
+    trials,
+)
 from pyrofed.errors import ModelError
 
 Message = dict[str, Any]
 #: (site's message, its role, its bijection) → its unconstrained value, or None to draw it.
 Chooser = Callable[[Message, Role, transforms.Transform], Tensor | None]
 Sites = dict[str, ModelSite]
+
+#: The most values of one discrete site, over all its rows. A gradient keeps several copies of them.
+MAX_LISTED = 50_000_000
 
 
 class Finished(BaseException):
@@ -33,12 +42,15 @@ class Finished(BaseException):
 class Enumerate(EnumMessenger):
     """Gives each discrete local site all its values at once, whether or not the model asks."""
 
-    def __init__(self, first_available_dim: int, is_local: Callable[[str], bool]) -> None:
+    def __init__(
+        self, first_available_dim: int, is_local: Callable[[str], bool], owner: str
+    ) -> None:
         super().__init__(first_available_dim)
-        self.is_local = is_local
+        self.is_local, self.owner = is_local, owner
 
     def _pyro_sample(self, msg: Message) -> None:
         if self.is_local(msg["name"]) and not site_is_subsample(msg) and is_enumerable(msg["fn"]):
+            _check_listable(msg, self.owner)
             msg["infer"]["enumerate"] = "parallel"
         super()._pyro_sample(msg)
 
@@ -47,6 +59,19 @@ class Enumerate(EnumMessenger):
         if isinstance(msg["value"], Tensor):
             blank = torch.empty((), dtype=torch.bool)  # `Lenient` would batch floats
             super()._pyro_post_sample({**msg, "value": blank.expand(msg["value"].shape)})
+
+
+def _check_listable(msg: Message, owner: str) -> None:
+    totals = trials(msg["fn"])
+    if not msg["is_observed"] and totals is not None and totals.numel():
+        most = float(totals.max())
+        if (most + 1) * totals.numel() > MAX_LISTED or totals.min() != most:
+            raise ModelError(
+                f"Discrete site {msg['name']!r} on {owner} is not observed, and cannot be summed "
+                f"out: that needs equal totals, and at most {MAX_LISTED:,} values over all rows. "
+                "If it is an outcome, put it in the client's data. If it is a latent, sum it out "
+                "in the model or make it continuous."
+            )
 
 
 class Replay(Messenger):

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transforms
 
@@ -32,6 +33,25 @@ def is_discrete(fn: Any) -> bool:
 def is_enumerable(fn: Any) -> bool:
     """`to_event` makes a joint support that Pyro claims to enumerate, and cannot."""
     return fn.has_enumerate_support and not isinstance(fn, torch.distributions.Independent)
+
+
+def trials(fn: Any) -> Tensor | None:
+    """The totals of an enumerable family of counts, whose values may be too many to list."""
+    while isinstance(fn, dist.MaskedDistribution | ExpandedDistribution):
+        fn = fn.base_dist
+    return getattr(fn, "total_count", None)
+
+
+def from_last(fn: Any, places: int) -> Tensor:
+    """The value of an enumerable distribution that lies so many places before its last."""
+    if (most := trials(fn)) is not None:
+        return (most - places % (most + 1)).expand(fn.batch_shape)
+    if declared_support(fn) is constraints.one_hot:
+        (size,) = fn.event_shape
+        value = torch.arange(size) == size - 1 - places % size
+        return value.to(torch.get_default_dtype()).expand(*fn.batch_shape, size)
+    values = fn.enumerate_support(expand=True)
+    return values[-1 - places % len(values)]
 
 
 def moving_bounds(support: Any) -> list[Tensor]:

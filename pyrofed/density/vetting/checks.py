@@ -89,8 +89,12 @@ def _stretched(shape: Sequence[int], other: Sequence[int]) -> set[int]:
     return {axis for axis in longer if axis < -len(shape) or shape[axis] == 1}
 
 
-def _misaligned(site: ModelSite, owner: str, what: str, batch: tuple[int, ...]) -> DataError:
-    return DataError(
+class Misaligned(DataError):
+    """Two of a site's arrays have their rows on different axes."""
+
+
+def _misaligned(site: ModelSite, owner: str, what: str, batch: tuple[int, ...]) -> Misaligned:
+    return Misaligned(
         f"Site {site.name!r} on {owner} has {what} and a distribution of shape {batch}, so the "
         "rows do not line up. If one of them is a column, (N, 1), use `.squeeze(-1)`. If a size "
         "was fixed for the pooled data, take it from an argument: `len(y)`."
@@ -118,15 +122,51 @@ def _check_support(site: ModelSite, owner: str) -> None:
             f"Site {site.name!r} on {owner} observes NaN. Drop those rows, or hide them with "
             "`pyro.poutine.mask(mask=~y.isnan())`."
         )
-    advice = (
-        "A latent site sets that support: its prior must keep every observation inside."
-        if any(end.requires_grad for end in moving_bounds(support))
-        else "Check how the outcome is coded."
-    )
-    raise DataError(
+    outside = (
         f"Site {site.name!r} on {owner} observes a value outside the support of "
-        f"{type(fn).__name__} ({type(base_support(support)).__name__.strip('_')}). {advice}"
+        f"{type(fn).__name__} ({type(base_support(support)).__name__.strip('_')}). "
     )
+    if any(tensor.requires_grad for tensor in (value, *moving_bounds(support))):
+        raise BadPoint(
+            outside + "A latent site sets that support, and none of its values that were tried "
+            "puts every observation inside. Check the outcome, and that site's prior."
+        )
+    if _violated(~_on_boundary(site), with_trailing(mask, len(fn.event_shape))):
+        raise _boundary_error(site, owner)
+    if isinstance(fn, dist.Binomial | dist.BetaBinomial) and _violated(
+        value <= fn.total_count, mask
+    ):
+        raise DataError(outside + "A count is above its total: check both columns.")
+    raise DataError(outside + "Check how the outcome is coded.")
+
+
+def _on_boundary(site: ModelSite) -> Tensor:
+    """Which values lie on a fixed end of a continuous support."""
+    support, value = base_support(declared_support(site.unwrapped()[0])), site.value
+    ends = [getattr(support, end, None) for end in ("lower_bound", "upper_bound")]
+    on_end = (value == 0) & (support is constraints.simplex)
+    for end in ends:
+        if isinstance(end, int | float) and not support.is_discrete:
+            on_end = on_end | (value == end)
+    return on_end
+
+
+def _boundary_error(site: ModelSite, owner: str) -> DataError:
+    return DataError(
+        f"Site {site.name!r} on {owner} observes an outcome on the very edge of the support of "
+        f"{type(site.unwrapped()[0]).__name__}, such as exactly zero or a proportion of one, where "
+        "that family has no finite density. If such outcomes are rounded, treat them as censored "
+        "or move them inside. If they are real, give them a probability of their own."
+    )
+
+
+def check_boundary(site: ModelSite, owner: str) -> None:
+    """Blame the outcomes on a support's edge, if theirs are the only terms that are not finite."""
+    edge, finite = _on_boundary(site), site.log_prob().isfinite()
+    if event_dims := len(site.unwrapped()[0].event_shape):
+        edge = edge.flatten(-event_dims).any(-1)
+    if not finite.all() and (finite | edge).all():
+        raise _boundary_error(site, owner)
 
 
 def _components(fn: Any) -> Iterator[Any]:
@@ -146,6 +186,13 @@ def _parameters(outer: Any) -> Iterator[tuple[Any, str, Tensor, Any]]:
                     yield fn, name, value, constraint
 
 
+def count_invalid(site: ModelSite) -> int:
+    """The elements of a site's parameters that break their constraints."""
+    outer, _, mask = site.unwrapped()
+    checked = (constraint.check(value) for _, _, value, constraint in _parameters(outer))
+    return sum(int((~holds).sum()) for holds in checked if _violated(holds, mask))
+
+
 def check_parameters(site: ModelSite, bound: Bound) -> None:
     outer, _, mask = site.unwrapped()
     for fn, name, value, constraint in _parameters(outer):
@@ -154,7 +201,7 @@ def check_parameters(site: ModelSite, bound: Bound) -> None:
                 raise not_finite(site.name, bound)
             # A bound that is a tensor may be data.
             rule = "" if moving_bounds(constraint) else f": it must satisfy {constraint}"
-            raise BadPoint(
+            raise InvalidParameter(
                 f"Site {site.name!r} on {bound.owner} gives {type(fn).__name__} an invalid "
                 f"`{name}`{rule}."
             )
@@ -164,13 +211,18 @@ class BadPoint(DataError):
     """A fault that may lie with the latent values tried, such as an overflow."""
 
 
+class InvalidParameter(BadPoint):
+    """A distribution's parameter breaks its constraint."""
+
+
 def not_finite(site: str, bound: Bound) -> BadPoint:
     spoilt = [key for key, tensor in bound.tensors.items() if not tensor.isfinite().all()]
     cause = (
         f"There is NaN or infinity in {' and '.join(map(repr, spoilt))}. Impute or drop those "
         "rows: a mask hides a missing outcome, but not a missing covariate."
         if spoilt
-        else "Look for a log of zero, a division by zero or an overflow in the model."
+        else "Look for an outcome that the model makes impossible, as an event without exposure, "
+        "and for a log of zero or a division by zero in the model."
     )
     return BadPoint(
         f"The log density of site {site!r}, or its gradient, is not finite on {bound.owner}. "

@@ -21,12 +21,14 @@ from pyrofed.density.runs.program import Program, Sites, blamed_on, free_values,
 from pyrofed.density.runs.rows import Rows, guess_rows
 from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting import checks, made_up, reading
+from pyrofed.density.vetting.codes import check_codes
+from pyrofed.density.vetting.cohort_start import StartFinder
 from pyrofed.density.vetting.coupling import TESTED_ROWS, verify_rows
 from pyrofed.density.vetting.enumeration import check_enumeration
 from pyrofed.density.vetting.gradient_check import check_gradients
 from pyrofed.density.vetting.packing import Member, Packed, Packer
 from pyrofed.density.vetting.pooling import can_pool, read_pooled
-from pyrofed.density.vetting.probe import Mismatch, ProbePoints, Reading
+from pyrofed.density.vetting.probe import Mismatch, ProbePoints, Reading, Start
 from pyrofed.density.vetting.public import PublicPart
 from pyrofed.density.vetting.purity import check_repeatable
 from pyrofed.errors import ModelError
@@ -59,6 +61,16 @@ class Report:
     #: Whether the likelihood involves a numerical integral.
     integrates: bool
     evaluator: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Checked(Packed):
+    """A batch, with what a search for a start needs to know of its cohort."""
+
+    #: The clients by index, neither padded nor cut.
+    whole: Mapping[int, Bound]
+    #: Whether the checks passed at the prior's centre.
+    is_central: bool
 
 
 Prepared = tuple[list[Packed], dict[int, Report]]
@@ -146,13 +158,25 @@ def _probed(
             raise
         return _Cohort(clients, readings, sites, probe, rows)
 
-    *wider, narrowest = (ProbePoints(program, shared, bounds[0], radius) for radius in RADII)
-    for probe in wider:
-        with suppress(checks.BadPoint):
-            found = cohort(probe)
-            if probe.is_calm(found.count(next(iter(clients)))):
-                return found
-    return cohort(narrowest)
+    def around(start: Start) -> _Cohort:
+        *wider, narrowest = (ProbePoints(program, shared, bounds[0], r, start) for r in RADII)
+        for probe in wider:
+            with suppress(checks.BadPoint):
+                near = cohort(probe)
+                if not near.is_saturated and probe.is_calm(near.count(next(iter(clients)))):
+                    return near
+        return cohort(narrowest)
+
+    finder = StartFinder(program, shared, tuple(with_role(sites, Role.LOCAL)))
+    try:
+        central = around(Start())
+    except checks.BadPoint as fault:
+        if pooled:
+            raise
+        return around(finder.after(fault, bounds))
+    if central.is_saturated and (start := finder.sound_for(bounds)) is not None:
+        return around(start)
+    return central
 
 
 def _verify(rows: Rows, bounds: list[Bound], probe: ProbePoints) -> tuple[Rows, ModelError | None]:
@@ -173,6 +197,10 @@ class _Cohort:
     def public(self) -> PublicPart:
         return PublicPart(self.probe, self.rows, with_role(self.sites, Role.OBSERVED).keys())
 
+    @property
+    def is_saturated(self) -> bool:
+        return any(reading.saturated for reading in self.readings.values())
+
     def count(self, index: int) -> int:
         """A client's rows or, if no argument is known to hold them, its observations."""
         if self.rows.arguments:
@@ -182,6 +210,7 @@ class _Cohort:
     def verified(self, coupled_rows: bool) -> _Cohort:
         check_repeatable(self.probe.program, self.probe.first, self.probe.at(0))
         check_enumeration(self.probe.first, self.probe.program, self.probe.at(0))
+        check_codes(list(self.clients.values()), self.probe.program, self.probe.alike(0))
         rows, coupling = _verify(self.rows, list(self.clients.values()), self.probe)
         cohort = replace(self, rows=rows)
         # This comes first, because a prior taken from the data couples the rows too.
@@ -204,7 +233,11 @@ class _Cohort:
 
     def prepared(self) -> Prepared:
         parts, evaluator = self._pack()
-        return parts, self._reports(evaluator)
+        is_central = self.probe.start.is_centre
+        checked: list[Packed] = [
+            Checked(**vars(part), whole=self.clients, is_central=is_central) for part in parts
+        ]
+        return checked, self._reports(evaluator)
 
     def _pack(self) -> tuple[list[Packed], str]:
         members, probe, divisible = self._members(), self.probe, self.is_divisible

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import pyro.distributions as dist
@@ -29,6 +30,7 @@ from pyrofed.density.runs.terms import log_terms
 from pyrofed.density.vetting import checks
 from pyrofed.density.vetting.fingerprint import site_values
 from pyrofed.density.vetting.gradient_check import lost_gradient
+from pyrofed.density.vetting.start import Offsets, count_saturated, moved
 from pyrofed.errors import ModelError
 
 
@@ -63,16 +65,35 @@ class Reading:
     observed: dict[str, int]
     #: Roughly the number of elements in the run.
     work: int
+    #: Whether some outcome is so unlikely that its term has no gradient.
+    saturated: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """How far from the prior's centre the checks are made. It is data, and stays with a client."""
+
+    shared: Offsets = field(default_factory=dict)
+    #: By the owner of the data.
+    local: Mapping[str, Offsets] = field(default_factory=dict)
+
+    @property
+    def is_centre(self) -> bool:
+        return not self.shared and not any(self.local.values())
+
+    def offsets(self, bound: Bound) -> Offsets:
+        return {**self.shared, **self.local.get(bound.owner, {})}
 
 
 @dataclass(frozen=True, eq=False)
 class ProbePoints:
-    """Two points, ``radius`` from the centre of the prior as ``first`` has it."""
+    """Two points, ``radius`` from the start. The prior is as ``first`` has it."""
 
     program: Program
     shared: Layout
     first: Bound
     radius: float
+    start: Start = field(default_factory=Start)
 
     @cached_property
     def points(self) -> list[dict[str, Tensor]]:
@@ -92,6 +113,7 @@ class ProbePoints:
     def alike(self, point: int) -> Chooser:
         """Like `at`, but for any selection of rows: every other latent moves by one amount."""
         values, fresh = self.points[point], near_centre(self.radius, point, alike=True)
+        fresh = moved(fresh, self.start.local.get(self.first.owner, {}))
 
         def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:
             fits = role is Role.SHARED and self._fits(msg, transform)
@@ -115,6 +137,7 @@ class ProbePoints:
             prior=site_values(sites, Role.SHARED),
             observed=observed,
             work=sum(sizes[name] for name in with_role(sites, *LIKELIHOOD)),
+            saturated=any(map(count_saturated, sites.values())),
         )
 
     @torch.no_grad()
@@ -126,8 +149,8 @@ class ProbePoints:
         )
         return abs(one - other) <= rows + 0.2 * min(abs(one), abs(other))
 
-    def _near(self, seed: int) -> Chooser:
-        return near_centre(self.radius, seed)
+    def _near(self, seed: int, bound: Bound | None = None) -> Chooser:
+        return moved(near_centre(self.radius, seed), self.start.offsets(bound or self.first))
 
     def _fits(self, msg: Message, transform: Transform) -> bool:
         shape = transform.inverse_shape(msg["fn"].batch_shape + msg["fn"].event_shape)
@@ -137,7 +160,7 @@ class ProbePoints:
         return log_terms(with_role(sites, *LIKELIHOOD), self.program)
 
     def _checked_run(self, bound: Bound, shared: dict[str, Tensor]) -> Sites:
-        given = at(shared, self._near(0))
+        given = at(shared, self._near(0, bound))
 
         def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:
             if role is Role.SHARED and not self._fits(msg, transform):
@@ -160,6 +183,8 @@ class ProbePoints:
         terms = self._terms(sites)
         reference = _value_and_gradient(total(terms.values()), theta)
         if not reference.isfinite().all():
+            for site in with_role(sites, Role.OBSERVED).values():
+                checks.check_boundary(site, bound.owner)
             found = {name: _value_and_gradient(term.sum(), theta) for name, term in terms.items()}
             raise checks.not_finite(min(found, key=lambda n: int(found[n].isfinite().sum())), bound)
         return reference

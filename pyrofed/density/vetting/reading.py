@@ -17,6 +17,7 @@ from pyrofed.density.runs.sites import ModelSite, Role
 from pyrofed.density.vetting.checks import check_sites
 from pyrofed.density.vetting.enumeration import check_discrete
 from pyrofed.density.vetting.purity import watching
+from pyrofed.density.vetting.size import check_few_rows_first
 from pyrofed.errors import DataError, ModelError, SettingsError
 
 LATENT = (Role.SHARED, Role.LOCAL, Role.SUMMED)
@@ -25,6 +26,7 @@ SCORED = (*LATENT, Role.OBSERVED)
 
 def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
     """Complete a program for this model. Also returns a run at the prior's centre."""
+    check_few_rows_first(bound, program)
     with watching(bound), torch.no_grad():
         program = replace(program, lenient=not _runs_in_float64(bound, program))
         try:

@@ -1,4 +1,4 @@
-"""How many shared values a model has, found before anything of that size is allocated."""
+"""Sizes that would be refused, found before anything that large is allocated."""
 
 from __future__ import annotations
 
@@ -10,15 +10,23 @@ from torch import Tensor
 from torch.distributions.transforms import Transform
 
 from pyrofed.density.inputs.data import Bound
-from pyrofed.density.runs.program import Program, at_centre
+from pyrofed.density.runs.program import Program, at_centre, with_role
 from pyrofed.density.runs.replay import Finished, Message
 from pyrofed.density.runs.rows import rows_by_length
-from pyrofed.density.runs.sites import Role
+from pyrofed.density.runs.sites import ModelSite, Role
+from pyrofed.density.vetting.checks import Misaligned, check_sites
 from pyrofed.density.vetting.purity import watching
+from pyrofed.errors import DataError
+
+#: A table of all pairs of this many rows takes 32 MB.
+MANY_ROWS = 2000
+#: Two counts, since one may equal another size of the model by chance.
+FEW_ROWS = (7, 11)
 
 
 def count_shared(bound: Bound, program: Program, most: int) -> int:
     """The count stops once it is past ``most``, or where the model fails: the checks say why."""
+    check_few_rows_first(bound, program)
     count = 0
 
     def choose(msg: Message, role: Role, transform: Transform) -> Tensor:
@@ -37,6 +45,34 @@ def count_shared(bound: Bound, program: Program, most: int) -> int:
             count = 0
             replace(program, lenient=True).run(bound, choose, partial=True)
     return count
+
+
+def check_few_rows_first(bound: Bound, program: Program) -> None:
+    """Refuse a column that is broadcast against a row before it makes a table of all pairs."""
+    rows = rows_by_length(bound)
+    if rows.count(bound) <= MANY_ROWS:
+        return
+    for count in FEW_ROWS:
+        few = rows.take(bound, torch.arange(count))
+        with torch.no_grad():
+            sites = replace(program, lenient=True).run(few, at_centre, partial=True)
+        paired = [s for s in with_role(sites, Role.OBSERVED).values() if _has_pairs(s, count)]
+        if not paired:
+            return
+    try:
+        check_sites({site.name: site for site in paired}, few)
+    except Misaligned as error:
+        raise Misaligned(f"{error} (Those are the shapes for its first {count} rows.)") from None
+    except DataError:  # any other fault is judged on all rows
+        return
+
+
+def _has_pairs(site: ModelSite, count: int) -> bool:
+    fn, _, mask = site.unwrapped()
+    parts = (site.value, mask, site.scale())
+    shapes = [fn.batch_shape + fn.event_shape, *(getattr(part, "shape", ()) for part in parts)]
+    axes = {axis for shape in shapes for axis in range(-len(shape), 0) if shape[axis] == count}
+    return len(axes) > 1
 
 
 def with_few_rows(bound: Bound) -> Bound:
