@@ -14,6 +14,7 @@ from pyrofed.methods.base import Progress, Server
 from pyrofed.methods.fixed_penalty import FixedPenalty
 from pyrofed.methods.guarded import Guarded
 from pyrofed.methods.needs import Needs, of_draws
+from pyrofed.methods.plateau import WatchingForPlateau
 from pyrofed.methods.restarts import MAX_DIM, Restarts
 from pyrofed.methods.rounds import FirstRound
 from pyrofed.methods.starting import FromGoodStart
@@ -105,7 +106,7 @@ class BayesADMM:
         )
 
     def _stage(self, dim: int) -> FromGoodStart:
-        return FromGoodStart(self.schedule(dim), FirstRound())
+        return FromGoodStart(WatchingForPlateau(self.schedule(dim)), FirstRound())
 
     def start(self, server: Server) -> Progress:
         return self.schedule(server.prior.shared.dim).start(server)

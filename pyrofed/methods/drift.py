@@ -16,6 +16,8 @@ from pyrofed.records import record
 STEADY = (0.7, 1.3)
 #: In doublings. Each halves the odds of a separated row, so this is a billionfold.
 LOOK_AHEAD = 30
+#: A site is named if it has this share of the largest move.
+NOTABLE = 0.05
 
 
 @record
@@ -38,18 +40,24 @@ class Drift:
             return None
         earlier, later = torch.stack(self.marks).diff(dim=0)
         ratio = later / earlier
-        is_steady = (STEADY[0] < ratio) & (ratio < STEADY[1]) & (prior.proper()[1] > 0)
+        is_steady = (STEADY[0] < ratio) & (ratio < STEADY[1]) & flat_values(prior)
         point = estimate + LOOK_AHEAD * later * is_steady
         if point.allclose(estimate, atol=0):
             return None
         return point if prior.values(point[None]) <= prior.values(estimate[None]) else None
 
 
+def flat_values(prior: Prior) -> Tensor:
+    """Which shared values have a flat prior, as a `pyro.param` does."""
+    flat = torch.tensor([prior.sites[name].is_flat for name in prior.shared.shapes])
+    return flat.repeat_interleave(torch.tensor(prior.shared.sizes))
+
+
 def runaway(prior: Prior, direction: Tensor) -> str:
     """The reason to give for a fit that never ends in this direction."""
-    moves = prior.shared.unpack(direction[0])
+    moves = prior.shared.unpack(direction[0].abs() > NOTABLE * direction.abs().max())
     sites = ", ".join(repr(name) for name, move in moves.items() if move.any())
     return (
-        f"the estimate of {sites} runs off to infinity, as when a covariate separates the "
+        f"site {sites} runs off to infinity, as when a covariate separates the "
         "outcomes. Give it a proper prior"
     )

@@ -93,6 +93,9 @@ class FixedPenalty:
                 f"{whose} subproblem has no minimum at rho={self.penalty:g}. Raise `rho`, lower "
                 "`damping`, or leave `rho` out for the guarded default"
             )
+            prior = server.prior
+            if flat := [name for name in prior.shared.shapes if prior.sites[name].is_flat]:
+                failure += f". A flat prior can be the cause too, and these sites have one: {flat}"
             return Progress(None, Outcome(sent, failure=failure), None, figures)
         moved = sent.whiten_gradient(sent.times(sent.precision, update.best.loc - sent.loc)).norm()
         converged = bool(max(standing.remaining, moved) <= self.tolerance)

@@ -67,6 +67,7 @@ class Guarded:
 
     def start(self, server: Server) -> Progress:
         request = opening(server, self.family, penalty=1.0, tolerance=0.3)
+        request = replace(request, rows=server.rows)
         memory = GuardedMemory(
             Search.start(request.start), None, Mixing(), (), None, request.shared
         )
@@ -75,13 +76,15 @@ class Guarded:
     def resume(self, server: Server, q: Gaussian, prior: Gaussian) -> Progress:
         """Go on from a Gaussian that was found in some other way, by natural-gradient steps."""
         memory = GuardedMemory(Search.start(q), None, Mixing(), (math.inf,), None, prior)
-        return Progress(Round(q, None, server.seed, server.clients), Outcome(q), memory, {})
+        request = Round(q, None, server.seed, server.clients, rows=server.rows)
+        return Progress(request, Outcome(q), memory, {})
 
     def client_step(
         self, likelihood: Likelihood, dual: Natural | None, request: Round
     ) -> tuple[Natural | None, Reply]:
         q, weight = request.start, 1 / self.temperature
-        loss, noise = likelihood.losses(request.integral_tolerance), _noise(request)
+        loss = likelihood.losses(request.integral_tolerance, request.steepness)
+        noise = _noise(request)
         values, gradients = loss.gradients(q.draws(noise))
         found = from_draws(q, noise, values, gradients)
         if request.penalty is None:
@@ -126,7 +129,9 @@ class Guarded:
         )
         outcome = self._outcome(server, memory)
         penalty = 1.0 if bold and total.contribution is not None and _paying(memory) else None
-        request = Round(memory.search.candidate, penalty, server.seed, server.clients)
+        request = Round(
+            memory.search.candidate, penalty, server.seed, server.clients, rows=server.rows
+        )
         figures = {"objective": float(judged.slope.value), "remaining": float(judged.remaining)}
         over = outcome.converged or outcome.failure is not None
         return Progress(None if over else request, outcome, memory, figures)
@@ -150,7 +155,7 @@ class Guarded:
                 "log density may jump or be infinite for some values of the latent sites"
             )
         elif not search.slope.value.isfinite() and rounds > 5:
-            failure = "the log density is not finite anywhere near the prior's centre"
+            failure = "the log density is not finite anywhere near the start"
         # After the first round the only Gaussian evaluated is the starting ball.
         return Outcome(search.candidate if rounds == 1 else search.best, failure=failure)
 

@@ -20,6 +20,7 @@ from pyrofed.solvers.variational import Subproblem, noise_for
 INTEGRAL_TOLERANCE = 0.05
 #: The first evaluation lies this near the prior's centre, where raw-scale data cannot overflow.
 BALL_RADIUS = 1e-7
+EDGE_STEEPNESS = 3.0
 
 
 @record
@@ -36,10 +37,19 @@ class Round:
     ball: Gaussian | None = None
     #: Whether the ball lies at a start that the clients agreed on, and not at the prior's centre.
     agreed: bool = False
+    #: The rows of all clients, if hard edges are to be softened.
+    rows: int | None = None
+    #: A step along which to take the loss as well; see `plateau`.
+    stride: Tensor | None = None
 
     @property
     def start(self) -> Gaussian:
         return self.ball or self.shared
+
+    @property
+    def steepness(self) -> float:
+        """Of a hard edge. One row beyond it must push back harder than all the others pull."""
+        return math.inf if self.rows is None else EDGE_STEEPNESS * self.rows
 
     @property
     def integral_tolerance(self) -> float:
@@ -57,6 +67,8 @@ class Reply:
     values: Tensor | None = None
     #: 1 if the client's subproblem had no solution that it could find.
     unsolved: Tensor | None = None
+    #: At a few points along the request's ``stride``.
+    losses_ahead: Tensor | None = None
 
 
 def dual_weight(given: float | None, penalty: float, clients: int) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyrofed.density.integrals.forest import Forest, find_forest
 from pyrofed.density.integrals.marginal import Marginal
+from pyrofed.density.integrals.modes import Joint, find_modes
 from pyrofed.density.runs.batch import Batch, gradient
 from pyrofed.density.runs.layout import Layout
 from pyrofed.density.vetting.cohort import Checked
@@ -34,10 +35,11 @@ class Likelihood:
 
     @cached_property
     def parts(self) -> list[Packed]:
-        return [
+        measured = (
             replace(p, batch=replace(p.batch, skipped=self._skipped).measured(p.theta, p.start[0]))
             for p in self._survey.parts
-        ]
+        )
+        return list(map(_with_own_start, measured))
 
     @cached_property
     def forests(self) -> list[Forest | None]:
@@ -61,37 +63,47 @@ class Likelihood:
         until = {*names, *self.shared.shapes, *fixed}
         return Direct(replace(alone, roles=(), names=names, skipped=(), until=until))
 
-    @cached_property
-    def _checked(self) -> list[Checked]:
-        return [part for part in self._survey.parts if isinstance(part, Checked)]
-
     @property
     def is_central(self) -> bool:
         """Whether every client's density could be computed at the prior's centre."""
-        return all(part.is_central for part in self._checked)
+        return all(part.batch.is_central for part in self._survey.parts)
 
     def moves_from(self, theta: Tensor) -> Tensor:
         """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
         moves = {}
-        for part in self._checked:
+        for part in self._survey.parts:
+            assert isinstance(part, Checked)
             finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))
             for index in set(part.clients.tolist()) - moves.keys():
                 moves[index] = finder.move_from(theta, part.whole[index])
         return torch.stack([moves[index] for index in range(len(self))])
 
-    def losses(self, tolerance: float = math.inf) -> ClientLosses:
+    def losses(self, tolerance: float = math.inf, steepness: float = math.inf) -> ClientLosses:
         """A fresh evaluator, whose integrals over local sites err by about ``tolerance`` a client.
 
         It keeps warm starts between calls. Take a new one for each step, so that a step's
-        result depends on its request alone.
+        result depends on its request alone. A finite ``steepness`` softens hard edges.
         """
+        batches = [
+            batch if batch.steepness is None else replace(batch, steepness=steepness)
+            for batch in (part.batch for part in self.parts)
+        ]
         evaluators: list[Direct | Marginal] = [
-            Direct(part.batch)
+            Direct(batch)
             if forest is None
-            else Marginal(part.batch, forest, part.start, tolerance * len(part.batch))
-            for part, forest in zip(self.parts, self.forests, strict=True)
+            else Marginal(batch, forest, part.start, tolerance * len(batch))
+            for batch, part, forest in zip(batches, self.parts, self.forests, strict=True)
         ]
         return ClientLosses(self.parts, evaluators, len(self))
+
+
+def _with_own_start(part: Packed) -> Packed:
+    """If the prior's centre is no start for the local sites, begin at each client's mode."""
+    if part.batch.is_central or not part.start.numel():
+        return part
+    joint = Joint(part.batch, find_forest(part.batch, part.theta, part.start), part.start)
+    modes = find_modes(joint, part.theta.expand(len(part.batch), 1, -1), None)
+    return replace(part, start=joint.vector([mode.loc[:, :, None] for mode in modes])[:, 0, 0])
 
 
 class Direct:

@@ -26,7 +26,9 @@ SHORTEST_STEP = 0.004
 MAX_STEPS = 40
 #: The curvature that stands in where there is none at all, as exactly at a kink.
 FLATTEST = 1e-8
-SHIFTS = tuple(2.0**power for power in range(-4, 20))
+#: What is tried on a start that may be far off, and how many times in turn.
+SHIFTS = (0.0, *(sign * 2.0**power for power in range(-4, 20) for sign in (1, -1)))
+SHIFTINGS = 2
 
 
 @record
@@ -61,8 +63,24 @@ class Joint:
         ]
         self.unused = (self.order < 0)[:, None, None] if (self.order < 0).any() else None
 
-    def start(self, draws: int) -> Blocks:
-        return [self.rest[level.index][:, None].repeat(1, draws, 1) for level in self.forest.levels]
+    def start(self, theta: Tensor) -> Blocks:
+        draws, levels = theta.shape[1], self.forest.levels
+        start = [self.rest[level.index][:, None].repeat(1, draws, 1) for level in levels]
+        # Where a density underflows, its derivatives are rounding noise.
+        for _ in range(0 if self.batch.is_central else SHIFTINGS):
+            start = self._shifted(theta, start)
+        return start
+
+    @torch.no_grad()
+    def _shifted(self, theta: Tensor, start: Blocks) -> Blocks:
+        """Each tree moved as a whole, by the shift that gives it the highest density."""
+        shifts, values = torch.tensor(SHIFTS), []
+        for some in shifts.split(max(1, self.batch.draws_per_call() // theta.shape[1])):
+            _, by_level = self(theta, [block[:, :, None] + some[:, None] for block in start])
+            by_tree = self.forest.to_roots([cells.flatten(1) for cells in by_level])
+            values.append(by_tree.unflatten(1, (-1, len(some))))
+        best = shifts[torch.cat(values, -1).nan_to_num(-math.inf, -math.inf, -math.inf).argmax(-1)]
+        return [z + s[..., None] for z, s in zip(start, self.forest.from_roots(best), strict=True)]
 
     def vector(self, nodes: Blocks) -> Tensor:
         """(members, draws, nodes, local dim), from levels of (cells, draws, nodes, width)."""
@@ -221,17 +239,14 @@ def find_modes(
             *choose(take, (new.value, new.distance), (old.value, old.distance)),
         )
 
-    best = examine(torch.arange(theta.shape[1]), guess or joint.start(theta.shape[1]))
+    best = examine(torch.arange(theta.shape[1]), guess or joint.start(theta))
     # A guess may come from far away.
     if guess and len(doubtful := (~(best.distance < 30)).any(0).nonzero()[:, 0]):
         old, fresh = (
             of_draws(best, doubtful),
-            examine(doubtful, joint.start(len(doubtful))),
+            examine(doubtful, joint.start(theta[:, doubtful])),
         )
         set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
-    if len(lost := (~best.value.isfinite()).any(0).nonzero()[:, 0]):
-        old, fresh = of_draws(best, lost), examine(lost, _shifted_start(joint, theta[:, lost]))
-        set_draws(best, lost, better(fresh.value.isfinite() & ~old.value.isfinite(), fresh, old))
     fraction = torch.ones_like(best.value)
     for _ in range(max_steps):
         moving = (best.distance > last_step) & (best.distance * fraction > SHORTEST_STEP)
@@ -252,20 +267,6 @@ def find_modes(
         return [replace(newton, loc=z) for z, newton in zip(best.point, best.newton, strict=True)]
     arrived = forest.from_roots(best.distance <= last_step)
     return list(map(_finish, best.point, best.newton, arrived))
-
-
-@torch.no_grad()
-def _shifted_start(joint: Joint, theta: Tensor) -> Blocks:
-    """For trees whose density is not finite at their start: the best of some shifts of it."""
-    start = joint.start(theta.shape[1])
-    shifts = torch.tensor([sign * shift for shift in SHIFTS for sign in (1, -1)])
-    values = []
-    for some in shifts.split(max(1, joint.batch.draws_per_call() // theta.shape[1])):
-        nodes = [block[:, :, None] + some[:, None] for block in start]
-        values.append(joint.forest.to_roots([v.flatten(1) for v in joint(theta, nodes)[1]]))
-    by_shift = torch.cat([value.unflatten(1, (theta.shape[1], -1)) for value in values], -1)
-    best = shifts[by_shift.nan_to_num(-math.inf, -math.inf, -math.inf).argmax(-1)]
-    return [z + s[..., None] for z, s in zip(start, joint.forest.from_roots(best), strict=True)]
 
 
 def _finish(point: Tensor, newton: Conditional, arrived: Tensor) -> Conditional:

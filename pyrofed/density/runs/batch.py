@@ -91,6 +91,10 @@ class Batch:
     fixed: dict[str, Tensor] = field(default_factory=dict)
     #: The members' tensors along a leading axis, if there are several members.
     stacked: dict[str, Tensor] = field(default_factory=dict)
+    #: How fast the density falls beyond a hard edge. None if the model has no such edge.
+    steepness: float | None = None
+    #: Whether the density could be computed at the prior's centre.
+    is_central: bool = True
 
     def __len__(self) -> int:
         return len(self.members)
@@ -132,6 +136,8 @@ class Batch:
     ) -> dict[str, Tensor]:
         sites = self.run(theta, z, data)
         counted = {name: site for name, site in sites.items() if self._counts(site)}
+        if self.steepness is not None:
+            counted = {n: replace(site, steepness=self.steepness) for n, site in counted.items()}
         padding = None if real is None else Padding(real, self.axes)
         terms = log_terms(counted, self.program, padding, tilts=self.local.unpack(z))
         return {n: torch.zeros_like(t) if n in self.skipped else t for n, t in terms.items()}

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributions import transforms
 
-from pyrofed.density.runs import kernels
-from pyrofed.density.runs.supports import declared_support, feasible, moving_bounds
+from pyrofed.density.runs import edges, kernels
+from pyrofed.density.runs.supports import feasible
 
 
 class Role(Enum):
@@ -37,6 +37,8 @@ class ModelSite:
     transform: transforms.Transform | None = None
     #: The mode that the model ran under, which its `log_prob` may need as well.
     mode: AbstractContextManager[Any] | None = None
+    #: How fast an outcome's density falls beyond a hard edge; see `edges`.
+    steepness: float | None = None
 
     @property
     def name(self) -> str:
@@ -86,12 +88,9 @@ class ModelSite:
     def _score(self, fn: Any) -> Tensor:
         value = self.scored_value()
         with self.mode or nullcontext():
-            terms = kernels.log_prob(fn, value)
-        support: Any = declared_support(fn) if self.role is Role.OBSERVED else None
-        if moving_bounds(support) and not support.is_discrete:
-            # A latent can move the support off the data, and `log_prob` would stay finite.
-            return torch.where(support.check(value), terms, -math.inf)
-        return terms
+            if self.role is Role.OBSERVED:
+                return edges.log_prob(fn, value, self.steepness)
+            return kernels.log_prob(fn, value)
 
     def masked_value(self) -> float:
         """What a masked element counts for. An enumerated one must still sum to one."""

@@ -5,6 +5,7 @@ Checks of the data run on every client. Checks of the model run on the largest f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -69,8 +70,6 @@ class Checked(Packed):
 
     #: The clients by index, neither padded nor cut.
     whole: Mapping[int, Bound]
-    #: Whether the checks passed at the prior's centre.
-    is_central: bool
 
 
 Prepared = tuple[list[Packed], dict[int, Report]]
@@ -233,10 +232,11 @@ class _Cohort:
 
     def prepared(self) -> Prepared:
         parts, evaluator = self._pack()
-        is_central = self.probe.start.is_centre
-        checked: list[Packed] = [
-            Checked(**vars(part), whole=self.clients, is_central=is_central) for part in parts
-        ]
+        steepness = math.inf if self.probe.has_edges(self.sites) else None
+        checked: list[Packed] = []
+        for part in parts:
+            batch = replace(part.batch, steepness=steepness, is_central=self.probe.start.is_centre)
+            checked.append(Checked(**vars(part) | {"batch": batch}, whole=self.clients))
         return checked, self._reports(evaluator)
 
     def _pack(self) -> tuple[list[Packed], str]:

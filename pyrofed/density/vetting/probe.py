@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.distributions.transforms import Transform
 
 from pyrofed.density.inputs.data import Bound
+from pyrofed.density.runs import edges
 from pyrofed.density.runs.batch import LIKELIHOOD, gradient
 from pyrofed.density.runs.layout import Layout
 from pyrofed.density.runs.program import (
@@ -32,6 +35,9 @@ from pyrofed.density.vetting.fingerprint import site_values
 from pyrofed.density.vetting.gradient_check import lost_gradient
 from pyrofed.density.vetting.start import Offsets, count_saturated, moved
 from pyrofed.errors import ModelError
+
+#: This far from the prior's centre, a predictor without a link function is out of range.
+FAR = 1e6
 
 
 class Mismatch(ModelError):
@@ -149,6 +155,24 @@ class ProbePoints:
         )
         return abs(one - other) <= rows + 0.2 * min(abs(one), abs(other))
 
+    @torch.no_grad()
+    def has_edges(self, sites: Sites) -> bool:
+        """Whether a latent can move a support, or take a rate or a probability out of range."""
+
+        def outcomes(run: Sites) -> list[Any]:
+            return [site.unwrapped()[0] for site in with_role(run, Role.OBSERVED).values()]
+
+        if any(map(edges.has_moving_support, outcomes(sites))):
+            return True
+        if all(edges.excess(fn) is None for fn in outcomes(sites)):
+            return False
+        for radius, seed in product((FAR, -FAR), range(2)):
+            run = self.program.unsummed.run(self.first, near_centre(radius, seed), partial=True)
+            excesses = (edges.excess(fn) for fn in outcomes(run))
+            if any(beyond is not None and (beyond > 0).any() for beyond in excesses):
+                return True
+        return False
+
     def _near(self, seed: int, bound: Bound | None = None) -> Chooser:
         return moved(near_centre(self.radius, seed), self.start.offsets(bound or self.first))
 
@@ -165,7 +189,9 @@ class ProbePoints:
         def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:
             if role is Role.SHARED and not self._fits(msg, transform):
                 raise mismatch(msg["name"], bound.owner, self.first.owner)
-            return given(msg, role, transform)
+            free = given(msg, role, transform)
+            # A gradient tells a support that a latent sets from one that the data sets.
+            return free.detach().requires_grad_().clone() if role is Role.LOCAL else free  # type: ignore[union-attr]
 
         try:
             sites = self.program.unsummed.run(bound, choose)
