@@ -7,6 +7,7 @@ server   θ_g = argmin ℓ_0(θ) − Σ v_kᵀθ + (ρ/2) Σ ‖θ − θ_k‖²
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -132,6 +133,9 @@ class _Steps:
             failure = runaway(server.prior, progress.request.ahead - sent)
             return Progress(None, Outcome(_ball(shared, 1.0), failure=failure), None, figures)
         drift, is_settled = drift.after(shared), remaining <= self.tolerance
+        if is_settled and not math.isfinite(objective):  # a client with no density cannot pull
+            failure = "the estimate has come to rest where a client's log density is not finite"
+            return Progress(None, Outcome(_ball(shared, 1.0), failure=failure), None, figures)
         is_due = drift.is_marked or (is_settled and total.loss_ahead is None)
         ahead = drift.ahead(server.prior, shared) if is_due else None
         outcome = Outcome(_ball(shared, 1.0), converged=is_settled and ahead is None)
@@ -144,7 +148,7 @@ class _Steps:
     def is_finite(self, total: PointReply) -> bool:
         return bool(total.loss.isfinite())
 
-    def moved_to(self, opening: Progress, point: Tensor) -> Progress:
+    def moved_to(self, server: Server, opening: Progress, point: Tensor) -> Progress:
         return replace(opening, request=replace(opening.request, shared=point, at_centre=False))
 
 

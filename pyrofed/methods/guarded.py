@@ -67,7 +67,6 @@ class Guarded:
 
     def start(self, server: Server) -> Progress:
         request = opening(server, self.family, penalty=1.0, tolerance=0.3)
-        request = replace(request, rows=server.rows)
         memory = GuardedMemory(
             Search.start(request.start), None, Mixing(), (), None, request.shared
         )
@@ -76,8 +75,7 @@ class Guarded:
     def resume(self, server: Server, q: Gaussian, prior: Gaussian) -> Progress:
         """Go on from a Gaussian that was found in some other way, by natural-gradient steps."""
         memory = GuardedMemory(Search.start(q), None, Mixing(), (math.inf,), None, prior)
-        request = Round(q, None, server.seed, server.clients, rows=server.rows)
-        return Progress(request, Outcome(q), memory, {})
+        return Progress(Round(q, None, server.seed, server.clients), Outcome(q), memory, {})
 
     def client_step(
         self, likelihood: Likelihood, dual: Natural | None, request: Round
@@ -129,9 +127,9 @@ class Guarded:
         )
         outcome = self._outcome(server, memory)
         penalty = 1.0 if bold and total.contribution is not None and _paying(memory) else None
-        request = Round(
-            memory.search.candidate, penalty, server.seed, server.clients, rows=server.rows
-        )
+        at_edge = request.extras.rows is not None or not found.finite
+        request = Round(memory.search.candidate, penalty, server.seed, server.clients)
+        request = request.given(rows=server.rows) if at_edge else request
         figures = {"objective": float(judged.slope.value), "remaining": float(judged.remaining)}
         over = outcome.converged or outcome.failure is not None
         return Progress(None if over else request, outcome, memory, figures)

@@ -62,22 +62,22 @@ class WatchingForPlateau:
         drift = memory.drift.after(q.loc)
         is_level = _looks_ahead(sent) and _is_plateau(prior, sent, total.losses_ahead)
         if is_level and (request is None or drift.rounds >= PATIENCE):
-            failure = runaway(prior, sent.stride / q.scale)
+            failure = runaway(prior, sent.extras.stride / q.scale)
             outcome = replace(step.outcome, converged=False, failure=failure)
             return replace(step, request=None, outcome=outcome)
         if isinstance(request, Round) and len(drift.marks) == 3:
-            stride = sent.stride if is_level else LEAST_STRIDE * (q.loc - drift.marks[-2])
-            request = replace(request, stride=_long_enough(stride * flat_values(prior), q))
+            stride = sent.extras.stride if is_level else LEAST_STRIDE * (q.loc - drift.marks[-2])
+            request = request.given(stride=_long_enough(stride * flat_values(prior), q))
         return replace(step, request=request, memory=Drifting(step.memory, drift))
 
 
 def _looks_ahead(request: Any) -> bool:
-    return isinstance(request, Round) and request.stride is not None
+    return isinstance(request, Round) and request.extras.stride is not None
 
 
 def _points(request: Round) -> Tensor:
-    assert request.stride is not None
-    return (request.shared.loc + torch.tensor(STRIDES)[:, None] * request.stride)[None]
+    assert request.extras.stride is not None
+    return (request.shared.loc + torch.tensor(STRIDES)[:, None] * request.extras.stride)[None]
 
 
 def _long_enough(stride: Tensor, q: Gaussian) -> Tensor | None:

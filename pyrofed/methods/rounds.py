@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,18 @@ EDGE_STEEPNESS = 3.0
 
 
 @record
+class Extras:
+    """What few fits need in a request."""
+
+    #: Whether the ball lies at a start that the clients agreed on, and not at the prior's centre.
+    agreed: bool = False
+    #: The rows of all clients, if hard edges are to be softened.
+    rows: int | None = None
+    #: A step along which to take the loss as well; see `plateau`.
+    stride: Tensor | None = None
+
+
+@record
 class Round:
     """The server's request. Gaussians have a leading axis of one."""
 
@@ -35,12 +48,13 @@ class Round:
     clients: int
     #: Where to evaluate and start solving while q_g is still the prior, whose draws overflow.
     ball: Gaussian | None = None
-    #: Whether the ball lies at a start that the clients agreed on, and not at the prior's centre.
-    agreed: bool = False
-    #: The rows of all clients, if hard edges are to be softened.
-    rows: int | None = None
-    #: A step along which to take the loss as well; see `plateau`.
-    stride: Tensor | None = None
+
+    # Without an annotation, this is no field.
+    extras = Extras()
+
+    def given(self, **extras: Any) -> Round:
+        changed = replace(self.extras, **extras)
+        return ExtendedRound(self.shared, self.penalty, self.seed, self.clients, self.ball, changed)
 
     @property
     def start(self) -> Gaussian:
@@ -49,12 +63,19 @@ class Round:
     @property
     def steepness(self) -> float:
         """Of a hard edge. One row beyond it must push back harder than all the others pull."""
-        return math.inf if self.rows is None else EDGE_STEEPNESS * self.rows
+        return EDGE_STEEPNESS * (self.extras.rows or math.inf)
 
     @property
     def integral_tolerance(self) -> float:
         """One client's share. The first round is too far from the answer for accuracy to pay."""
         return math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
+
+
+@record
+class ExtendedRound(Round):
+    """A record of its own, since a stored study's pending `Round` must encode as it did."""
+
+    extras: Extras = Extras()
 
 
 @record
@@ -101,14 +122,14 @@ class FirstRound:
     """How `FromGoodStart` reads the first round, and moves it."""
 
     def is_at_centre(self, request: object) -> bool:
-        return isinstance(request, Round) and request.ball is not None and not request.agreed
+        return isinstance(request, Round) and request.ball is not None and not request.extras.agreed
 
     def is_finite(self, total: Reply) -> bool:
         return bool(total.expectation.finite)
 
-    def moved_to(self, opening: Progress, point: Tensor) -> Progress:
-        ball = replace(opening.request.ball, loc=point)
-        return replace(opening, request=replace(opening.request, ball=ball, agreed=True))
+    def moved_to(self, server: Server, opening: Progress, point: Tensor) -> Progress:
+        request = replace(opening.request, ball=replace(opening.request.ball, loc=point))
+        return replace(opening, request=request.given(agreed=True, rows=server.rows))
 
 
 def grown(request: Round, found: Expectation) -> Gaussian:

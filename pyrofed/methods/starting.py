@@ -50,7 +50,7 @@ class Opening(Protocol):
 
     def is_finite(self, total: Any) -> bool: ...
 
-    def moved_to(self, opening: Progress, point: Tensor) -> Progress: ...
+    def moved_to(self, server: Server, opening: Progress, point: Tensor) -> Progress: ...
 
 
 @dataclass(frozen=True)
@@ -75,16 +75,18 @@ class FromGoodStart:
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         if isinstance(progress.memory, Proposing):
-            return self._propose(progress.request.point, progress.memory, total)
+            return self._propose(server, progress.request.point, progress.memory, total)
         if self.opening.is_at_centre(progress.request) and not self.opening.is_finite(total):
             request = StartProposal(server.prior.centre[None])
             return Progress(request, progress.outcome, Proposing(progress), {})
         return self.method.server_step(server, progress, total)
 
-    def _propose(self, point: Tensor, memory: Proposing, total: StartReply) -> Progress:
+    def _propose(
+        self, server: Server, point: Tensor, memory: Proposing, total: StartReply
+    ) -> Progress:
         opening = memory.opening
         if not total.objects:
-            return self.opening.moved_to(opening, point)
+            return self.opening.moved_to(server, opening, point)
         if not total.move.isfinite().all() or memory.proposals == MAX_PROPOSALS:
             failure = (
                 "no values of the shared sites were found at which every client's log density is "

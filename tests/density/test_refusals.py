@@ -137,7 +137,7 @@ def bounds_in_the_wrong_order(x, y):
 
 @refused("'y'", "A latent site sets that support")
 def support_that_excludes_the_data(positive):
-    observe(dist.Uniform(0.0, pyro.sample("top", dist.LogNormal(0.0, 1.0))), positive)
+    observe(dist.Uniform(0.0, pyro.sample("top", dist.Uniform(0.0, 1.0))), positive)
 
 
 @refused("'w'", "loses the gradient")

@@ -70,7 +70,7 @@ class Likelihood:
 
     def moves_from(self, theta: Tensor) -> Tensor:
         """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
-        moves = {}
+        moves: dict[int, Tensor] = {}
         for part in self._survey.parts:
             assert isinstance(part, Checked)
             finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))

@@ -47,14 +47,21 @@ def log_prob(fn: Any, value: Tensor, steepness: float | None) -> Tensor:
 
 
 def _count_continued(fn: Any, count: Tensor, steepness: float) -> Tensor:
-    """A log that falls towards the edge goes on in a straight line from where it is this steep."""
+    """A log that falls towards an edge goes on in a straight line.
+
+    Rows pull on these edges from both sides, so a slope of the size of their noise is enough. The
+    log of a rare event, though, must stay exact down to one event in all rows.
+    """
+    gentle = math.sqrt(3 * steepness)
+    has_events = count > 0
+    least, slope = has_events / steepness, torch.where(has_events, steepness, gentle)
     if isinstance(fn, torch.distributions.Poisson):
-        rate = torch.maximum(fn.rate, (count > 0) / steepness)
-        return kernels.log_prob(dist.Poisson(rate), count) - steepness * (rate - fn.rate)
+        rate = torch.maximum(fn.rate, least)
+        return kernels.log_prob(dist.Poisson(rate), count) - slope * (rate - fn.rate)
     trials = getattr(fn, "total_count", 1)
-    probs = fn.probs.clamp((count > 0) / steepness, 1 - (count < trials) / steepness)
+    probs = fn.probs.clamp(least, 1 - (count < trials) / gentle)
     terms = kernels.log_prob(dist.Binomial(trials, probs), count)
-    return terms - steepness * trials * (probs - fn.probs).abs()
+    return terms - trials * (slope * (probs - fn.probs).relu() + gentle * (fn.probs - probs).relu())
 
 
 def _continued(fn: Any, value: Tensor, steepness: float) -> Tensor:

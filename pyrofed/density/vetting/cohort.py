@@ -236,7 +236,7 @@ class _Cohort:
         checked: list[Packed] = []
         for part in parts:
             batch = replace(part.batch, steepness=steepness, is_central=self.probe.start.is_centre)
-            checked.append(Checked(**vars(part) | {"batch": batch}, whole=self.clients))
+            checked.append(Checked(**vars(replace(part, batch=batch)), whole=self.clients))
         return checked, self._reports(evaluator)
 
     def _pack(self) -> tuple[list[Packed], str]:

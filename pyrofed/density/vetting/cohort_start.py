@@ -68,7 +68,8 @@ class StartFinder:
 
     def _search(self, cohort: Sequence[Bound], climb: bool = True) -> tuple[Start, bool]:
         """Mend one client after another, in ways that still suit those mended before."""
-        start, mended = Start(), []
+        start = Start()
+        mended: list[Bound] = []
         while True:
             faulty = (b for b in cohort if self._score(b, start.offsets(b)).faults)
             if (bound := next(faulty, None)) is None:

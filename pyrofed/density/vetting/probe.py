@@ -191,7 +191,9 @@ class ProbePoints:
                 raise mismatch(msg["name"], bound.owner, self.first.owner)
             free = given(msg, role, transform)
             # A gradient tells a support that a latent sets from one that the data sets.
-            return free.detach().requires_grad_().clone() if role is Role.LOCAL else free  # type: ignore[union-attr]
+            if role is Role.LOCAL and free is not None:
+                return free.detach().requires_grad_().clone()
+            return free
 
         try:
             sites = self.program.unsummed.run(bound, choose)

@@ -115,7 +115,7 @@ def search(
     for _ in range(MAX_MOVES):
         if not best.faults or not signed:
             break
-        tried = []
+        tried: list[tuple[Score, Offsets]] = []
         for rung, step in enumerate(STEPS):
             points = [_along(offsets, direction, sign * step) for direction, sign in signed]
             scores = list(map(judge, points))
