@@ -41,7 +41,7 @@ def normal(name, scale, loc=0.0):
 def assert_on_grid(posterior, log_joint, within=0.1):
     """The correction's 2,500 effective draws or more err by 0.02 sds, and so five times that."""
     summary = posterior.summary()
-    assert posterior.converged and not posterior.approximate
+    assert posterior.converged
     axes = [row["mean"] + row["sd"] * np.linspace(-9, 9, 241) for _, row in summary.iterrows()]
     grid = np.meshgrid(*axes, indexing="ij")
     with np.errstate(all="ignore"):

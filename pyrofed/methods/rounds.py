@@ -32,8 +32,8 @@ class Extras:
     agreed: bool = False
     #: The rows of all clients, if hard edges are to be softened.
     rows: int | None = None
-    #: A step along which to take the loss as well; see `plateau`.
-    stride: Tensor | None = None
+    #: Steps along which to take the loss as well; see `plateau`.
+    strides: tuple[Tensor, ...] = ()
 
 
 @record
@@ -88,7 +88,7 @@ class Reply:
     values: Tensor | None = None
     #: 1 if the client's subproblem had no solution that it could find.
     unsolved: Tensor | None = None
-    #: At a few points along the request's ``stride``.
+    #: At a few points along the request's ``strides``.
     losses_ahead: Tensor | None = None
 
 
