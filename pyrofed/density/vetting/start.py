@@ -16,8 +16,9 @@ from torch.distributions.transforms import Transform
 
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs import kernels
+from pyrofed.density.runs.batch import gradient
 from pyrofed.density.runs.layout import Layout
-from pyrofed.density.runs.program import Program, with_role
+from pyrofed.density.runs.program import Program, total, with_role
 from pyrofed.density.runs.replay import Chooser, Message
 from pyrofed.density.runs.sites import ModelSite, Role
 from pyrofed.density.vetting import checks
@@ -30,6 +31,8 @@ STEPS = (
 )
 MAX_MOVES = 8
 MAX_DIRECTIONS = 64
+#: What a gradient that is not finite counts for: less than any term that is not.
+HIDDEN_FAULT = 0.5
 
 #: Site → what to add to its unconstrained value. A local site moves as a whole, by one number.
 Offsets = Mapping[str, Tensor]
@@ -56,18 +59,28 @@ class Score:
         return Score(self.faults + other.faults, self.loss + other.loss)
 
 
-@torch.no_grad()
+@torch.enable_grad()
 def score(program: Program, bound: Bound, point: Chooser) -> Score:
+    nudge = torch.zeros((), requires_grad=True)
+
+    def tracked(msg: Message, role: Role, transform: Transform) -> Tensor | None:
+        free = point(msg, role, transform)
+        return free if free is None or role is Role.SUMMED else free + nudge
+
     try:
-        sites = program.unsummed.run(bound, point)
-        scored = with_role(sites, Role.SHARED, Role.LOCAL, Role.OBSERVED)
-        return sum(map(_score_site, scored.values()), Score())
+        run = program.unsummed.run(bound, tracked)
+        sites = with_role(run, Role.SHARED, Role.LOCAL, Role.OBSERVED)
+        terms = {name: site.log_density() for name, site in sites.items()}
+        result = sum((_score_site(sites[name], terms[name].detach()) for name in sites), Score())
+        # A term that a mask or a `torch.where` hides can still spoil the gradient.
+        if result.faults or gradient(total(terms.values()), nudge).isfinite():
+            return result
     except Exception:  # a model need not run so far out
         return Score(math.inf)
+    return result + Score(HIDDEN_FAULT)
 
 
-def _score_site(site: ModelSite) -> Score:
-    terms = site.log_density()
+def _score_site(site: ModelSite, terms: Tensor) -> Score:
     faults = int((~terms.isfinite()).sum()) + checks.count_invalid(site) + count_saturated(site)
     # At its centre a local site's density has no bound as its scale shrinks, so it is left out.
     loss = 0.0 if site.role is Role.LOCAL else -float(terms.nan_to_num(0.0, 0.0, 0.0).sum())
@@ -122,15 +135,28 @@ def search(
             tried += zip(scores, points, strict=True)
             mending = [line for line, each in zip(signed, scores, strict=True) if not each.faults]
             if mending:
-                further = STEPS[rung + 1 :] if climb else ()
-                points = [_along(offsets, d, sign * far) for d, sign in mending for far in further]
-                tried += zip(map(judge, points), points, strict=True)
+                for direction, sign in mending if climb else ():
+                    line = (_along(offsets, direction, sign * far) for far in STEPS[rung:])
+                    tried.append(_lowest_along(line, judge))
                 break
         lowest, point = min(tried, key=lambda pair: pair[0])
         if lowest.faults >= best.faults:
             break
         best, offsets = lowest, point
     return offsets, best
+
+
+def _lowest_along(
+    line: Iterator[Offsets], judge: Callable[[Offsets], Score]
+) -> tuple[Score, Offsets]:
+    """The last point before the score rises."""
+    scored = ((judge(point), point) for point in line)
+    lowest = next(scored)
+    for further in scored:
+        if further[0] > lowest[0]:
+            break
+        lowest = further
+    return lowest
 
 
 def _along(offsets: Offsets, direction: Offsets, step: float) -> Offsets:
