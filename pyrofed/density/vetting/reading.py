@@ -26,8 +26,8 @@ SCORED = (*LATENT, Role.OBSERVED)
 
 def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
     """Complete a program for this model. Also returns a run at the prior's centre."""
-    check_few_rows_first(bound, program)
     with watching(bound), torch.no_grad():
+        check_few_rows_first(bound, program, at_centre)
         program = replace(program, lenient=not _runs_in_float64(bound, program))
         try:
             sites = program.run(bound, at_centre)

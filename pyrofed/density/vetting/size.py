@@ -11,7 +11,7 @@ from torch.distributions.transforms import Transform
 
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs.program import Program, at_centre, with_role
-from pyrofed.density.runs.replay import Finished, Message
+from pyrofed.density.runs.replay import Chooser, Finished, Message
 from pyrofed.density.runs.rows import rows_by_length
 from pyrofed.density.runs.sites import ModelSite, Role
 from pyrofed.density.vetting.checks import Misaligned, check_sites
@@ -26,7 +26,6 @@ FEW_ROWS = (7, 11)
 
 def count_shared(bound: Bound, program: Program, most: int) -> int:
     """The count stops once it is past ``most``, or where the model fails: the checks say why."""
-    check_few_rows_first(bound, program)
     count = 0
 
     def choose(msg: Message, role: Role, transform: Transform) -> Tensor:
@@ -39,6 +38,8 @@ def count_shared(bound: Bound, program: Program, most: int) -> int:
         return at_centre(msg, role, transform)
 
     with watching(bound), torch.no_grad():
+        check_few_rows_first(bound, program, choose)
+        count = 0
         try:
             program.run(bound, choose)
         except Exception:  # types may clash, as when a float32 layer meets float64 values
@@ -47,15 +48,14 @@ def count_shared(bound: Bound, program: Program, most: int) -> int:
     return count
 
 
-def check_few_rows_first(bound: Bound, program: Program) -> None:
+def check_few_rows_first(bound: Bound, program: Program, choose: Chooser) -> None:
     """Refuse a column that is broadcast against a row before it makes a table of all pairs."""
     rows = rows_by_length(bound)
     if rows.count(bound) <= MANY_ROWS:
         return
     for count in FEW_ROWS:
         few = rows.take(bound, torch.arange(count))
-        with torch.no_grad():
-            sites = replace(program, lenient=True).run(few, at_centre, partial=True)
+        sites = replace(program, lenient=True).run(few, choose, partial=True)
         paired = [s for s in with_role(sites, Role.OBSERVED).values() if _has_pairs(s, count)]
         if not paired:
             return
