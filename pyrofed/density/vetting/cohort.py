@@ -24,7 +24,7 @@ from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting import checks, made_up, reading
 from pyrofed.density.vetting.codes import check_codes
 from pyrofed.density.vetting.cohort_start import StartFinder
-from pyrofed.density.vetting.coupling import TESTED_ROWS, verify_rows
+from pyrofed.density.vetting.coupling import TESTED_ROWS, find_coupling, verify_rows
 from pyrofed.density.vetting.enumeration import check_enumeration
 from pyrofed.density.vetting.gradient_check import check_gradients
 from pyrofed.density.vetting.packing import Member, Packed, Packer
@@ -102,6 +102,8 @@ def prepare(clients: Mapping[int, Bound], program: Program, coupled_rows: bool) 
             if found := _prepare_pooled(clients, program, sites, rows):
                 return found
             cohort = _probed(clients, program, sites, rows).verified(coupled_rows)
+            if not coupled_rows:
+                cohort.check_every_row()
         return cohort.prepared()
 
 
@@ -218,6 +220,12 @@ class _Cohort:
         if coupling is not None and not coupled_rows:
             raise coupling
         return cohort
+
+    def check_every_row(self) -> None:
+        points = [self.probe.alike(0), self.probe.alike(1)]
+        bounds = list(self.clients.values())
+        if coupling := find_coupling(self.rows, bounds, self.probe.program, points):
+            raise coupling
 
     @cached_property
     def _padded_rows(self) -> Rows:

@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from pyrofed.density.inputs.data import Bound
 from pyrofed.density.runs.program import Sites, with_role
-from pyrofed.density.runs.rows import Rows
+from pyrofed.density.runs.rows import Rows, differ_only_in_rows
 from pyrofed.density.runs.sites import Role
 from pyrofed.density.vetting.packing import BATCH_ROWS
 from pyrofed.density.vetting.probe import ProbePoints, Reading
@@ -26,39 +24,17 @@ def can_pool(clients: Sequence[Bound], rows: Rows, sites: Sites) -> bool:
     """Whether the clients are many, and differ in nothing but their rows."""
     if len(clients) < MANY_CLIENTS or not rows.arguments or with_role(sites, Role.LOCAL):
         return False
-    first = clients[0].arguments
-    others = [key for key in first if key not in (*rows.arguments, *rows.counts)]
-
-    def is_same(one: object, other: object) -> bool:
-        if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-            return one.equal(other)
-        return one is other or (isinstance(one, int | str) and one == other)
-
-    return all(is_same(bound.arguments[key], first[key]) for bound in clients for key in others)
+    return differ_only_in_rows(clients, rows)
 
 
 def read_pooled(probe: ProbePoints, clients: Mapping[int, Bound], rows: Rows) -> dict[int, Reading]:
     """The clients of a pool share one reading, but for its ``work``."""
-    pools: list[list[int]] = []
-    size = BATCH_ROWS
-    for index, bound in clients.items():
-        size += rows.count(bound)
-        if size > BATCH_ROWS:
-            pools.append([])
-            size = rows.count(bound)
-        pools[-1].append(index)
+    indices, bounds = list(clients), list(clients.values())
     readings = {}
-    for pool in pools:
-        joined = _join([clients[index] for index in pool], rows)
+    for pool in rows.pools(bounds, BATCH_ROWS):
+        joined = rows.join([bounds[position] for position in pool])
         reading, count = probe.read(joined), rows.count(joined)
-        for index in pool:
-            work = reading.work * rows.count(clients[index]) // count
-            readings[index] = replace(reading, work=work)
+        for position in pool:
+            work = reading.work * rows.count(bounds[position]) // count
+            readings[indices[position]] = replace(reading, work=work)
     return readings
-
-
-def _join(clients: Sequence[Bound], rows: Rows) -> Bound:
-    if len(clients) == 1:
-        return clients[0]
-    joined = {key: torch.cat([c.arguments[key] for c in clients]) for key in rows.arguments}
-    return clients[0].given(joined | dict.fromkeys(rows.counts, sum(map(rows.count, clients))))

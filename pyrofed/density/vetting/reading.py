@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from pyrofed.density.inputs.data import Bound
-from pyrofed.density.runs.lenient import Float32Watch
+from pyrofed.density.runs.lenient import ComparisonWatch, Float32Watch
 from pyrofed.density.runs.program import Program, Sites, at_centre, with_role
 from pyrofed.density.runs.replay import names_of
 from pyrofed.density.runs.sites import ModelSite, Role
@@ -46,12 +46,12 @@ def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
 
 def _runs_in_float64(bound: Bound, program: Program) -> bool:
     try:
-        with Float32Watch() as watch:
+        with Float32Watch() as watch, ComparisonWatch(bound.dtypes) as comparison:
             for site in with_role(program.run(bound, at_centre), *SCORED).values():
                 site.log_prob()
     except Exception:  # types may clash, as when a float32 layer meets float64 values
         return False
-    return not watch.seen
+    return not (watch.seen or comparison.seen)
 
 
 def _batch_dims(site: ModelSite) -> int:
