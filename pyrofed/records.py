@@ -27,6 +27,8 @@ T = TypeVar("T")
 #: Name in an encoding → class, and the reverse. A class that is defined again takes over its name.
 _RECORDS: dict[str, type] = {}
 _NAMES: dict[type, str] = {}
+#: The name of a record that only an earlier release wrote → what it is read as.
+_RETIRED: dict[str, Any] = {}
 _OUTLINE = "outline"
 #: The marks of bytes alone, and of a tree of them. No safetensors header has an odd length.
 _BARE, _SLIM = b"\x01", b"\x03"
@@ -48,6 +50,11 @@ def encodable(cls: type[T]) -> type[T]:
         raise TypeError(f"{home} already has a record named {name}.")
     _RECORDS[name], _NAMES[cls] = cls, name
     return cls
+
+
+def retire(*names: str, stand_in: Any) -> None:
+    """Read the records of these names, whose classes are gone, as ``stand_in``."""
+    _RETIRED.update(dict.fromkeys(names, stand_in))
 
 
 def _is_record(value: Any) -> bool:
@@ -168,6 +175,8 @@ def unflatten(text: str, tensors: dict[str, Tensor], slim: io.BytesIO | None = N
             return build(body).cpu().numpy().tobytes() if slim is None else slim.read(body)
         if kind in ("dict", "list"):
             return (dict if kind == "dict" else list)(build(body))
+        if kind in _RETIRED:
+            return _RETIRED[kind]
         if isinstance(body, list):
             body = dict(zip((f.name for f in fields(_RECORDS[kind])), body, strict=True))
         return _RECORDS[kind](**{key: build(value) for key, value in body.items()})

@@ -94,18 +94,18 @@ def test_both_downlinks_give_the_same_iterates(options):
 def test_the_servers_c_stays_the_mean_of_the_clients(options):
     for run in watched(DATA.model, DATA.clients, FedCEF(TopK(0.1), **options), rounds=14):
         _, own = run.clients.states[str(run.rounds)]
-        c = run.state.method.memory.common.control[0]
+        c = run.state.method.memory.accepted.shared.control[0]
         assert_close(c, own.control.mean(0), rtol=0, atol=1e-12)
     assert c.any()
 
 
-def test_it_stays_their_sum_while_the_metric_is_learnt():
+def test_it_stays_their_mean_while_the_preconditioner_is_learnt():
     problem = Regression("bernoulli", dim=60, weight=3.0)
     for run in watched(problem.model, problem.clients, FedCEF(), rounds=30):
         _, own = run.clients.states[str(run.rounds - run.state.method.undo)]
-        known = run.state.method.memory.ground.known
-        assert_close(known.control[0], own.control.sum(0), rtol=0, atol=1e-10)
-    assert len(known.metric.index)
+        known = run.state.method.memory.accepted.shared
+        assert_close(known.control[0], own.control.mean(0), rtol=0, atol=1e-10 / 120)
+    assert len(known.preconditioner.index)
 
 
 class Apart:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -167,6 +168,32 @@ class Quantise(Compressor):
         codes = wire.unpack_codes(rest, dim, self.bits)
         wire.check(codes.max() <= 2 * self._top, "a level is out of range")
         return torch.from_numpy((codes / self._top - 1) * scale).to(dtype)
+
+
+def transmit(
+    compressor: Compressor, vectors: Tensor, seeds: Sequence[int]
+) -> tuple[list[bytes | None], Tensor]:
+    """A message for each row, or None if it is not finite, and the rows that will arrive."""
+    rows, messages = vectors.cpu(), list[bytes | None]()
+    arrived = torch.zeros_like(rows)
+    are_finite = rows.sum(1).isfinite().tolist()
+    for row, target, seed, is_finite in zip(rows, arrived, seeds, are_finite, strict=True):
+        messages.append(message := compressor.encode(row, seed) if is_finite else None)
+        if message is not None:
+            target.copy_(receive(compressor, message, len(row), row.dtype))
+    return messages, arrived.to(vectors.device)
+
+
+def receive(compressor: Compressor, message: bytes, dim: int, dtype: torch.dtype) -> Tensor:
+    """A user's own decoder is held to the same terms as ours."""
+    if type(compressor).decode.__module__ == __name__:
+        return compressor.decode(message, dim, dtype)
+    try:
+        vector = compressor.decode(message, dim, dtype).to("cpu", dtype)
+    except Exception as error:
+        raise ValueError(f"{type(compressor).__name__} cannot decode the message.") from error
+    wire.check(vector.shape == (dim,) and vector.isfinite().all(), "it decodes to no valid vector")
+    return vector
 
 
 def require_compressor(compressor: object) -> None:

@@ -5,29 +5,28 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-import torch
-
-from pyrofed.density.minibatch.minibatches import Batching
+from pyrofed.density.minibatch.minibatches import Batching, Minibatches
 from pyrofed.errors import require, require_count, require_positive
 from pyrofed.methods.base import Progress, Server
+from pyrofed.methods.sparse import client, curvature, wire
+from pyrofed.methods.sparse.annealing import Annealing
 from pyrofed.methods.sparse.compressors import Compressor, NoCompression, TopK, require_compressor
-from pyrofed.methods.sparse.exact_server import ExactServer
-from pyrofed.methods.sparse.exact_steps import ExactSteps
-from pyrofed.methods.sparse.local_server import LocalServer
-from pyrofed.methods.sparse.local_steps import LocalSteps
+from pyrofed.methods.sparse.iteration import FedCEFIteration
+from pyrofed.methods.sparse.line_search import LineSearch
+from pyrofed.methods.sparse.messages import Reply, RoundRequest
+from pyrofed.methods.sparse.migration import Handover
 from pyrofed.methods.sparse.penalties import Penalties, pairs
-from pyrofed.methods.sparse.position import Move
-from pyrofed.methods.sparse.replies import Reply
-from pyrofed.methods.sparse.separation import LineRequest, Trajectory, diagnose, lines_to_test
-from pyrofed.methods.sparse.wire import check
+from pyrofed.methods.sparse.separation import LineRequest
+from pyrofed.methods.sparse.server import FedCEFServer
+from pyrofed.methods.sparse.step_control import StepControl
 from pyrofed.records import encodable
 
 MAX_ROUNDS = 20_000
 NETWORK_BATCH_SIZE = 32
 LOCAL_STEPS = 10
 MOMENTUM = 0.3
-#: A fit on all rows is tested for an infinite estimate after so many rounds, and at each doubling.
-FIRST_LINE_TEST = 128
+
+Request = RoundRequest | LineRequest | Handover
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,97 +67,75 @@ class Proximal:
         size = NETWORK_BATCH_SIZE if self.batch_size == "auto" else int(self.batch_size)
         return Batching(size, True, with_kinks=False, networks_only=self.batch_size == "auto")
 
-    def _iteration(self, **variant: Any) -> LocalSteps:
-        settings = {"compressor": NoCompression(), "momentum": 1.0, **variant}
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        """The iteration with its defaults filled in, on minibatches or on all rows."""
         steps = int(self.local_steps or LOCAL_STEPS)
-        return LocalSteps(penalties=self.penalties, steps=steps, **settings)
+        has_line_search = steps == 1 and not is_noisy and self.lr is None
+        return FedCEFIteration(NoCompression(), self.penalties, steps, 1.0, has_line_search)
 
-    def _server(self, server: Server) -> Any:
-        model, batching = (server.prior.shared, server.prior.program), self.batching
-        is_noisy = batching is not None and batching.applies_to(*model)
+    def _server(self, server: Server) -> FedCEFServer:
+        model = server.prior.shared, server.prior.program
+        is_noisy = self.batching is not None and self.batching.applies_to(*model)
         is_network = Batching(1, networks_only=True).applies_to(*model)
-        lr, server_lr = (step and float(step) for step in (self.lr, self.server_lr))
-        preconditions = self.lr is None and not is_network
-        return LocalServer(
-            self._iteration(), lr, server_lr, self.tolerance, is_noisy, preconditions
-        )
-
-    def _clients(self, request: Any) -> Any:
-        return self._iteration()
+        iteration = self.iteration(is_noisy)
+        control: StepControl = LineSearch(server.seed, self.tolerance)
+        if not iteration.has_line_search:
+            control = Annealing(
+                server.seed,
+                lr=self.lr and float(self.lr),
+                server_lr=self.server_lr and float(self.server_lr),
+                local_steps=iteration.local_steps,
+                is_noisy=is_noisy,
+                preconditions=self.lr is None and not is_network,
+                tolerance=self.tolerance,
+            )
+        return FedCEFServer(server, iteration, control, is_noisy, is_network)
 
     def max_rounds(self, server: Server) -> int:
         return MAX_ROUNDS
 
     def start(self, server: Server) -> Progress:
-        return self._server(server).start(server)
+        return self._server(server).start()
 
-    def evaluations(self, server: Server, request: Any) -> int:
+    def evaluations(self, server: Server, request: Request) -> int:
         """The points at which a request has a client's likelihood evaluated, apart from its steps.
 
         Raises:
             ValueError: These settings would not send such a request.
         """
-        if isinstance(request, LineRequest):
-            check(request.dim == server.prior.shared.dim, "it is not due")
-            return request.evaluations
-        schedule = self._server(server)
-        check(schedule.sends(request) and request.dim == server.prior.shared.dim, "it is not due")
-        return self._clients(request).evaluations(request)
+        dim = server.prior.shared.dim
+        if isinstance(request, LineRequest | Handover):
+            return request.evaluations(dim)
+        tasks = self._server(server).control.tasks
+        is_due = isinstance(request, RoundRequest) and request.task in tasks and request.dim == dim
+        wire.check(is_due, "it is not due")
+        return curvature.evaluations(request)
 
-    def client_step(self, likelihood: Any, state: Any, request: Any) -> tuple[Any, list[bytes]]:
-        if isinstance(request, LineRequest):
+    def client_step(self, likelihood: Any, state: Any, request: Request) -> tuple[Any, list[bytes]]:
+        if not isinstance(request, RoundRequest):
             return state, request.answer(likelihood)
-        return self._clients(request).client_step(likelihood, state, request)
+        iteration = self.iteration(isinstance(likelihood, Minibatches))
+        return client.answer(iteration, likelihood, state, request)
 
-    def expand(self, request: Any, message: Any) -> Reply:
-        if isinstance(request, LineRequest):
-            return request.expand(message)
-        return self._clients(request).expand(request, message)
+    def expand(self, request: Request, message: Any) -> Reply:
+        return request.expand(message, self._compressor)
 
-    def reply_form(self, server: Server, request: Any) -> Reply:
-        if isinstance(request, LineRequest):
-            return request.reply_form()
-        return self._clients(request).blank(request)
+    @property
+    def _compressor(self) -> Compressor:
+        return NoCompression()
+
+    def reply_form(self, server: Server, request: Request) -> Reply:
+        return request.reply_form()
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
+        if isinstance(progress.request, Handover):
+            return self._server(server).start(progress.outcome.gaussian.loc)
         if isinstance(progress.request, LineRequest):
-            return self._after_lines(server, progress, total)
-        after = self._server(server).step(server, progress, total)
-        path = progress.memory.trajectory or Trajectory(progress.outcome.gaussian.loc)
-        path = path.extended(after.outcome.gaussian.loc, after.memory.geometry[1])
-        after = replace(after, memory=replace(after.memory, trajectory=path))
-        is_due = path.rounds >= FIRST_LINE_TEST and path.rounds.bit_count() == 1
-        if is_due and after.request is not None and not self._is_noisy(server):
-            return self.check(server, after) or after
-        return after
-
-    def _is_noisy(self, server: Server) -> bool:
-        model = server.prior.shared, server.prior.program
-        return self.batching is not None and self.batching.applies_to(*model)
+            return self._server(server).after_test(progress, total)
+        return self._server(server).step(progress, total)
 
     def check(self, server: Server, progress: Progress) -> Progress | None:
-        """An exchange that tests whether the estimate is infinite, if it may be."""
-        memory, prior = progress.memory, server.prior
-        if isinstance(progress.request, LineRequest):
-            return progress
-        is_network = Batching(1, networks_only=True).applies_to(prior.shared, prior.program)
-        if memory.trajectory is None or is_network:
-            return None
-        regulariser, _ = memory.geometry
-        point = progress.outcome.gaussian.loc
-        lines = lines_to_test(prior, regulariser, memory.trajectory, point)
-        if lines is None:
-            return None
-        return replace(progress, request=lines, memory=replace(memory, paused=progress.request))
-
-    def _after_lines(self, server: Server, progress: Progress, total: Reply) -> Progress:
-        dtype = server.prior.specification.dtype if self._is_noisy(server) else "float64"
-        failure = diagnose(server, progress.request, total[0], getattr(torch, dtype))
-        memory = replace(progress.memory, paused=None)
-        if failure is None:
-            return replace(progress, request=progress.memory.paused, memory=memory, undo=0)
-        outcome = replace(progress.outcome, converged=False, failure=failure)
-        return Progress(None, outcome, replace(memory, trajectory=None), progress.figures)
+        return self._server(server).test_for_separation(progress)
 
 
 @encodable
@@ -178,12 +155,12 @@ class FedCEF(Proximal):
         lr: The local step a, on a client's mean loss. With it, the iteration is the paper's and
             has no preconditioner. None chooses all steps from the curvature.
         server_lr: The server step b. None is ``lr * local_steps``.
-        local_steps: J, the steps that a client takes in a round. None is 10, or 1 on all rows
-            with self-chosen steps.
-        momentum: The weight w of a round's gradients in a client's running mean. None is 0.3, or
-            1 on all rows with self-chosen steps.
-        downlink: "auto" sends the sum of the clients' messages, sparse whenever that is shorter.
-            "dense" sends the paper's one dense vector. The iterates are the same.
+        local_steps: J, the steps that a client takes in a round. None is 1 on all rows, and 10
+            with minibatches, an `lr` or a `momentum` below 1.
+        momentum: The weight w of a round's gradients in a client's running mean. None is 1 on all
+            rows, and 0.3 with minibatches, an `lr` or several `local_steps`.
+        downlink: "auto" sends the mean of the clients' messages, sparse whenever that is shorter.
+            "dense" sends one dense vector, as in the paper. The iterates are the same.
         tolerance: Stop at this proximal-gradient residual, in about the units of a standard error.
 
     Example:
@@ -207,22 +184,19 @@ class FedCEF(Proximal):
             f'`downlink` must be "auto" or "dense", not {self.downlink!r}.',
         )
 
-    def _server(self, server: Server) -> Any:
-        local = super()._server(server)
-        if local.is_noisy or (self.lr, self.local_steps, self.momentum) != (None, None, None):
-            return local
-        steps = ExactSteps(self.compressor, self.penalties)
-        return ExactServer(steps, self.tolerance, self.downlink == "dense")
+    @property
+    def _compressor(self) -> Compressor:
+        return self.compressor
 
-    def _clients(self, request: Any) -> Any:
-        is_exact = isinstance(request, Move)
-        return ExactSteps(self.compressor, self.penalties) if is_exact else self._iteration()
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        is_exact = not is_noisy and (self.local_steps or 1) == 1 and (self.momentum or 1) == 1
+        has_line_search = is_exact and self.lr is None
+        steps = int(self.local_steps or (1 if has_line_search else LOCAL_STEPS))
+        momentum = float(self.momentum or (1 if has_line_search else MOMENTUM))
+        return FedCEFIteration(self.compressor, self.penalties, steps, momentum, has_line_search)
 
-    def _iteration(self, **variant: Any) -> LocalSteps:
-        momentum, is_dense = float(self.momentum or MOMENTUM), self.downlink == "dense"
-        return super()._iteration(
-            compressor=self.compressor, momentum=momentum, sends_point=is_dense
-        )
+    def _server(self, server: Server) -> FedCEFServer:
+        return replace(super()._server(server), sends_dense=self.downlink == "dense")
 
 
 @encodable
@@ -231,7 +205,7 @@ class UncompressedFedCEF(Proximal):
     """The paper's FedCEF without compression or momentum.
 
     Its settings are ``penalties``, ``batch_size``, ``lr``, ``server_lr``, ``local_steps`` and
-    ``tolerance``, as for `FedCEF`.
+    ``tolerance``, as for `FedCEF`, except that ``local_steps`` is 10 unless it is given.
     """
 
 
@@ -244,8 +218,8 @@ class FedCanon(Proximal):
     settings are those of `UncompressedFedCEF`.
     """
 
-    def _iteration(self, **variant: Any) -> LocalSteps:
-        return super()._iteration(local_prox=False)
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        return replace(super().iteration(is_noisy), local_prox=False)
 
 
 @encodable
@@ -257,5 +231,5 @@ class FedDA(Proximal):
     mode. Its settings are those of `UncompressedFedCEF`.
     """
 
-    def _iteration(self, **variant: Any) -> LocalSteps:
-        return super()._iteration(averages_duals=True)
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        return replace(super().iteration(is_noisy), dual_averaging=True, has_line_search=False)

@@ -11,6 +11,7 @@ end of their support. A fit in which all such entries have settled needs no test
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from pyrofed.density.runs.supports import base_support
 from pyrofed.gaussians.noise import normals
 from pyrofed.methods.base import Server
 from pyrofed.methods.sparse import wire
-from pyrofed.methods.sparse.opening import on_device
+from pyrofed.methods.sparse.compressors import Compressor
 from pyrofed.methods.sparse.penalties import FAR
 from pyrofed.methods.sparse.workers import INTEGRAL_TOLERANCE
 from pyrofed.records import record
@@ -58,13 +59,13 @@ class LineRequest:
     point: bytes
     directions: tuple[bytes, ...]
 
-    @property
-    def evaluations(self) -> int:
-        wire.check(0 < len(self.directions) <= MOST_SINGLE_LINES + 4, "it has too many lines")
+    def evaluations(self, dim: int) -> int:
+        is_due = self.dim == dim and 0 < len(self.directions) <= MOST_SINGLE_LINES + 4
+        wire.check(is_due, "it is not due")
         return len(self.directions) * (1 + 2 * len(DISTANCES))
 
     def read(self, vector: bytes) -> Tensor:
-        return on_device(wire.unpack_vector(vector, self.dim, torch.float64))
+        return wire.unpack_vector(vector, self.dim, torch.float64).to(torch.get_default_device())
 
     def answer(self, likelihood: Likelihood | Minibatches) -> list[bytes]:
         ahead = torch.tensor(DISTANCES)
@@ -73,12 +74,12 @@ class LineRequest:
         losses = torch.cat([_losses(likelihood, points) for points in lines], 1)
         return [wire.pack_floats(row) for row in losses.nan_to_num(FAR, FAR, FAR).clamp(-FAR, FAR)]
 
-    def expand(self, message: Any) -> tuple[Tensor]:
+    def expand(self, message: Any, compressor: Compressor) -> tuple[Tensor]:
         wire.check(isinstance(message, bytes), "it is not a string of bytes")
-        return (wire.unpack_floats(message, self.evaluations, torch.float64)[None],)
+        return (wire.unpack_floats(message, self.evaluations(self.dim), torch.float64)[None],)
 
     def reply_form(self) -> tuple[Tensor]:
-        return (torch.zeros(1, self.evaluations, dtype=torch.float64, device="cpu"),)
+        return (torch.zeros(1, self.evaluations(self.dim), dtype=torch.float64, device="cpu"),)
 
 
 def _losses(likelihood: Likelihood | Minibatches, points: Tensor) -> Tensor:
@@ -102,8 +103,9 @@ class Trajectory:
     """Where a fit has been. Vectors are (1, dim)."""
 
     start: Tensor
-    #: The estimates after the last two rounds whose numbers are powers of two.
+    #: Two earlier estimates, and the round of the later one. They are kept ever further apart.
     earlier: tuple[Tensor, ...] = ()
+    kept_at: int = 0
     #: The diagonal of the first preconditioner.
     first_curvature: Tensor | None = None
     #: The entries along which a later one has been far flatter.
@@ -112,13 +114,15 @@ class Trajectory:
 
     def extended(self, point: Tensor, curvature: Tensor) -> Trajectory:
         rounds = self.rounds + 1
-        earlier = (*self.earlier[-1:], point) if rounds.bit_count() == 1 else self.earlier
         first = curvature if self.first_curvature is None else self.first_curvature
         # Without a preconditioner nothing is known, and one long step may have reached a plateau.
         collapsed = (curvature < COLLAPSED_SHARE * first) | (curvature.numel() == 1)
         if self.collapsed is not None:
             collapsed = collapsed | self.collapsed
-        return Trajectory(self.start, earlier, first, collapsed, rounds)
+        path = replace(self, first_curvature=first, collapsed=collapsed, rounds=rounds)
+        if rounds < 1.3 * self.kept_at:
+            return path
+        return replace(path, earlier=(*self.earlier[-1:], point), kept_at=rounds)
 
 
 def lines_to_test(
@@ -175,7 +179,7 @@ def diagnose(
     server: Server, request: LineRequest, losses: Tensor, dtype: torch.dtype
 ) -> str | None:
     """Why there is no finite estimate, given the clients' summed losses. None if there may be."""
-    lines = on_device(losses).view(len(request.directions), -1)
+    lines = losses.view(len(request.directions), -1)
     rounding = 8 * torch.finfo(dtype).eps * (float(lines[0, 0].abs()) + server.rows)
     noise = NEGLIGIBLE + rounding + INTEGRAL_TOLERANCE * server.clients * server.integrates
     moved = [

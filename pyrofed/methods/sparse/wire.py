@@ -117,6 +117,15 @@ def split_index(message: bytes, dim: int) -> tuple[np.ndarray, bytes]:
     return index, rest
 
 
+def pack_positions(index: Tensor, dim: int) -> bytes:
+    return pack_index(index.cpu().numpy(), dim)
+
+
+def split_positions(message: bytes, dim: int) -> tuple[Tensor, bytes]:
+    index, rest = split_index(message, dim)
+    return torch.as_tensor(index), rest
+
+
 def pack_codes(codes: np.ndarray, bits: int) -> bytes:
     """Integers below 2 ** bits, for at most eight bits."""
     if bits == 8:
@@ -146,8 +155,16 @@ def unpack_fixed(message: bytes, count: int) -> Tensor:
     return torch.from_numpy(np.frombuffer(rest, "<i2") * (largest / _TOP))
 
 
-def magnitude_bytes(dim: int) -> int:
-    return _SCALE.size + dim
+def pack_triangle(matrix: Tensor) -> bytes:
+    """The lower triangle of a square matrix."""
+    return pack_fixed(matrix[tuple(torch.tril_indices(*matrix.shape))])
+
+
+def unpack_triangle(message: bytes, size: int) -> Tensor:
+    entries = unpack_fixed(message, size * (size + 1) // 2)
+    lower = entries.new_zeros(size, size)
+    lower[tuple(torch.tril_indices(size, size, device="cpu"))] = entries
+    return lower
 
 
 def pack_magnitudes(vector: Tensor) -> bytes:

@@ -1,4 +1,4 @@
-"""Clients' losses with their share of the smooth priors, on all rows or on minibatches."""
+"""Clients' mean losses with their share of the smooth priors, on all rows or on minibatches."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from pyrofed.density.integrals.likelihood import Likelihood
 from pyrofed.density.minibatch.minibatches import Minibatches
 from pyrofed.gaussians.noise import balanced_normals
-from pyrofed.methods.sparse.opening import Totals
+from pyrofed.methods.sparse.state import SharedState
 from pyrofed.solvers.epochs import FixedSteps
 from pyrofed.solvers.proximal import ProximalSGD
 from pyrofed.solvers.scales import Bend
@@ -24,113 +23,90 @@ from pyrofed.solvers.training import Group, Session
 INTEGRAL_TOLERANCE = 0.003
 
 
-class WholeLoss:
-    """Each client's loss summed over all its rows. ``scales`` is roughly the sum's curvature."""
+class AllRowsWorker:
+    """Clients that take their steps from z together. Columns are (clients, 1)."""
 
-    def __init__(self, likelihood: Likelihood, totals: Totals, scales: Tensor) -> None:
-        self._likelihood, self._totals, self._scales = likelihood, totals, scales
-        self._prior = likelihood.prior(without=totals.laplace)
+    def __init__(self, likelihood: Likelihood, shared: SharedState, steps: int) -> None:
+        self._likelihood = likelihood
+        self._shared = shared
+        self._steps = steps
+        self._prior = likelihood.prior(without=shared.totals.laplace)
+        self.positions = list(range(len(likelihood)))
         self.rows = torch.tensor([[float(report.rows)] for report in likelihood.reports])
-        self._shares = self.rows / totals.rows
 
-    def _of_data(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        losses = self._likelihood.losses(INTEGRAL_TOLERANCE / self._totals.clients)
-        if not self._totals.integrates:
-            return losses.gradients(theta)
-        # Rules for integrals are judged on how their errors vary among the first few draws.
-        spread = balanced_normals(4, theta.shape[2], seed=0) * self._scales.rsqrt()
-        values, slopes = losses.gradients(torch.cat([theta[:, :1] + spread, theta], 1))
-        return values[:, len(spread) :], slopes[:, len(spread) :]
+    def losses(self) -> Tensor:
+        return self._at_point[0]
 
-    def __call__(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+    def bending(self, count: int) -> tuple[Tensor, Bend]:
+        """The gradients at z, and a function that gives their changes under so many steps."""
+        point, gradients = self._shared.point, self._at_point[1]
+
+        def changes(steps: Tensor) -> Tensor:
+            if not self._shared.totals.integrates:
+                return self._evaluate(point + steps)[1] - gradients
+            # Each call chooses its own rule for an integral, and a difference needs just one.
+            slopes = self._evaluate(point + torch.nn.functional.pad(steps, (0, 0, 1, 0)))[1]
+            return slopes[:, 1:] - slopes[:, :1]
+
+        return gradients[:, 0], changes
+
+    def mean_gradient(self, optimiser: ProximalSGD) -> Tensor:
+        gradients = [self._at_point[1][:, 0]]
+        for rate in optimiser.rates(torch.arange(self._steps - 1)[:, None, None])[0]:
+            optimiser.step(gradients[-1], gradients[-1], [rate], False)
+            gradients.append(self._evaluate(optimiser.mean[:, None])[1][:, 0])
+        return sum(gradients[1:], gradients[0]) / self._steps
+
+    @cached_property
+    def _at_point(self) -> tuple[Tensor, Tensor]:
+        return self._evaluate(self._shared.point[None])
+
+    def _evaluate(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Values (clients, draws) and gradients, at (clients or 1, draws, dim)."""
         values, slopes = self._of_data(theta)
+        values, slopes = values / self.rows, slopes / self.rows[..., None]
         if not self._prior.batch.names:
             return values, slopes
         densities, pulls = self._prior(theta.flatten(0, 1)[None], True)
         assert pulls is not None
-        return (
-            values - self._shares * densities.view(theta.shape[:2]),
-            slopes - self._shares[..., None] * pulls.view(theta.shape),
-        )
+        rows = self._shared.totals.rows
+        return values - densities.view(theta.shape[:2]) / rows, slopes - pulls.view_as(theta) / rows
 
-    def changes(self, point: Tensor, gradients: Tensor, steps: Tensor) -> Tensor:
-        """How steps (clients or 1, probes, dim) change the gradients at a point."""
-        if not self._totals.integrates:
-            return self(point + steps)[1] - gradients[:, None]
-        # Each call chooses its own rule for an integral, and the difference must be under one.
-        slopes = self(point + torch.nn.functional.pad(steps, (0, 0, 1, 0)))[1]
-        return slopes[:, 1:] - slopes[:, :1]
-
-
-class Worker(Protocol):
-    """Clients that take their steps together, on their mean losses. Columns are (clients, 1)."""
-
-    @property
-    def positions(self) -> list[int]: ...
-
-    @property
-    def rows(self) -> Tensor: ...
-
-    def losses(self, point: Tensor) -> Tensor: ...
-
-    def bending(self, point: Tensor, probes: int) -> tuple[Tensor, Bend]:
-        """Some gradients at a point, and their changes under at most so many probes in all."""
-
-    def train(self, optimiser: ProximalSGD) -> ProximalSGD: ...
-
-
-@dataclass(frozen=True, eq=False)
-class WholeWorker:
-    loss: WholeLoss
-    steps: int
-
-    @property
-    def positions(self) -> list[int]:
-        return list(range(len(self.rows)))
-
-    @property
-    def rows(self) -> Tensor:
-        return self.loss.rows
-
-    def losses(self, point: Tensor) -> Tensor:
-        return self.loss(point[None])[0] / self.rows
-
-    def bending(self, point: Tensor, probes: int) -> tuple[Tensor, Bend]:
-        here = self.loss(point[None])[1][:, 0]
-        return here / self.rows, lambda s: self.loss.changes(point, here, s) / self.rows[..., None]
-
-    def train(self, optimiser: ProximalSGD) -> ProximalSGD:
-        (rates,) = optimiser.rates(torch.arange(self.steps)[:, None, None])
-        for rate in rates:
-            gradient = self._gradients(optimiser.mean[:, None])[:, 0]
-            optimiser.step(gradient, gradient, [rate], False)
-        return optimiser
-
-    def _gradients(self, theta: Tensor) -> Tensor:
-        return self.loss(theta)[1] / self.rows[..., None]
+    def _of_data(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        totals = self._shared.totals
+        losses = self._likelihood.losses(INTEGRAL_TOLERANCE / totals.clients)
+        if not totals.integrates:
+            return losses.gradients(theta)
+        # Rules for integrals are judged on how their errors vary among the first few draws.
+        errors = (totals.rows * self._shared.preconditioner.diagonal).rsqrt()
+        spread = balanced_normals(4, theta.shape[2], seed=0) * errors
+        values, slopes = losses.gradients(torch.cat([theta[:, :1] + spread, theta], 1))
+        return values[:, len(spread) :], slopes[:, len(spread) :]
 
 
 @dataclass(frozen=True, eq=False)
 class MinibatchWorker:
+    """The same, on minibatches. Its losses are those of a fixed sample of rows."""
+
     group: Group
+    point: Tensor
 
     @property
     def positions(self) -> list[int]:
         return self.group.positions
 
-    @cached_property
+    @property
     def rows(self) -> Tensor:
         return self.group.rows
 
-    def losses(self, point: Tensor) -> Tensor:
-        return self.group.losses(self.group.each(point))
+    def losses(self) -> Tensor:
+        return self.group.losses(self.group.each(self.point))
 
-    def bending(self, point: Tensor, probes: int) -> tuple[Tensor, Bend]:
-        """So many probes have a minibatch each. All others share that of the gradients."""
-        group, here = self.group, self.group.each(point)
+    def bending(self, count: int) -> tuple[Tensor, Bend]:
+        """The first ``count`` steps have a minibatch each. Others share that of the gradients."""
+        group, here = self.group, self.group.each(self.point)
         plans = [
-            FixedSteps(probes).plan(h, group.generator(h, "probe"), False) for h in group.holdings
+            FixedSteps(count).plan(h, group.generator(h, "probe"), False) for h in group.holdings
         ]
         batches = zip(*group.tables(plans), strict=True)
         pending = ((batch, group.gradient(here, *batch)) for batch in batches)
@@ -143,24 +119,26 @@ class MinibatchWorker:
 
         return first[1], lambda steps: torch.stack([*map(change, steps.unbind(1))], 1)
 
-    def train(self, optimiser: ProximalSGD) -> ProximalSGD:
-        return self.group.train(optimiser)
+    def mean_gradient(self, optimiser: ProximalSGD) -> Tensor:
+        return self.group.train(optimiser).total / self.group.steps - optimiser.correction
+
+
+Worker = AllRowsWorker | MinibatchWorker
 
 
 def over_workers(
-    work: Callable[[Worker], Any],
+    work: Callable[[Worker], dict[str, Tensor]],
     likelihood: Likelihood | Minibatches,
-    totals: Totals,
+    shared: SharedState,
     steps: int,
     seed: int,
-    like: Tensor,
-    scales: Tensor,
-) -> list[tuple[list[int], Any]]:
-    """Each worker's positions, and what ``work`` gives for it."""
+) -> dict[str, Tensor]:
+    """What ``work`` gives for all clients, in their order."""
     if isinstance(likelihood, Likelihood):
-        worker = WholeWorker(WholeLoss(likelihood, totals, scales * totals.rows), steps)
-        return [(worker.positions, work(worker))]
-    current = Session(FixedSteps(steps), seed, like, likelihood.workspaces)
-    groups = list(current.groups(likelihood.holdings(totals.rows)))
-    with current.running(groups) as mapper:
-        return list(mapper(lambda group: (group.positions, work(MinibatchWorker(group))), groups))
+        return work(AllRowsWorker(likelihood, shared, steps))
+    session = Session(FixedSteps(steps), seed, shared.point, likelihood.workspaces)
+    groups = list(session.groups(likelihood.holdings(shared.totals.rows)))
+    with session.running(groups) as mapper:
+        parts = list(mapper(lambda group: work(MinibatchWorker(group, shared.point)), groups))
+    order = torch.tensor([position for group in groups for position in group.positions]).argsort()
+    return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
