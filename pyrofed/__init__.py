@@ -14,7 +14,7 @@ else:
         if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
             if _find_spec(f"{__name__}.{name}"):
                 return _import_module(f"{__name__}.{name}")
-            _import_module("pyrofed.extras").check_install()
+            _import_module("pyrofed.support.extras").check_install()
             public = _import_module("pyrofed.public")
             if name in (*public.__all__, "__all__"):
                 return getattr(public, name)

@@ -1,10 +1,10 @@
 """Other methods, for comparison. They take the same call and give the same kinds of result."""
 
-from pyrofed.methods.averaging import FedAvg, FedDyn, FedProx
-from pyrofed.methods.bayes_admm import PVI, BregmanADMM
-from pyrofed.methods.classical import ADMM
-from pyrofed.methods.fedlap import FedLap, FedLapCov
-from pyrofed.methods.sparse.fedcef import FedCanon, FedDA, UncompressedFedCEF
+from pyrofed.methods.baselines.admm import ADMM
+from pyrofed.methods.baselines.averaging import FedAvg, FedDyn, FedProx
+from pyrofed.methods.baselines.fedlap import FedLap, FedLapCov
+from pyrofed.methods.bayes_admm.settings import PVI, BregmanADMM
+from pyrofed.methods.fedcef.settings import FedCanon, FedDA, UncompressedFedCEF
 
 __all__ = [
     "ADMM",

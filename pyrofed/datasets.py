@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrofed.atomic import FilePath
 from pyrofed.errors import FileError, require
-from pyrofed.extras import import_extra
+from pyrofed.io.atomic import FilePath
+from pyrofed.support.extras import import_extra
 
 CACHE = Path("~/.cache/pyrofed")
 CIFAR_SHAPE = (3, 32, 32)

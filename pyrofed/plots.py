@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from pyrofed.density.inputs.data import named_clients
 from pyrofed.errors import require
-from pyrofed.extras import import_extra
+from pyrofed.model.inputs.data import named_clients
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.labels import Labels
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.result import Result
 from pyrofed.results.scoring import Score
 from pyrofed.results.summaries import scalars
+from pyrofed.support.extras import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

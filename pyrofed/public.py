@@ -1,8 +1,6 @@
 """The public names. `pyrofed` itself offers them, and imports this on first use."""
 
 from pyrofed import baselines, datasets, partition, plots
-from pyrofed.density.inputs.data import Client
-from pyrofed.describing import describe
 from pyrofed.errors import (
     ApproximationWarning,
     AwaitingSites,
@@ -19,11 +17,9 @@ from pyrofed.errors import (
     SiteError,
     StudyError,
 )
-from pyrofed.fitting import fit
-from pyrofed.loading import load
-from pyrofed.methods.bayes_admm import BayesADMM
-from pyrofed.methods.ivon_admm import IVONADMM
-from pyrofed.methods.sparse.compressors import (
+from pyrofed.fitting.fit import fit
+from pyrofed.methods.bayes_admm.settings import BayesADMM
+from pyrofed.methods.fedcef.compressors import (
     Compressor,
     NoCompression,
     Quantise,
@@ -31,15 +27,19 @@ from pyrofed.methods.sparse.compressors import (
     Sign,
     TopK,
 )
-from pyrofed.methods.sparse.fedcef import FedCEF
-from pyrofed.methods.sparse.penalties import L1, Box, ElasticNet, GroupLasso, NuclearNorm
-from pyrofed.networks import bayesian
+from pyrofed.methods.fedcef.penalties import L1, Box, ElasticNet, GroupLasso, NuclearNorm
+from pyrofed.methods.fedcef.settings import FedCEF
+from pyrofed.methods.ivon_admm.settings import IVONADMM
+from pyrofed.model.inputs.data import Client
+from pyrofed.model.networks import bayesian
 from pyrofed.results.comparison import Stack, compare, stack
+from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
+from pyrofed.results.loading import load
 from pyrofed.results.posterior import Posterior
-from pyrofed.study.rules import Rules
-from pyrofed.study.site import Site
-from pyrofed.study.study import Study
+from pyrofed.study.coordinator.study import Study
+from pyrofed.study.protocol.rules import Rules
+from pyrofed.study.site.site import Site
 
 __all__ = [
     "IVONADMM",

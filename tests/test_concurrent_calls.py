@@ -9,7 +9,7 @@ import pytest
 import torch
 from problems import fit, linear, regression, split
 
-from pyrofed.density.runs.scope import isolated, released
+from pyrofed.model.runs.scope import isolated, released
 
 CLIENTS = split(regression()[0], (20, 40))
 NEW = {"x": regression()[0]["x"][:3]}

@@ -21,7 +21,7 @@ from problems import (
 )
 
 import pyrofed
-from pyrofed.solvers.pareto import smooth
+from pyrofed.solvers.psis import smooth
 
 
 def test_the_evidence_of_conjugate_regression_is_exact():

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from pyrofed.gaussians.families import FAMILIES, FullGaussian, Natural
 from pyrofed.gaussians.noise import balanced_normals
-from pyrofed.records import decode, encode
+from pyrofed.io.records import decode, encode
 
 # All identities below are exact, so the default float64 tolerance (1e-7) is only for rounding.
 each_member = pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def posteriors():
 )
 def test_whole_data_methods(method):
     cpu, gpu = on_both(logistic, CLIENTS, method=method, rounds=6)
-    assert gpu._findings.gaussian.loc.is_cuda
+    assert gpu._record.gaussian.loc.is_cuda
     assert gpu.evaluators == cpu.evaluators
     assert_same(cpu.summary().to_dict(), gpu.summary().to_dict())
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from problems import rand, randn
 
-from pyrofed.density.runs import kernels
+from pyrofed.model.runs import kernels
 
 FAMILIES = {
     "normal": lambda a: dist.Normal(a, a[0].exp()).expand([2, 50]),

@@ -11,9 +11,9 @@ from problems import fit, randn, split
 from sklearn.mixture import GaussianMixture
 
 import pyrofed
-from pyrofed.density.runs.scope import isolated
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.methods.restarts import STARTS, Lap
+from pyrofed.methods.bayes_admm.multi_start import STARTS, MultiStartRequest
+from pyrofed.model.runs.scope import isolated
 from pyrofed.solvers.variational import draw_count
 
 
@@ -89,7 +89,7 @@ def test_a_lap_evaluates_no_more_draws_at_once_than_a_round():
 
     with isolated():
         loc = randn(STARTS, dim, seed=0)
-        lap = Lap(FullGaussian.independent(loc, torch.ones_like(loc)), seed=0)
+        lap = MultiStartRequest(FullGaussian.independent(loc, torch.ones_like(loc)), seed=0)
         likelihood = SimpleNamespace(losses=lambda: SimpleNamespace(gradients=gradients))
         _, found = pyrofed.BayesADMM().schedule(dim).client_step(likelihood, None, lap)
     assert max(counts) <= draw_count(dim, is_full=True)
@@ -102,5 +102,7 @@ def test_balanced_classes_are_not_taken_for_a_mixture(monkeypatch):
         with pyro.plate("rows", len(label)):
             pyro.sample("label", dist.Categorical(logits=logits), obs=label)
 
-    monkeypatch.setattr(Lap, "noise", property(lambda _: pytest.fail("There was a race.")))
+    monkeypatch.setattr(
+        MultiStartRequest, "noise", property(lambda _: pytest.fail("There was a race."))
+    )
     assert fit(model, [torch.arange(3).repeat(10)] * 2).converged

@@ -10,7 +10,7 @@ import pytest
 
 import pyrofed
 from pyrofed import public
-from pyrofed.extras import import_extra
+from pyrofed.support.extras import import_extra
 
 ROOT = Path(__file__).parent.parent
 

@@ -5,10 +5,10 @@ import torch
 
 import pyrofed
 from pyrofed import baselines, public
-from pyrofed.methods.base import Method
+from pyrofed.io.records import decode, encodable, encode
 from pyrofed.methods.catalogue import METHODS
-from pyrofed.methods.correction import Draws
-from pyrofed.records import decode, encodable, encode
+from pyrofed.methods.correction.importance import Draws
+from pyrofed.methods.protocol import Method
 
 
 @pytest.mark.parametrize("name", ["TopK", "Draws", "tensor"])

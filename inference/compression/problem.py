@@ -12,7 +12,7 @@ from torch import nn
 import pyrofed
 from inference.networks.splits import load_images
 from pyrofed.datasets import Images
-from pyrofed.networks import BayesianModule
+from pyrofed.model.networks import BayesianModule
 
 CLIENTS = 10
 

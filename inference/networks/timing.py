@@ -17,7 +17,7 @@ from inference.networks.methods import PUBLISHED, Trial
 from inference.networks.splits import SPLITS, add_data_options, load_clients
 from inference.output import markdown
 from pyrofed.datasets import CIFAR_SHAPE, Images
-from pyrofed.extras import import_extra
+from pyrofed.support.extras import import_extra
 
 CLASSES = 10
 #: Rounds that compile and capture steps. What they take beyond a later round counts as set-up.

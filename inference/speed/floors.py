@@ -12,7 +12,7 @@ from torch import Tensor
 from inference.simulated import pool
 from inference.speed.jobs import timed
 from inference.speed.workloads import Classification, Workload
-from pyrofed.density.runs.batch import Batch
+from pyrofed.model.runs.batch import Batch
 
 #: Plain torch gets blocks of rows × draws that stay in cache.
 BLOCK_ROWS, BLOCK_DRAWS = 4096, 64

@@ -12,7 +12,7 @@ import typer
 
 from pyrofed.cli import fit, site, study
 from pyrofed.errors import PyrofedError, PyrofedWarning
-from pyrofed.logs import showing_progress
+from pyrofed.support.logs import showing_progress
 
 # Typer's own tracebacks can show local variables, which hold patients' rows.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -47,7 +47,7 @@ def site(
     options: TableOptions,
 ) -> None:
     """Answer a study's requests from this site's rows, within this site's rules."""
-    from pyrofed.study.site import Site
+    from pyrofed.study.site.site import Site
 
     Site(
         invitation,
@@ -74,10 +74,10 @@ def inspect(
     ] = False,
 ) -> None:
     """Show where a result came from, what an invitation asks for, or all that a message holds."""
-    from pyrofed.files import is_tensor_file
+    from pyrofed.io.files import is_tensor_file
     from pyrofed.results.inspection import describe_result
-    from pyrofed.study.inspection import describe_invitation, describe_message
-    from pyrofed.study.invitation import Invitation
+    from pyrofed.study.protocol.invitation import Invitation
+    from pyrofed.study.site.inspection import describe_invitation, describe_message
 
     if message is None and is_tensor_file(file):
         return typer.echo(describe_result(file))

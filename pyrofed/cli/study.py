@@ -54,7 +54,7 @@ def init(
     coupled_rows: CoupledRowsOption = False,
 ) -> None:
     """Fix a study's terms, and write one invitation for each site."""
-    from pyrofed.study.study import Study
+    from pyrofed.study.coordinator.study import Study
     from pyrofed.tables.model_file import ModelFile
 
     file = ModelFile.load(model)
@@ -102,8 +102,8 @@ def run(
     check_destination(out, folder.glob("*"))
     # Whatever the model file prints must not spoil the JSON.
     with redirect_stdout(sys.stderr), exiting_at_once():
-        from pyrofed.fitting import fit
-        from pyrofed.study.study import Study
+        from pyrofed.fitting.fit import fit
+        from pyrofed.study.coordinator.study import Study
 
         opened = Study(folder, timeout=0 if once else timeout, exchange=exchange)
         try:
@@ -122,8 +122,8 @@ def run(
 @study.command()
 def status(folder: Folder, exchange: ExchangeOption = None) -> None:
     """Show who has answered the present exchange, and who is awaited."""
-    from pyrofed.study.folder import StudyFolder
-    from pyrofed.study.status import status_of
+    from pyrofed.study.coordinator.folder import StudyFolder
+    from pyrofed.study.coordinator.status import status_of
 
     opened = StudyFolder(folder)
     typer.echo(repr(status_of(opened, opened.post(exchange))))
@@ -132,6 +132,6 @@ def status(folder: Folder, exchange: ExchangeOption = None) -> None:
 @study.command()
 def close(folder: Folder, exchange: ExchangeOption = None) -> None:
     """Tell the sites that they may stop."""
-    from pyrofed.study.study import Study
+    from pyrofed.study.coordinator.study import Study
 
     Study(folder, exchange=exchange).close()

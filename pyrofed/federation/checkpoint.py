@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.atomic import FilePath
 from pyrofed.errors import FileError, require
-from pyrofed.files import Format
-from pyrofed.records import record
+from pyrofed.io.atomic import FilePath
+from pyrofed.io.files import Format
+from pyrofed.io.records import record
 
 #: It holds clients' state, so only its owner may read it.
 CHECKPOINT = Format("checkpoint", version=1, mode=0o600)

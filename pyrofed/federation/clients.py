@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from pyrofed.density.minibatch.minibatches import Batching
-from pyrofed.density.runs.program import Program
-from pyrofed.density.vetting.cohort import Report
-from pyrofed.methods.base import Server, Stage
-from pyrofed.records import record, sum_trees
+from pyrofed.io.records import record, sum_trees
+from pyrofed.methods.protocol import Server, Stage
+from pyrofed.model.runs.program import Program
+from pyrofed.model.validation.client_setup import Report
+from pyrofed.training.minibatch.minibatches import Batching
 
 
 @record

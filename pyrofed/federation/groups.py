@@ -14,15 +14,15 @@ from typing import Any
 
 import torch
 
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.vetting.cohort import Report
-from pyrofed.density.vetting.size import count_shared, with_few_rows
 from pyrofed.errors import DataError
 from pyrofed.federation import identity, memory, parts
 from pyrofed.federation.clients import Received, Request, SetUp
 from pyrofed.federation.in_process import InProcess
-from pyrofed.methods.base import Method, Server, Stage
-from pyrofed.methods.needs import needs_of
+from pyrofed.methods.memory_estimate import needs_of
+from pyrofed.methods.protocol import Method, Server, Stage
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.size import count_shared, with_few_rows
 
 #: The share of the room that the group at work may take. The rest is for those that wait.
 WORKING_SHARE = 0.25

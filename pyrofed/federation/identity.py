@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from pyrofed.density.inputs.arrays import widened
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.runs.program import at, free_values, total, with_role
-from pyrofed.density.runs.sites import Role
-from pyrofed.density.vetting.cohort import Report
-from pyrofed.density.vetting.fingerprint import landmark
-from pyrofed.density.vetting.made_up import rows_of
 from pyrofed.federation.parts import Part, join
-from pyrofed.files import digest
-from pyrofed.records import tensors_in
+from pyrofed.io.files import digest
+from pyrofed.io.records import tensors_in
+from pyrofed.model.inputs.arrays import widened
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.program import at, free_values, total, with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.fingerprint import landmark
+from pyrofed.model.validation.made_up import rows_of
 
 Identity = dict[str, str | Tensor]
 

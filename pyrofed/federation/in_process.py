@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.integrals.likelihood import Likelihood
-from pyrofed.density.minibatch.minibatches import Minibatches, in_minibatches
-from pyrofed.density.vetting.cohort import Report
-from pyrofed.density.vetting.survey import survey
 from pyrofed.federation.clients import Received, Request, SetUp
 from pyrofed.federation.identity import Identity, identify
-from pyrofed.methods.base import Compressing, Server, Stage
-from pyrofed.records import encode, map_tensors, sum_trees
+from pyrofed.io.records import encode, map_tensors, sum_trees
+from pyrofed.methods.protocol import Compressing, Server, Stage
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.model.validation.checked_clients import survey
+from pyrofed.model.validation.client_setup import Report
+from pyrofed.training.minibatch.minibatches import Minibatches, in_minibatches
 
 
 class InProcess:

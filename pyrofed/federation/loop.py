@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyrofed.density.vetting.cohort import Report, kinds_of
 from pyrofed.federation.clients import Clients, Request, SetUp
-from pyrofed.methods.base import Progress, Server, Stage
-from pyrofed.records import encode
+from pyrofed.io.records import encode
+from pyrofed.methods.protocol import Progress, Server, Stage
+from pyrofed.model.validation.client_setup import Report, kinds_of
 
 SET_UP, ROUND, CHECK, CORRECTION = "set-up", "round", "check", "correction"
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from pyrofed.errors import FileError, SettingsError
-from pyrofed.records import decode, encode, tensors_in
+from pyrofed.io.records import decode, encode, tensors_in
 
 VARIABLE = "PYROFED_MEMORY_GB"
 #: Where a container's limit stands, under each version of cgroups.

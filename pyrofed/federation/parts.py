@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pyrofed.records import map_tensors
+from pyrofed.io.records import map_tensors
 
 #: Some clients' positions among all, and a tree over those clients.
 Part = tuple[Sequence[int], Any]

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pyrofed import errors
 from pyrofed.errors import PyrofedError, RankError
-from pyrofed.records import decode, encode, record
+from pyrofed.io.records import decode, encode, record
 
 #: A rank waits this long for the slowest. One that dies is noticed at once.
 PATIENCE = timedelta(days=7)

@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.vetting.cohort import Report, kinds_of
 from pyrofed.errors import require
 from pyrofed.federation import identity, parts
 from pyrofed.federation.clients import Received, Request, SetUp
 from pyrofed.federation.groups import Groups
 from pyrofed.federation.ranks import Ranks
-from pyrofed.methods.base import Method, Server, Stage
-from pyrofed.records import flatten, unflatten
+from pyrofed.io.records import flatten, unflatten
+from pyrofed.methods.protocol import Method, Server, Stage
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.validation.client_setup import Report, kinds_of
 
 #: A tensor's shape, and the name of its type.
 Form = tuple[tuple[int, ...], str]

@@ -1,5 +1,5 @@
 """A ServerApp and a ClientApp that carry a study's sealed messages through Flower."""
 
-from pyrofed.extras import import_extra
+from pyrofed.support.extras import import_extra
 
 import_extra("flwr", "flower")

@@ -13,9 +13,9 @@ from flwr.clientapp import ClientApp
 
 from pyrofed.errors import MessageError, require
 from pyrofed.flower.parcels import Delivery, Parcel, Receipt
-from pyrofed.study.invitation import Invitation, stem
-from pyrofed.study.post import FolderPost, Polling
-from pyrofed.study.sealing import MOST_READ, Direction, stated_serial
+from pyrofed.study.protocol.invitation import Invitation, stem
+from pyrofed.study.protocol.sealing import MOST_READ, Direction, stated_serial
+from pyrofed.study.protocol.transport import FolderTransport, Polling
 from pyrofed.tables.options import TableOptions
 
 #: The seconds for which a node waits for `pyrofed site`, before it reports that no reply has come.
@@ -47,7 +47,7 @@ def _hand_over(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
     if not sites:
         return Receipt(Delivery.OTHER_STUDY)
     require(len(sites) == 1, f"Several sites use {str(folder)!r}. Give each a folder and a node.")
-    site, post = sites[0], FolderPost(str(folder), parcel.study, Direction.REQUEST)
+    site, post = sites[0], FolderTransport(str(folder), parcel.study, Direction.REQUEST)
     if (request := parcel.letters.get(site)) is None:
         return Receipt(Delivery.DONE, site)
     post.send(site, request)
@@ -72,7 +72,7 @@ def _answer(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
     number = invitation.site.number
     if number not in parcel.letters or not parcel.wants_reply:
         return Receipt(Delivery.DONE, number)
-    from pyrofed.study.site import Site  # It imports torch, which takes seconds.
+    from pyrofed.study.site.site import Site  # It imports torch, which takes seconds.
 
     site = Site(
         config["invitation"],

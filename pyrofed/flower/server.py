@@ -8,11 +8,11 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from pyrofed.errors import require
-from pyrofed.flower.post import FlowerPost
-from pyrofed.logs import log, showing_progress
-from pyrofed.study.folder import StudyFolder
-from pyrofed.study.post import FolderPost, Polling
-from pyrofed.study.sealing import MOST_READ, Direction
+from pyrofed.flower.transport import FlowerPost
+from pyrofed.study.coordinator.folder import StudyFolder
+from pyrofed.study.protocol.sealing import MOST_READ, Direction
+from pyrofed.study.protocol.transport import FolderTransport, Polling
+from pyrofed.support.logs import log, showing_progress
 
 #: The seconds to spend on telling sites that the study is over.
 CLOSING_SECONDS = 30.0
@@ -36,8 +36,8 @@ def main(grid: Grid, context: Context) -> None:
 
 def coordinate(folder: StudyFolder, post: FlowerPost) -> None:
     """What `pyrofed study run` does. Flower returns no files, so the result stays in the folder."""
-    from pyrofed.fitting import fit  # It imports torch, which a relay does not need.
-    from pyrofed.study.study import Study
+    from pyrofed.fitting.fit import fit  # It imports torch, which a relay does not need.
+    from pyrofed.study.coordinator.study import Study
 
     study = Study(folder.path, post=post)
     result = fit(
@@ -54,7 +54,9 @@ def coordinate(folder: StudyFolder, post: FlowerPost) -> None:
 
 def relay(folder: StudyFolder, post: FlowerPost) -> None:
     """Join the exchange folder to the nodes, so that the coordinator works as without Flower."""
-    exchange = FolderPost(folder.enrolment.exchange, folder.enrolment.terms.study, Direction.REPLY)
+    exchange = FolderTransport(
+        folder.enrolment.exchange, folder.enrolment.terms.study, Direction.REPLY
+    )
     polling = Polling(exchange)
     requests: dict[int, bytes] = {}
     replies: dict[int, bytes] = {}

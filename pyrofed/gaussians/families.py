@@ -14,7 +14,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from pyrofed.records import map_tensors, record
+from pyrofed.io.records import map_tensors, record
 
 
 @record

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrofed.limits import FULL_GUIDE
+from pyrofed.support.limits import FULL_GUIDE
 
 
 def derive_seed(*parts: object) -> int:

@@ -1,11 +1,11 @@
 """Every method. Whoever decodes a plan, a message or a state needs all their records declared."""
 
-from pyrofed.methods.averaging import FedAvg, FedDyn, FedProx
-from pyrofed.methods.bayes_admm import PVI, BayesADMM, BregmanADMM
-from pyrofed.methods.classical import ADMM
-from pyrofed.methods.fedlap import FedLap, FedLapCov
-from pyrofed.methods.ivon_admm import IVONADMM
-from pyrofed.methods.sparse.fedcef import FedCanon, FedCEF, FedDA, UncompressedFedCEF
+from pyrofed.methods.baselines.admm import ADMM
+from pyrofed.methods.baselines.averaging import FedAvg, FedDyn, FedProx
+from pyrofed.methods.baselines.fedlap import FedLap, FedLapCov
+from pyrofed.methods.bayes_admm.settings import PVI, BayesADMM, BregmanADMM
+from pyrofed.methods.fedcef.settings import FedCanon, FedCEF, FedDA, UncompressedFedCEF
+from pyrofed.methods.ivon_admm.settings import IVONADMM
 
 METHODS: tuple[type, ...] = (
     *(BayesADMM, ADMM, BregmanADMM, PVI),

@@ -9,16 +9,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.observations import seen
-from pyrofed.density.forward.replicates import weighted_sums
-from pyrofed.density.forward.simulation import Simulation
-from pyrofed.density.forward.weights import element_weights, is_weighted
-from pyrofed.density.inputs.data import Bound
 from pyrofed.errors import require
-from pyrofed.methods.rounds import INTEGRAL_TOLERANCE
-from pyrofed.records import map_tensors
+from pyrofed.io.records import map_tensors
+from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
+from pyrofed.model.forward.observations import seen
+from pyrofed.model.forward.replicates import weighted_sums
+from pyrofed.model.forward.simulation import Simulation
+from pyrofed.model.forward.weights import element_weights, is_weighted
+from pyrofed.model.inputs.data import Bound
 from pyrofed.results.context import Context
-from pyrofed.results.findings import Findings
+from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.scoring import choose_outcome, observed_sites, require_comparable
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.variational import noise_for
@@ -74,7 +74,7 @@ def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
 
 
 def influence_table(
-    context: Context, findings: Findings, clients: Mapping[str, Bound]
+    context: Context, findings: FitRecord, clients: Mapping[str, Bound]
 ) -> pd.DataFrame:
     """Take each client's natural gradient out of the total, and see what moves."""
     likelihood = context.likelihood(list(clients.values()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import DataError
-from pyrofed.records import record
+from pyrofed.io.records import record
 
 FIGURES = ["count", "missing", "sum"]
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from pyrofed.density.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.errors import require, require_count
 from pyrofed.gaussians.noise import derive_seed, permutation
-from pyrofed.records import sum_trees
+from pyrofed.io.records import sum_trees
+from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.results.leave_one_out import ClientScores, LooTotals
 from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
 from pyrofed.results.prediction import Ensemble

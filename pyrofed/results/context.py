@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.effects import Effects
-from pyrofed.density.forward.factors import Experiment
-from pyrofed.density.forward.observations import count_rows, is_factor
-from pyrofed.density.forward.simulation import Simulation, Values
-from pyrofed.density.inputs.data import Bound, named_clients
-from pyrofed.density.integrals.likelihood import Likelihood
-from pyrofed.density.integrals.local_draws import draw_local_sites
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.program import Program, Sites, with_role
-from pyrofed.density.runs.rows import Rows
-from pyrofed.density.runs.sites import ModelSite, Role
-from pyrofed.density.vetting.checks import check_parameters
-from pyrofed.density.vetting.made_up import rows_of
-from pyrofed.density.vetting.probe import check_shapes
-from pyrofed.density.vetting.survey import survey
+from pyrofed.model.forward.effects import Effects
+from pyrofed.model.forward.factors import Experiment
+from pyrofed.model.forward.observations import count_rows, is_factor
+from pyrofed.model.forward.simulation import Simulation, Values
+from pyrofed.model.inputs.data import Bound, named_clients
+from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.model.marginal.local_draws import draw_local_sites
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.program import Program, Sites, with_role
+from pyrofed.model.runs.rows import Rows
+from pyrofed.model.runs.sites import ModelSite, Role
+from pyrofed.model.validation.checked_clients import survey
+from pyrofed.model.validation.checks import check_parameters
+from pyrofed.model.validation.made_up import rows_of
+from pyrofed.model.validation.reference_runs import check_shapes
 from pyrofed.results.draws import Source
 from pyrofed.results.new_data import bind_new
 

@@ -28,4 +28,4 @@ class Estimate(Result):
         return noted(pd.DataFrame({"value": values[0]}, index=names), self.notes)
 
     def _source(self, count: int, seed: int) -> Source:
-        return lambda draws: self._findings.gaussian.loc.expand(len(draws), -1)
+        return lambda draws: self._record.gaussian.loc.expand(len(draws), -1)

@@ -11,9 +11,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.scope import isolated
 from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.scope import isolated
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pyrofed.density.runs.sites import ModelSite
-from pyrofed.extras import import_extra
+from pyrofed.model.runs.sites import ModelSite
 from pyrofed.results.labels import Labels
+from pyrofed.support.extras import import_extra
 
 
 @dataclass(frozen=True, eq=False)

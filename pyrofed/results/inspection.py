@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from pyrofed.atomic import FilePath
-from pyrofed.results.findings import Findings
+from pyrofed.io.atomic import FilePath
+from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.storage import RESULT
 
 UNKNOWN = "not recorded"
 
 
 def describe_result(path: FilePath) -> str:
-    findings: Findings = RESULT.read(path).findings
+    findings: FitRecord = RESULT.read(path).findings
     origin, specification = findings.provenance, findings.specification
     libraries = "".join(f", {name} {release}" for name, release in origin.libraries.items())
     arguments = [

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 from torch.distributions.transforms import Transform
 
-from pyrofed.density.inputs.columns import parts_of
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.batch import gradient
-from pyrofed.density.runs.program import Sites, at, at_centre, free_values, total, with_role
-from pyrofed.density.runs.replay import Message
-from pyrofed.density.runs.sites import Role
-from pyrofed.density.vetting import made_up
 from pyrofed.gaussians.noise import uniforms
-from pyrofed.records import map_tensors
+from pyrofed.io.records import map_tensors
+from pyrofed.model.inputs.columns import parts_of
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.batch import gradient
+from pyrofed.model.runs.handlers import Message
+from pyrofed.model.runs.program import Sites, at, at_centre, free_values, total, with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation import made_up
 
 #: Site → axis of its value → a label for each position. One without a name keeps its number.
 Labels = dict[str, dict[int, tuple[str, ...]]]

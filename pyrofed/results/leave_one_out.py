@@ -9,18 +9,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.observations import count_rows, counted
-from pyrofed.density.forward.pointwise import pointwise
-from pyrofed.density.forward.weights import as_count
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.runs.batch import CHUNK
-from pyrofed.density.runs.program import with_role
-from pyrofed.density.runs.sites import Role
-from pyrofed.density.vetting.packing import Packed
 from pyrofed.errors import DataError, ModelError
-from pyrofed.records import record
+from pyrofed.io.records import record
+from pyrofed.model.forward.observations import count_rows, counted
+from pyrofed.model.forward.pointwise import pointwise
+from pyrofed.model.forward.weights import as_count
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.batch import CHUNK
+from pyrofed.model.runs.program import with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation.packing import Packed
 from pyrofed.results.context import Context
-from pyrofed.solvers.pareto import PARETO_LIMIT, smooth
+from pyrofed.solvers.psis import PARETO_LIMIT, smooth
 
 
 @dataclass(frozen=True)

@@ -6,24 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pyrofed.density.inputs.columns import require_same_columns
-from pyrofed.density.inputs.data import (
-    Bound,
-    Client,
-    Model,
-    Order,
-    accepts,
-    bind,
-    enclosed,
-    required,
-)
-from pyrofed.density.inputs.signature import layers
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.program import at_centre, with_role
-from pyrofed.density.runs.sites import Role
-from pyrofed.density.vetting.checks import check_not_empty
-from pyrofed.density.vetting.made_up import columns_of
 from pyrofed.errors import DataError
+from pyrofed.model.inputs.columns import require_same_columns
+from pyrofed.model.inputs.data import Bound, Client, Model, Order, accepts, bind, enclosed, required
+from pyrofed.model.inputs.signature import layers
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.program import at_centre, with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation.checks import check_not_empty
+from pyrofed.model.validation.made_up import columns_of
 
 
 def bind_new(

@@ -8,19 +8,19 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.inputs.remote import Remote
-from pyrofed.density.priors.prior import Prior
 from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count, warn
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
-from pyrofed.methods.verdict import Corrected
-from pyrofed.records import sum_trees
+from pyrofed.io.records import sum_trees
+from pyrofed.methods.correction.diagnostics import Corrected
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.inputs.remote import Remote
+from pyrofed.model.priors.prior import Prior
 from pyrofed.results.checking import Statistics, check_table, influence_table, replicate_sums
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.estimate import Estimate
-from pyrofed.results.findings import Findings
+from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
 from pyrofed.results.inference_data import Variable, plate_axes, to_arviz
 from pyrofed.results.leave_one_out import ClientScores, Loo, leave_rows_out
@@ -56,7 +56,7 @@ class Posterior(Result):
         """The leave-one-out score (PSIS-LOO) of the fitted clients. Only totals leave a client."""
         if isinstance(clients, Remote):
             with self._scope(seed):
-                question = AskLoo(self._context(draws, seed).theta, self._findings.temperature)
+                question = AskLoo(self._context(draws, seed).theta, self._record.temperature)
             totals = clients.ask(question, self._prior)
         else:
             totals = [client.totals() for client in client_scores([self], clients, draws, seed)]
@@ -98,7 +98,7 @@ class Posterior(Result):
         """
         with self._scope():
             context = self._context(1, 0)
-            return influence_table(context, self._findings, context.bind_clients(clients))
+            return influence_table(context, self._record, context.bind_clients(clients))
 
     def to_arviz(
         self,
@@ -128,7 +128,7 @@ class Posterior(Result):
             context = Context(self._prior, draws, self._source(draws, seed, shuffled=False))
             sites = self._prior.sites | self._prior.deterministics.shared
             shared = self._in_dtype(context.reported())
-            settings = Settings(self._dtype, self._findings.temperature, seed)
+            settings = Settings(self._dtype, self._record.temperature, seed)
             if clients is None:
                 export = export_data(context, *self._rows(data, given), settings)
             else:
@@ -145,7 +145,7 @@ class Posterior(Result):
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
         """The mean, the standard deviation and a central interval of each scalar of `sample`."""
         require(0 < prob < 1, f"`prob` must lie between 0 and 1, not {prob!r}.")
-        q = self._findings.gaussian
+        q = self._record.gaussian
         count = max(200, min(SUMMARY_DRAWS, SUMMARY_NUMBERS // q.dim))
         with self._scope():
             weighted = self._weighted[0] is not None
@@ -166,17 +166,17 @@ class Posterior(Result):
 
         Saving it saves this whole posterior.
         """
-        return Estimate(self._prior, self._findings)
+        return Estimate(self._prior, self._record)
 
     @property
     def guide(self) -> Guide:
         """A Pyro guide that draws as `sample` does, for `Predictive`."""
-        return Guide(self._prior, self._findings.gaussian, *self._weighted)
+        return Guide(self._prior, self._record.gaussian, *self._weighted)
 
     @property
     def gaussian(self) -> FittedGaussian:
         """The fitted Gaussian before the correction, over the unconstrained shared sites."""
-        q, layout = self._findings.gaussian, self._prior.shared
+        q, layout = self._record.gaussian, self._prior.shared
         ends = itertools.pairwise(itertools.accumulate(layout.sizes, initial=0))
         slices = {name: slice(*pair) for name, pair in zip(layout.shapes, ends, strict=True)}
         precision = q.precision if isinstance(q, FullGaussian) else q.entries(q.precision)
@@ -195,12 +195,12 @@ class Posterior(Result):
     @property
     def approximate(self) -> bool:
         """False only if the importance correction has verified this posterior. See `notes`."""
-        corrected = self._findings.corrected
+        corrected = self._record.corrected
         return corrected is None or corrected.doubt is not None or not self.converged
 
     @property
     def notes(self) -> list[str]:
-        notes, found = super().notes, self._findings
+        notes, found = super().notes, self._record
         if not isinstance(found.gaussian, FullGaussian):
             notes.append(
                 f"Approximate: the guide is {found.gaussian.family}, so these intervals ignore "
@@ -213,26 +213,26 @@ class Posterior(Result):
         return notes
 
     def _correction(self) -> Corrected:
-        if self._findings.corrected is None:
+        if self._record.corrected is None:
             raise SettingsError(
                 "The log evidence comes from the importance correction, which needs a converged "
                 "fit with a full guide and `correct=True`."
             )
-        return self._findings.corrected
+        return self._record.corrected
 
     @property
     def _weighted(self) -> tuple[Tensor | None, Tensor | None]:
-        corrected = self._findings.corrected
+        corrected = self._record.corrected
         return (None, None) if corrected is None else (corrected.draws, corrected.log_weights)
 
     def _source(self, count: int, seed: int, shuffled: bool = True) -> Source:
         draws, log_weights = self._weighted
         if draws is None or log_weights is None:
-            return from_gaussian(self._findings.gaussian, seed)
+            return from_gaussian(self._record.gaussian, seed)
         return from_weighted(draws, log_weights, count, seed, shuffled)
 
 
-def result_of(prior: Prior, findings: Findings) -> Posterior | Estimate:
+def result_of(prior: Prior, findings: FitRecord) -> Posterior | Estimate:
     return (Estimate if prior.program.point else Posterior)(prior, findings)
 
 
@@ -245,7 +245,7 @@ def client_scores(
         with posterior._scope(seed):
             context = posterior._context(draws, seed)
             bound = list(context.bind_clients(clients).values())
-            by_model.append(leave_rows_out(context, bound, posterior._findings.temperature))
+            by_model.append(leave_rows_out(context, bound, posterior._record.temperature))
     return [
         ClientScores(client.owner, scores) for client, *scores in zip(bound, *by_model, strict=True)
     ]

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from pyrofed.density.forward.multinomials import require_totals
-from pyrofed.density.forward.observations import is_factor
-from pyrofed.density.forward.row_densities import integrated, log_mean, needs_integral
-from pyrofed.density.forward.simulation import Simulation, Values
-from pyrofed.density.priors.deterministic import is_deterministic
-from pyrofed.density.runs import kernels
-from pyrofed.density.runs.program import Sites, with_role
-from pyrofed.density.runs.scope import GLOBAL_STATE, isolated
-from pyrofed.density.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.errors import DataError, ModelError, SettingsError, require
-from pyrofed.records import sum_trees
+from pyrofed.io.records import sum_trees
+from pyrofed.model.forward.multinomials import require_totals
+from pyrofed.model.forward.observations import is_factor
+from pyrofed.model.forward.row_densities import integrated, log_mean, needs_integral
+from pyrofed.model.forward.simulation import Simulation, Values
+from pyrofed.model.priors.deterministic import is_deterministic
+from pyrofed.model.runs import kernels
+from pyrofed.model.runs.program import Sites, with_role
+from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
+from pyrofed.model.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.results.context import Context
 from pyrofed.results.quantiles import quantile
 

@@ -10,11 +10,11 @@ import pyro
 import torch
 
 from pyrofed import __version__
-from pyrofed.density.inputs.signature import layers
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.vetting.made_up import columns_of
-from pyrofed.records import record
-from pyrofed.sources import columns_read, loaded_source, prepare_digest
+from pyrofed.io.model_source import columns_read, loaded_source, prepare_digest
+from pyrofed.io.records import record
+from pyrofed.model.inputs.signature import layers
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.validation.made_up import columns_of
 
 
 @record

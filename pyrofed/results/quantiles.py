@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrofed.density.runs.supports import base_support
 from pyrofed.errors import SettingsError, require
+from pyrofed.model.runs.supports import base_support
 
 #: The search runs over asinh of the outcome, so it finds 1e-6 as readily as 1e30.
 REACH = 80.0

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.priors.prior import Prior
-from pyrofed.records import record, same_form
+from pyrofed.io.records import record, same_form
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.priors.prior import Prior
 from pyrofed.results.columns import FIGURES, Columns, ColumnSums
 from pyrofed.results.context import Context
 from pyrofed.results.leave_one_out import ClientScores, LooTotals, leave_rows_out

@@ -13,16 +13,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.atomic import FilePath
-from pyrofed.density.forward.simulation import Simulation
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.scope import isolated
 from pyrofed.errors import require, require_count
-from pyrofed.records import sum_trees
+from pyrofed.io.atomic import FilePath
+from pyrofed.io.records import sum_trees
+from pyrofed.model.forward.simulation import Simulation
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.scope import isolated
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
-from pyrofed.results.findings import Findings
+from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.labels import Labels, coefficient_labels
 from pyrofed.results.new_data import bind_new
 from pyrofed.results.prediction import Ensemble, as_written, outcomes, predicted_sites, simulate
@@ -36,38 +36,38 @@ SHOWN_DIM = 200
 
 
 class Result(ABC):
-    def __init__(self, prior: Prior, findings: Findings) -> None:
-        self._prior, self._findings = prior, findings
+    def __init__(self, prior: Prior, findings: FitRecord) -> None:
+        self._prior, self._record = prior, findings
 
     @property
     def converged(self) -> bool:
         """Whether the rounds reached their tolerance, or the floor that kinks or integrals set."""
-        return self._findings.converged
+        return self._record.converged
 
     @property
     def history(self) -> pd.DataFrame:
         """One row for each exchange. Bytes are totals over all clients."""
-        return pd.DataFrame(list(self._findings.history)).rename_axis("exchange")
+        return pd.DataFrame(list(self._record.history)).rename_axis("exchange")
 
     @property
     def rounds(self) -> int:
         """The method's own rounds, without the set-up and the correction."""
-        return sum(row["stage"] == "round" for row in self._findings.history)
+        return sum(row["stage"] == "round" for row in self._record.history)
 
     @property
     def evaluators(self) -> dict[str, str]:
         """Client → how its log density was evaluated, and why if that is a slow way."""
-        return dict(self._findings.evaluators)
+        return dict(self._record.evaluators)
 
     @property
     def provenance(self) -> Provenance:
         """Where it came from: the release, date, seed, model file and columns."""
-        return self._findings.provenance
+        return self._record.provenance
 
     @property
     def notes(self) -> list[str]:
         """What a reader of this result's figures must know."""
-        found = self._findings
+        found = self._record
         notes = [] if found.converged else [f"Not converged: {found.stopped}."]
         if found.temperature != 1:
             notes.append(f"Tempered: the log likelihood is divided by {found.temperature:g}.")
@@ -126,7 +126,7 @@ class Result(ABC):
     def save(self, path: FilePath) -> None:
         """Write one file for `pyrofed.load`. It holds no pickle and none of any client's rows."""
         with self._scope():
-            write_result(path, self._prior, self._findings)
+            write_result(path, self._prior, self._record)
 
     def _context(self, draws: int, seed: int) -> Context:
         require_count("draws", draws)
@@ -176,11 +176,11 @@ class Result(ABC):
 
     @property
     def _factors(self) -> tuple[str, ...]:
-        return self._findings.specification.factors
+        return self._record.specification.factors
 
     @property
     def _dtype(self) -> torch.dtype:
-        return getattr(torch, self._findings.specification.dtype)
+        return getattr(torch, self._record.specification.dtype)
 
     @abstractmethod
     def summary(self) -> pd.DataFrame: ...
@@ -192,14 +192,14 @@ class Result(ABC):
     @contextmanager
     def _scope(self, seed: int = 0) -> Iterator[None]:
         require(isinstance(seed, Integral), f"`seed` must be an integer, not {seed!r}.")
-        with isolated(int(seed), self._findings.gaussian.loc.device):
+        with isolated(int(seed), self._record.gaussian.loc.device):
             yield
 
     def _in_dtype(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         return {k: v.to(self._dtype) if v.is_floating_point() else v for k, v in values.items()}
 
     def _headline(self) -> list[str]:
-        found = self._findings
+        found = self._record
         seconds = sum(row["seconds"] for row in found.history)
         status = "converged" if found.converged else "not converged"
         lines = [

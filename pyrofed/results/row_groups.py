@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.observations import seen
-from pyrofed.density.forward.replicates import copies_of
-from pyrofed.density.forward.simulation import Simulation, Values
-from pyrofed.density.forward.weights import element_weights, is_weighted
-from pyrofed.density.inputs.data import Bound
-from pyrofed.density.runs.scope import isolated
-from pyrofed.density.runs.sites import ModelSite, with_trailing
-from pyrofed.density.vetting.fingerprint import agree
 from pyrofed.errors import DataError, ModelError
 from pyrofed.gaussians.noise import derive_seed
+from pyrofed.model.forward.observations import seen
+from pyrofed.model.forward.replicates import copies_of
+from pyrofed.model.forward.simulation import Simulation, Values
+from pyrofed.model.forward.weights import element_weights, is_weighted
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.scope import isolated
+from pyrofed.model.runs.sites import ModelSite, with_trailing
+from pyrofed.model.validation.fingerprint import agree
 from pyrofed.results.context import Context
 from pyrofed.results.inference_data import Group, Variable, plate_axes
 from pyrofed.results.labels import Labels

@@ -10,16 +10,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.density.forward.effects import Effects
-from pyrofed.density.forward.observations import counted, is_factor, seen
-from pyrofed.density.forward.row_densities import row_densities
-from pyrofed.density.forward.simulation import Simulation
-from pyrofed.density.forward.weights import as_count, element_weights, is_weighted
-from pyrofed.density.runs.program import Sites, with_role
-from pyrofed.density.runs.sites import Role
-from pyrofed.density.vetting.checks import check_sites
 from pyrofed.errors import DataError, ModelError
-from pyrofed.records import record
+from pyrofed.io.records import record
+from pyrofed.model.forward.effects import Effects
+from pyrofed.model.forward.observations import counted, is_factor, seen
+from pyrofed.model.forward.row_densities import row_densities
+from pyrofed.model.forward.simulation import Simulation
+from pyrofed.model.forward.weights import as_count, element_weights, is_weighted
+from pyrofed.model.runs.program import Sites, with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation.checks import check_sites
 from pyrofed.results.context import Context
 from pyrofed.results.prediction import Ensemble, as_written, outcomes
 

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.distributions.transforms import Transform
 
-from pyrofed.atomic import FilePath
-from pyrofed.density.inputs.data import Bound, Model, accepts
-from pyrofed.density.inputs.signature import layers
-from pyrofed.density.priors.prior import Prior
-from pyrofed.density.runs.program import at_centre
-from pyrofed.density.runs.replay import Message
-from pyrofed.density.runs.sites import Role
-from pyrofed.density.vetting import made_up
 from pyrofed.errors import FileError, ModelError, SettingsError
-from pyrofed.files import Format
-from pyrofed.records import flatten, record
-from pyrofed.results.findings import Findings
+from pyrofed.io.atomic import FilePath
+from pyrofed.io.files import Format
+from pyrofed.io.model_source import imported_tree, loaded_source, prepare_digest
+from pyrofed.io.records import flatten, record
+from pyrofed.model.inputs.data import Bound, Model, accepts
+from pyrofed.model.inputs.signature import layers
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.handlers import Message
+from pyrofed.model.runs.program import at_centre
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation import made_up
+from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.provenance import Provenance
-from pyrofed.sources import imported_tree, loaded_source, prepare_digest
 
 RESULT = Format("result", version=2, mode=0o666)
 #: Each argument takes so many values in turn, in runs of at most so many numbers.
@@ -33,14 +33,14 @@ SWEPT_NUMBERS = 2**16
 
 @record
 class SavedResult:
-    findings: Findings
+    findings: FitRecord
     #: Site → its log densities on made-up arguments, at a few fixed points.
     fingerprint: dict[str, Tensor]
     #: The same while one argument at a time runs over a wide range. Format 1 has none.
     sweeps: dict[str, Tensor] | None = None
 
 
-def write_result(path: FilePath, prior: Prior, findings: Findings) -> None:
+def write_result(path: FilePath, prior: Prior, findings: FitRecord) -> None:
     for name, value in findings.specification.constants.items():
         try:
             flatten(value)
@@ -52,7 +52,7 @@ def write_result(path: FilePath, prior: Prior, findings: Findings) -> None:
     RESULT.write(path, SavedResult(findings, fingerprint(prior), sweeps(prior)))
 
 
-def read_result(path: FilePath, model: Model) -> tuple[Prior, Findings]:
+def read_result(path: FilePath, model: Model) -> tuple[Prior, FitRecord]:
     saved: SavedResult = RESULT.read(path)
     specification, other = (
         saved.findings.specification,

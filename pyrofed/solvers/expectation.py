@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import Gaussian, Natural
-from pyrofed.records import map_tensors, record
+from pyrofed.io.records import map_tensors, record
 
 #: Without a variance, curvature is a central difference over this fraction of the width.
 POINT_RADIUS = 1e-4

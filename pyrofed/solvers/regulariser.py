@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyrofed.records import map_tensors, record
+from pyrofed.io.records import map_tensors, record
 
 
 @record

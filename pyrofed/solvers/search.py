@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian, Gaussian
-from pyrofed.records import choose, record
+from pyrofed.io.records import choose, record
 from pyrofed.solvers.expectation import Expectation
-from pyrofed.solvers.secants import Secants
+from pyrofed.solvers.lbfgs import LBFGS
 
 #: The most that one step may divide or multiply a precision by. This is the trust region.
 WIDEN = 100.0
@@ -39,7 +39,7 @@ class Search:
     #: Whether the last candidate became ``best``.
     taken: Tensor
     #: What is known of the curvature that a diagonal or isotropic precision leaves out.
-    secants: Secants | None
+    secants: LBFGS | None
     #: Whether to minimise ℓ at the mean. The precision is then only Newton's matrix.
     point: bool = False
 
@@ -47,7 +47,7 @@ class Search:
     def start(cls, q: Gaussian, point: bool = False) -> Search:
         unknown = torch.full(q.loc.shape[:-1], math.inf)
         slope = Expectation(unknown, torch.zeros_like(q.loc), q.precision)
-        secants = None if isinstance(q, FullGaussian) else Secants.empty(q.loc)
+        secants = None if isinstance(q, FullGaussian) else LBFGS.empty(q.loc)
         return cls(q, q, slope, unknown, torch.ones_like(unknown), unknown < 0, secants, point)
 
     @property
@@ -108,7 +108,7 @@ def _residual(q: Gaussian, slope: Expectation, point: bool) -> Tensor:
 
 
 def _step(
-    q: Gaussian, slope: Expectation, fraction: Tensor, secants: Secants | None
+    q: Gaussian, slope: Expectation, fraction: Tensor, secants: LBFGS | None
 ) -> tuple[Gaussian, Tensor]:
     """Newton's step, made safe where curvature is negative or slight, and its full length."""
     values, rebuild = q.spectrum(q.whiten(slope.curvature))

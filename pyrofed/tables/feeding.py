@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrofed.atomic import FilePath
-from pyrofed.density.inputs.signature import Signature
 from pyrofed.errors import require
+from pyrofed.io.atomic import FilePath
+from pyrofed.model.inputs.signature import Signature
 from pyrofed.tables.clients import names_of_files, rows_by_client
 from pyrofed.tables.copies import refuse_copies
 from pyrofed.tables.coupling import refuse_coupled_rows

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyrofed.atomic import FilePath
 from pyrofed.errors import FileError, ModelError, PyrofedError
-from pyrofed.extras import check_install
-from pyrofed.sources import ModelSource, remember_source
+from pyrofed.io.atomic import FilePath
+from pyrofed.io.model_source import ModelSource, remember_source
+from pyrofed.support.extras import check_install
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.words import spelled_words
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pyrofed.atomic import FilePath
+from pyrofed.io.atomic import FilePath
 from pyrofed.tables import typed_files, workbooks
 from pyrofed.tables.cells import Cells
 from pyrofed.tables.coded_columns import interpret_labelled

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pyrofed.extras import import_extra
+from pyrofed.support.extras import import_extra
 from pyrofed.tables.cells import HEAD_ROWS, Cells, Head, confirm_header, decimal_mark, find_header
 from pyrofed.tables.messages import TableError, listed, note, quote
 from pyrofed.tables.options import TableOptions

@@ -11,12 +11,12 @@ from pyro import poutine
 from torch.testing import assert_close
 
 import pyrofed
-from pyrofed.density.inputs.data import bind_clients, prepare_constants
-from pyrofed.density.integrals.likelihood import Likelihood
-from pyrofed.density.priors.prior import agree_on_prior
-from pyrofed.density.runs.program import Program
-from pyrofed.density.runs.scope import isolated
-from pyrofed.density.vetting.survey import survey
+from pyrofed.model.inputs.data import bind_clients, prepare_constants
+from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.model.priors.prior import agree_on_prior
+from pyrofed.model.runs.program import Program
+from pyrofed.model.runs.scope import isolated
+from pyrofed.model.validation.checked_clients import survey
 
 BATCHED = "batched over clients and draws"
 PER_CLIENT = "batched over draws"

@@ -17,7 +17,7 @@ from pyro.poutine import runtime
 from pyro.poutine.reparam_messenger import ReparamMessenger
 
 from pyrofed import Client
-from pyrofed.records import encode
+from pyrofed.io.records import encode
 
 
 def snapshot():

@@ -10,8 +10,8 @@ import torch
 from density_tools import SetUp, coefficient, in_float64, observe, table
 from torch.testing import assert_close
 
-from pyrofed.density.runs.scope import isolated
-from pyrofed.density.vetting.packing import BATCH_ROWS, CALL_COST, cheapest_cuts
+from pyrofed.model.runs.scope import isolated
+from pyrofed.model.validation.packing import BATCH_ROWS, CALL_COST, cheapest_cuts
 
 
 @pytest.mark.parametrize("sizes", [(5, 1, 3, 5), (900, *range(1, 30)), (2 * BATCH_ROWS + 7, 2)])

@@ -8,8 +8,8 @@ from density_tools import SetUp, coefficient, in_float64, observe, table
 from torch.testing import assert_close
 
 import pyrofed
-from pyrofed.density.runs.scope import isolated
-from pyrofed.density.vetting.pooling import MANY_CLIENTS
+from pyrofed.model.runs.scope import isolated
+from pyrofed.model.validation.pooling import MANY_CLIENTS
 
 SIZES = [1 + 7 * k % 11 for k in range(3 * MANY_CLIENTS)]
 ODD = 77

@@ -22,7 +22,7 @@ from torch.distributions import constraints
 from torch.testing import assert_close
 
 from pyrofed import Client, FedCEF, baselines
-from pyrofed.density.runs.scope import isolated
+from pyrofed.model.runs.scope import isolated
 
 POOLED = table("matrix", "y")
 

@@ -7,11 +7,11 @@ import pyro.distributions as dist
 import torch
 
 import pyrofed
-from pyrofed.density.inputs.data import bind_clients
-from pyrofed.density.runs.scope import isolated
 from pyrofed.federation.in_process import InProcess
-from pyrofed.plan import Plan
-from pyrofed.run import Run
+from pyrofed.federation.plan import Plan
+from pyrofed.fitting.run import Run
+from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.runs.scope import isolated
 
 
 def estimate(model, clients, method, **options):

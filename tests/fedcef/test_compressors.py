@@ -24,8 +24,8 @@ from pyrofed import (
     TopK,
 )
 from pyrofed.federation.clients import Request
-from pyrofed.methods.sparse import wire
-from pyrofed.records import decode, encode, flatten, same_form, tensors_in, unflatten
+from pyrofed.io.records import decode, encode, flatten, same_form, tensors_in, unflatten
+from pyrofed.methods.fedcef import wire
 
 
 class Unbiased(Compressor):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from pyrofed import FedCEF, TopK
 from pyrofed.baselines import UncompressedFedCEF
-from pyrofed.methods.sparse.messages import Task
+from pyrofed.methods.fedcef.messages import Task
 
 LOGISTIC = Regression("bernoulli", dim=60, weight=3.0)
 

@@ -105,7 +105,7 @@ def smooth(x, y=None):
 
 @pytest.mark.parametrize("method", [FedCEF(), FedCEF(TopK(0.5), local_steps=2)])
 def test_a_smooth_model_matches_pooled_auto_delta(method):
-    with pyrofed.density.runs.scope.isolated():
+    with pyrofed.model.runs.scope.isolated():
         guide = pyro.infer.autoguide.AutoDelta(smooth)
         elbo = pyro.infer.Trace_ELBO()(smooth, guide)
         elbo(DATA.x, DATA.y)

@@ -9,13 +9,13 @@ import pyrofed
 from inference.networks.architectures import classifier
 from pyrofed import FedCEF, GroupLasso, NuclearNorm, RandomK, TopK
 from pyrofed.baselines import FedCanon, FedDA, UncompressedFedCEF
-from pyrofed.density.inputs.data import bind_clients
-from pyrofed.density.runs.scope import isolated
 from pyrofed.federation.clients import Received
 from pyrofed.federation.in_process import InProcess
-from pyrofed.plan import Plan
-from pyrofed.records import decode, encode
-from pyrofed.run import Run
+from pyrofed.federation.plan import Plan
+from pyrofed.fitting.run import Run
+from pyrofed.io.records import decode, encode
+from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.runs.scope import isolated
 
 DATA, EVEN = Regression(), Regression(sizes=(40, 40, 40))
 STEP, STEPS = 0.02, 3
@@ -247,7 +247,7 @@ def test_clients_in_one_batch_take_the_steps_of_clients_alone(device, monkeypatc
     penalties = {"0.weight": GroupLasso(2.0)}
     method = FedCEF(TopK(0.1), penalties=penalties)
     together = estimate(model, clients, method, rounds=6, device=device).values
-    monkeypatch.setattr("pyrofed.solvers.training.CPU_LOCKSTEP_DIM", 0)
+    monkeypatch.setattr("pyrofed.training.trainer.CPU_LOCKSTEP_DIM", 0)
     alone = estimate(model, clients, method, rounds=6).values
     assert_close(together, alone, rtol=1e-6, atol=1e-9, check_device=False)
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import pyrofed
-from pyrofed.density.inputs.data import bind_clients
-from pyrofed.density.minibatch.minibatches import Batching, Minibatches
-from pyrofed.density.runs.program import Program
+from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.runs.program import Program
+from pyrofed.training.minibatch.minibatches import Batching, Minibatches
 
 NOISE, PRIOR_SCALE = 0.5, 2.0
 

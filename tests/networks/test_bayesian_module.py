@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyrofed import IVONADMM, ModelError, SettingsError, bayesian
-from pyrofed.density.runs.scope import isolated
+from pyrofed.model.runs.scope import isolated
 
 X, Y = blobs()[0]
 

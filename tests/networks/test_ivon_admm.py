@@ -26,8 +26,8 @@ from torch.testing import assert_close
 import pyrofed
 from pyrofed import IVONADMM, ConvergenceError, SettingsError
 from pyrofed.gaussians.families import DiagonalGaussian
-from pyrofed.solvers.ivon import IVON
-from pyrofed.solvers.optimisers import Quadratic
+from pyrofed.training.ivon import IVON
+from pyrofed.training.optimisers import Quadratic
 
 PROBLEM = Regression()
 

@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import pyrofed
 from pyrofed.baselines import FedDyn
-from pyrofed.solvers import lockstep, replay, training
+from pyrofed.training import lockstep
+from pyrofed.training import trainer as training
+from pyrofed.training.graphs import cuda_graphs as replay
 
 CLIENTS = [(x.double(), y) for x, y in blobs(sizes=(9, 100, 3, 40, 41))]
 MODEL = classifier(pyrofed.bayesian(small_network()))
@@ -26,7 +28,7 @@ METHODS = {
 
 
 def found(method):
-    return fit(MODEL, CLIENTS, method, 3)._findings.gaussian
+    return fit(MODEL, CLIENTS, method, 3)._record.gaussian
 
 
 @pytest.fixture(scope="module", params=METHODS)
@@ -128,5 +130,5 @@ def test_an_update_that_cannot_be_compiled_still_runs_once(monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_agrees_with_the_cpu(reference):
     method, expected = reference
-    actual = fit(MODEL, CLIENTS, method, 3, device="cuda")._findings.gaussian
+    actual = fit(MODEL, CLIENTS, method, 3, device="cuda")._record.gaussian
     assert_close(actual.loc.cpu(), expected.loc, rtol=1e-5, atol=1e-7)

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import pyrofed
 from pyrofed import DataError, ModelError
-from pyrofed.density.runs.scope import isolated
-from pyrofed.solvers.epochs import Epochs
+from pyrofed.model.runs.scope import isolated
+from pyrofed.training.epochs import Epochs
 
 X, Y = Regression(sizes=(70,)).clients[0]
 W = randn(3, seed=7)

@@ -23,7 +23,7 @@ def assert_same(model, clients, method, tolerance=1e-6):
     """In float64 only the order of sums differs."""
     cpu, gpu = (fit(model, clients, method, 3, device=device) for device in ("cpu", "cuda"))
     assert gpu.evaluators == cpu.evaluators
-    expected, found = (result._findings.gaussian for result in (cpu, gpu))
+    expected, found = (result._record.gaussian for result in (cpu, gpu))
     assert (found.loc.cpu() - expected.loc).norm() < tolerance * expected.loc.norm()
     assert_close(found.precision.cpu(), expected.precision, rtol=100 * tolerance, atol=0)
     return gpu

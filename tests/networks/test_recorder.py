@@ -4,7 +4,7 @@ import pytest
 import torch
 from network_tools import randn
 
-from pyrofed.density.minibatch.recorder import ReadsValues, record_run
+from pyrofed.training.graphs.recorder import ReadsValues, record_run
 
 WEIGHTS = randn(4, seed=9)
 

@@ -8,7 +8,8 @@ from network_tools import blobs, classifier, fit, small_network
 
 import pyrofed
 from pyrofed.baselines import FedLapCov
-from pyrofed.solvers import threads, training
+from pyrofed.training import threads
+from pyrofed.training import trainer as training
 
 
 @pytest.fixture(autouse=True)

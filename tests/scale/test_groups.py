@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import pyrofed
 from pyrofed.federation import memory
 from pyrofed.federation.in_process import InProcess
-from pyrofed.limits import ANY_METHOD, MAX_MESSAGE_BYTES
+from pyrofed.support.limits import ANY_METHOD, MAX_MESSAGE_BYTES
 
 #: Rooms, in GB. In the first some data stays in memory; in the second nothing does.
 TIGHT, NONE = "1e-5", "1e-9"

@@ -11,9 +11,9 @@ from job import PLAIN, RANKS, RESUMED
 from scale_tools import CASES, SIZES, loaders, logistic, means, rows_of
 
 import pyrofed
-from pyrofed.density.inputs.roster import OVERHEAD_ROWS, Roster
+from pyrofed.federation.plan import Plan
 from pyrofed.federation.spread import balance
-from pyrofed.plan import Plan
+from pyrofed.model.inputs.roster import OVERHEAD_ROWS, Roster
 
 
 @pytest.fixture(scope="module")

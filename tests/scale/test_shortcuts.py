@@ -8,8 +8,8 @@ from scale_tools import logistic
 from torch.testing import assert_close
 
 import pyrofed
-from pyrofed.density.forward.simulation import STRETCH_ROWS
-from pyrofed.methods.surrogate import FEWEST_DRAWS
+from pyrofed.methods.correction.surrogate import FEWEST_DRAWS
+from pyrofed.model.forward.simulation import STRETCH_ROWS
 
 ROWS = 3000
 LEVELS = torch.tensor([0.05, 0.5, 0.95], dtype=torch.float64)

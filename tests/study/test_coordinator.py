@@ -12,12 +12,12 @@ import torch
 from study_tools import LASSO, NAMES, Direct, Trial, by_hand
 
 import pyrofed
-from pyrofed.records import encode, map_tensors
-from pyrofed.study.documents import sole_use
-from pyrofed.study.known_hosts import KnownHosts
-from pyrofed.study.payloads import pack, unpack
-from pyrofed.study.post import Unreachable
-from pyrofed.study.sealing import Kind
+from pyrofed.io.records import encode, map_tensors
+from pyrofed.study.protocol.documents import sole_use
+from pyrofed.study.protocol.known_hosts import KnownHosts
+from pyrofed.study.protocol.payloads import pack, unpack
+from pyrofed.study.protocol.sealing import Kind
+from pyrofed.study.protocol.transport import Unreachable
 
 
 def resealed(change, packer=pack):
@@ -97,7 +97,7 @@ def test_a_missing_site_is_waited_for_and_named(tmp_path, caplog, monkeypatch):
     trial.site(2).run(once=True)
     status = trial.study.status()
     assert status.awaited == [NAMES[1]] and status.sites["Oslo"] == "replied, to be collected"
-    monkeypatch.setattr("pyrofed.study.correspondence.PATIENCE", 0.0)
+    monkeypatch.setattr("pyrofed.study.coordinator.exchanges.PATIENCE", 0.0)
     with pytest.raises(pyrofed.AwaitingSites) as waiting:
         trial.fit(pyrofed.Study(tmp_path / "study", timeout=0.2))
     assert waiting.value.sites == [NAMES[1]]

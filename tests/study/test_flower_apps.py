@@ -12,7 +12,7 @@ from study_tools import LASSO, NAMES, Trial, assert_same_posterior, tables
 import pyrofed
 from pyrofed.flower import client, server
 from pyrofed.flower.parcels import MESSAGE_TYPE, Delivery, Parcel, Receipt
-from pyrofed.flower.post import FlowerPost
+from pyrofed.flower.transport import FlowerPost
 
 
 @pytest.fixture(autouse=True)

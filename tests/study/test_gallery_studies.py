@@ -33,6 +33,6 @@ def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
     clients = {name: file.read(path) for name, path in files.items()}
     terms = {"method": plan.method, "local": plan.local, "constants": file.constants}
     expected = pyrofed.fit(study.model, clients, **terms, rounds=2, progress=False)
-    found, expected = found._findings.gaussian, expected._findings.gaussian
+    found, expected = found._record.gaussian, expected._record.gaussian
     # Rough local solutions steer these rounds, and a lone site may stop its search a step apart.
     assert torch.all((found.loc - expected.loc).abs() < 0.2 * expected.scale)

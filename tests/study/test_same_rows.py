@@ -7,7 +7,7 @@ import torch
 from study_tools import LASSO, NAMES, Trial, assert_same_posterior, by_hand, tables
 
 import pyrofed
-from pyrofed.study.checksums import checksums
+from pyrofed.study.protocol.checksums import checksums
 from pyrofed.tables.options import TableOptions
 
 

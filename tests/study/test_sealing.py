@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from pyrofed import MessageError
-from pyrofed.records import encode
-from pyrofed.study.payloads import pack, unpack
-from pyrofed.study.sealing import Direction, Kind, Letter, Seal
+from pyrofed.io.records import encode
+from pyrofed.study.protocol.payloads import pack, unpack
+from pyrofed.study.protocol.sealing import Direction, Kind, Letter, Seal
 
 SEAL = Seal("ab" * 16, 2, bytes(range(32)))
 LETTER = Letter(Kind.ANSWER, 7, "cd" * 32, b"sums of many rows")

@@ -12,13 +12,13 @@ import pyrofed
 from pyrofed import Rules, SiteError
 from pyrofed.federation.clients import Request
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian
-from pyrofed.methods.correction import Draws
-from pyrofed.methods.restarts import Lap
-from pyrofed.methods.rounds import Round
-from pyrofed.records import encode
-from pyrofed.study.inspection import describe_message
-from pyrofed.study.payloads import pack
-from pyrofed.study.sealing import Direction, Kind, Letter
+from pyrofed.io.records import encode
+from pyrofed.methods.bayes_admm.multi_start import MultiStartRequest
+from pyrofed.methods.bayes_admm.rounds import Round
+from pyrofed.methods.correction.importance import Draws
+from pyrofed.study.protocol.payloads import pack
+from pyrofed.study.protocol.sealing import Direction, Kind, Letter
+from pyrofed.study.site.inspection import describe_message
 
 
 def declined(trial, site):
@@ -236,7 +236,7 @@ ROUND = Request(1, None, (), Round(unit(1, 3), None, 0, 3))
         (pack(replace(ROUND, body=Round(unit(1, 4), None, 0, 3))), "wrongly-shaped-request"),
         (pack(replace(ROUND, body=Draws(torch.zeros(5, 2), 3))), "wrongly-shaped-request"),
         (pack(replace(ROUND, body=Round(DIAGONAL, None, 0, 3))), "wrongly-shaped-request"),
-        (pack(replace(ROUND, body=Lap(unit(50, 3), 0))), "wrongly-shaped-request"),
+        (pack(replace(ROUND, body=MultiStartRequest(unit(50, 3), 0))), "wrongly-shaped-request"),
         (pack(replace(ROUND, body="rows")), "wrongly-shaped-request"),
         (b"\x80\x04K\x01.", "wrongly-shaped-request"),
         (pack(replace(ROUND, body=Draws(torch.ones(5, 3) / 0, 3))), "non-finite-request"),

@@ -10,7 +10,7 @@ from study_tools import LASSO, NAMES, Trial, assert_same_posterior, by_hand, tab
 import pyrofed
 from pyrofed import baselines
 from pyrofed.cli.app import main
-from pyrofed.study.rules import Rules
+from pyrofed.study.protocol.rules import Rules
 
 GENEROUS = Rules(max_exchanges=100)
 
@@ -105,7 +105,7 @@ def test_every_method_takes_the_same_steps_as_in_one_process(method, tmp_path):
     assert type(found) is type(expected) and found.rounds == expected.rounds
     # Only the order of additions differs, but inner solvers stop on tolerances.
     torch.testing.assert_close(
-        found._findings.gaussian.loc, expected._findings.gaussian.loc, atol=1e-6, rtol=0
+        found._record.gaussian.loc, expected._record.gaussian.loc, atol=1e-6, rtol=0
     )
     assert found.history["bytes_up"][1:].tolist() == expected.history["bytes_up"][1:].tolist()
 

@@ -9,7 +9,7 @@ import pytest
 from study_tools import LASSO, MULTILEVEL, Trial, finish, start
 
 import pyrofed
-from pyrofed.study.ledger import Ledger
+from pyrofed.study.coordinator.ledger import Ledger
 
 FAULTS = int(os.environ.get("FAULTS", "8"))
 #: The second keeps a running state at each site, so a step taken twice or lost would show.

@@ -15,7 +15,7 @@ from table_tools import noted, save
 import pyrofed
 from pyrofed.cli.app import main
 from pyrofed.cli.methods import choose_method
-from pyrofed.run import Run
+from pyrofed.fitting.run import Run
 from pyrofed.tables.model_file import ModelFile
 
 MODEL = """

@@ -1,0 +1,1 @@
+"""The call `fit`, from its arguments to its result."""

@@ -1,0 +1,164 @@
+"""`fit`: its arguments, and which process does what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypedDict, Unpack, overload
+
+import torch
+
+from pyrofed.errors import require, require_count
+from pyrofed.federation.groups import Groups
+from pyrofed.federation.plan import Plan
+from pyrofed.federation.ranks import Ranks
+from pyrofed.federation.spread import Share, Spread
+from pyrofed.fitting.driving import Ending, conclude, drive
+from pyrofed.fitting.run import Run
+from pyrofed.io.atomic import FilePath
+from pyrofed.methods.bayes_admm.settings import BayesADMM
+from pyrofed.methods.ivon_admm.settings import IVONADMM
+from pyrofed.methods.protocol import Method
+from pyrofed.model.inputs.data import Arguments, Model
+from pyrofed.model.inputs.roster import Roster
+from pyrofed.model.priors.prior import Prior, check_constants
+from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
+from pyrofed.results.estimate import Estimate
+from pyrofed.results.fit_record import FitRecord
+from pyrofed.results.posterior import Posterior, result_of
+from pyrofed.study.coordinator.study import Study
+
+
+class _Options(TypedDict, total=False):
+    local: Iterable[str] | str
+    constants: Mapping[str, Any] | None
+    rounds: int | None
+    seed: int
+    progress: bool
+    device: torch.device | str | None
+    checkpoint: FilePath | None
+    callback: Callable[[Any], Any] | None
+    coupled_rows: bool
+    distributed: bool
+
+
+# So that an editor knows the usual result, and can complete its methods.
+@overload
+def fit(
+    model: Model, clients: Any, *, method: BayesADMM | IVONADMM = ..., **options: Unpack[_Options]
+) -> Posterior: ...
+@overload
+def fit(model: Model, clients: Any, *, method: Method, **options: Unpack[_Options]) -> Any: ...
+def fit(
+    model: Model,
+    clients: Any,
+    *,
+    method: Method = BayesADMM(),  # noqa: B008 (settings are immutable)
+    local: Iterable[str] | str = (),
+    constants: Mapping[str, Any] | None = None,
+    rounds: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    device: torch.device | str | None = None,
+    checkpoint: FilePath | None = None,
+    callback: Callable[[Any], Any] | None = None,
+    coupled_rows: bool = False,
+    distributed: bool = True,
+) -> Any:
+    """Fit a Pyro model to all clients' data, without pooling it.
+
+    Args:
+        model: An ordinary Pyro model of one client's data.
+        clients: A mapping from name to data, a sequence, or a pandas ``groupby``. Data is a
+            mapping of the model's keyword arguments, a tuple of positional ones, a DataFrame
+            whose columns carry the arguments' names, a function that loads one of those, or a
+            `Client`. Or a `Study`, whose invitations then fix the method and the other terms.
+        method: `BayesADMM`, `IVONADMM`, `FedCEF`, or one of `pyrofed.baselines`.
+        local: The latent sites of which each client has its own copy, as names or patterns
+            such as ``"state_*"``. All others are shared, and their prior counts once.
+        constants: Public arguments of the model, the same for every client.
+        rounds: A budget for the method's rounds. None runs to convergence.
+        seed: The same seed gives the same result.
+        progress: Whether to show a progress bar.
+        device: Where to compute.
+        checkpoint: A file to which each exchange is written, and from which a fit resumes.
+        callback: Called after each round with the result so far. If it returns a mapping of
+            numbers, they join that round's row of the history.
+        coupled_rows: Allow a model in which a row's likelihood depends on the client's other rows.
+        distributed: Whether, under ``torchrun``, the ranks share the clients. Every rank then
+            makes the same call and gets the result; only rank 0 shows progress, calls
+            ``callback`` and writes ``checkpoint``.
+
+    Returns:
+        A `Posterior`, or an `Estimate` for a method that finds one point. After Ctrl-C it is
+        the work so far.
+
+    Raises:
+        DataError: A client's data does not fit the model.
+        ModelError: The model cannot be fitted across clients as it is written.
+        ConvergenceError: There was no budget of rounds, and the fit could not converge.
+        StudyError: A site of a study declined, failed or is still awaited.
+        RankError: Another rank failed with an error that is not pyrofed's, or was lost.
+    """
+    ranks = Ranks.launched() if distributed and not isinstance(clients, Study) else None
+    with ranks.together() if ranks else nullcontext():
+        require(callable(model), f"`model` must be callable, not a {type(model).__name__}.")
+        require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
+        if rounds is not None:
+            require_count("rounds", rounds)
+        if isinstance(clients, Study):
+            require(checkpoint is None, "A study keeps its own checkpoint: leave that out.")
+            with isolated(seed):
+                plan = Plan.checked(method, local, constants, seed, coupled_rows)
+            return conclude(*_coordinate(model, clients, plan, rounds, device, progress, callback))
+        with GLOBAL_STATE:
+            roster = Roster(model, clients)
+        scope = partial(isolated, seed, ranks.device(device) if ranks else device)
+        with scope():
+            plan = Plan.checked(method, local, constants, seed, coupled_rows)
+            check_constants(roster.models, plan.constants)
+            loaders = roster.loaders(plan.constants)
+            share = ranks and Share(ranks, loaders, method, (plan.local, seed, coupled_rows))
+            if share and not share.ranks.leads:
+                return conclude(*_follow(share, model, plan))
+            reached = Spread(share, roster.weights()) if share else Groups(loaders, method)
+            run = Run(model, reached, plan, checkpoint)
+        result, ending = drive(run, rounds, scope, progress, callback)
+        if ranks:
+            # The constants may hold any object, and every rank has them.
+            ranks.end((_with_constants(result._record, {}), ending))
+    return conclude(result, ending)
+
+
+def _coordinate(
+    model: Model,
+    study: Study,
+    given: Plan,
+    rounds: int | None,
+    device: torch.device | str | None,
+    progress: bool,
+    callback: Callable[[Any], Any] | None,
+) -> tuple[Posterior | Estimate, Ending]:
+    coordinator = study.coordinator
+    plan, folder = coordinator.plan(device, given), coordinator.folder
+    scope = partial(isolated, plan.seed, device)
+    with coordinator.sites(model) as sites:
+        with scope():
+            run = Run(model, sites, plan, folder.checkpoint)
+        result, ending = drive(run, rounds or study.terms.rounds, scope, progress, callback)
+        if not ending.interrupted:
+            result.save(folder.result)
+    return result, ending
+
+
+def _follow(share: Share, model: Model, plan: Plan) -> tuple[Posterior | Estimate, Ending]:
+    """Serve the leading rank, and then take its result."""
+    findings, ending = share.ranks.serve(share)
+    findings = _with_constants(findings, plan.constants)
+    return result_of(Prior(model, findings.specification), findings), ending
+
+
+def _with_constants(findings: FitRecord, constants: Arguments) -> FitRecord:
+    return replace(findings, specification=replace(findings.specification, constants=constants))

@@ -1,0 +1,156 @@
+"""Flower's grid as a study's post."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from pyrofed.errors import MessageError
+from pyrofed.flower.parcels import MESSAGE_TYPE, Delivery, Parcel, Receipt
+from pyrofed.study.protocol.invitation import Enrolment
+from pyrofed.study.protocol.sealing import Direction, Kind
+from pyrofed.support.logs import log
+
+#: The seconds between two looks at the SuperLink.
+PAUSE = 0.25
+#: The seconds before a letter goes out again: first and at most after a reply that was of no use,
+#: and first after no reply at all. Each wait doubles the last.
+FIRST_RETRY, LAST_RETRY, FIRST_REPEAT = 2.0, 60.0, 120.0
+#: A node whose site is not known gets the letters of all unplaced sites, up to this size.
+MOST_UNADDRESSED_BYTES = 2**20
+
+_TROUBLES = {
+    Delivery.PENDING: "has had no reply from `pyrofed site` yet",
+    Delivery.OTHER_STUDY: "serves no site of this study",
+    Delivery.REFUSED: "refused the request as damaged or out of date",
+    Delivery.BROKEN: "is not set up correctly; the cause is in its own log",
+}
+
+
+@dataclass
+class _Node:
+    #: Flower gives nodes no names, so each tells its site's number. The seals prove it.
+    site: int | None = None
+    #: The letters that it was last sent, and the messages whose replies are still of use.
+    carrying: dict[int, bytes] = field(default_factory=dict)
+    flights: list[str] = field(default_factory=list)
+    #: When it may be sent those letters again.
+    due: float = 0.0
+    retry: float = FIRST_RETRY
+    trouble: str | None = None
+
+
+class FlowerPost:
+    """Sends each letter until it is answered, and only to nodes that are online."""
+
+    longest_pause = PAUSE
+
+    def __init__(self, grid: Grid, enrolment: Enrolment) -> None:
+        self._grid, self._study = grid, enrolment.terms.study
+        self._sites = {site.number: site for site in enrolment.sites}
+        self._seals = {site.number: site.seal(enrolment.terms) for site in enrolment.sites}
+        self._nodes: dict[int, _Node] = {}
+        #: By site: letters to deliver, and the latest replies.
+        self._letters: dict[int, bytes] = {}
+        self._replies: dict[int, bytes] = {}
+        #: By site: the letter behind a reply that has not been fetched.
+        self._unread: dict[int, bytes | None] = {}
+        self._looked = -PAUSE
+
+    def send(self, site: int, message: bytes) -> None:
+        # A sender who has not yet seen the latest reply is not asking for another.
+        if message != self._unread.get(site):
+            self._letters[site] = message
+
+    def fetch(self, site: int, most: int) -> bytes | None:
+        self._look()
+        self._unread.pop(site, None)
+        return self._replies.get(site)
+
+    def flush(self, timeout: float) -> list[str]:
+        """Wait until every letter is delivered. Returns the sites whose letters were not."""
+        deadline = time.monotonic() + timeout
+        while self._letters and time.monotonic() < deadline:
+            time.sleep(PAUSE)
+            self._look()
+        return [self._sites[site].name for site in self._letters]
+
+    def _look(self) -> None:
+        if time.monotonic() < self._looked + PAUSE:
+            return
+        flights = {flight: key for key, node in self._nodes.items() for flight in node.flights}
+        for reply in self._grid.pull_messages(list(flights)) if flights else ():
+            if (key := flights.get(reply.metadata.reply_to_message_id)) is not None:
+                self._nodes[key].flights.remove(reply.metadata.reply_to_message_id)
+                self._receive(key, reply)
+        # A node that has been offline may come back as another site, and has lost its messages.
+        self._nodes = {key: self._nodes.get(key, _Node()) for key in self._grid.get_node_ids()}
+        for key in self._nodes:
+            self._dispatch(key)
+        self._looked = time.monotonic()
+
+    def _dispatch(self, key: int) -> None:
+        node, letters = self._nodes[key], self._letters_for(self._nodes[key])
+        if letters is None:
+            return
+        if node.site is not None and letters[node.site] != node.carrying.get(node.site):
+            node.flights, node.retry = [], FIRST_RETRY
+        elif time.monotonic() < node.due:
+            return
+        parcel = Parcel(self._study, letters, not any(map(self._closes, letters.items())))
+        sent = self._grid.push_messages([Message(parcel.packed(), key, MESSAGE_TYPE)])
+        node.due = time.monotonic() + FIRST_REPEAT * 2 ** len(node.flights)
+        node.carrying, node.flights = letters, node.flights + [flight for flight in sent if flight]
+
+    def _letters_for(self, node: _Node) -> dict[int, bytes] | None:
+        """None if there is no reason to write to this node."""
+        if node.site is not None:
+            return {node.site: self._letters[node.site]} if node.site in self._letters else None
+        placed = {other.site for other in self._nodes.values()}
+        letters = {site: letter for site, letter in self._letters.items() if site not in placed}
+        if not letters:
+            return None
+        return letters if sum(map(len, letters.values())) <= MOST_UNADDRESSED_BYTES else {}
+
+    def _closes(self, addressed: tuple[int, bytes]) -> bool:
+        site, letter = addressed
+        with suppress(MessageError):  # It has a payload or is damaged, so it closes nothing.
+            return self._seals[site].open(letter, Direction.REQUEST, most=0).kind is Kind.CLOSE
+        return False
+
+    def _receive(self, key: int, reply: Message) -> None:
+        node = self._nodes[key]
+        node.due, node.retry = time.monotonic() + node.retry, min(2 * node.retry, LAST_RETRY)
+        if reply.has_error():
+            # Its reason is left unread: it could be the text of another app's exception.
+            return self._complain(key, f"gave Flower's error {reply.error.code}")
+        receipt = Receipt.of(reply.content)
+        self._place(key, receipt.site if receipt.site in self._sites else None)
+        if node.site is None or receipt.delivery is not Delivery.DONE:
+            return self._complain(key, _TROUBLES.get(receipt.delivery, _TROUBLES[Delivery.BROKEN]))
+        node.trouble = None
+        if node.site in node.carrying and node.carrying[node.site] == self._letters.get(node.site):
+            del self._letters[node.site]
+        if receipt.letter is not None:
+            self._replies[node.site] = receipt.letter
+            self._unread[node.site] = node.carrying.get(node.site)
+        return None
+
+    def _place(self, key: int, site: int | None) -> None:
+        if site is not None and site != self._nodes[key].site:
+            name = self._sites[site].name
+            log.info("Node %d is site %r.", key, name)
+            if any(node.site == site for node in self._nodes.values()):
+                log.warning("Two nodes have the invitation of site %r. Stop one of them.", name)
+        self._nodes[key].site = site
+
+    def _complain(self, key: int, trouble: str) -> None:
+        node = self._nodes[key]
+        if trouble != node.trouble:
+            owner = "" if node.site is None else f" of site {self._sites[node.site].name!r}"
+            log.warning("Node %d%s %s. It will be asked again.", key, owner, trouble)
+        node.trouble = trouble

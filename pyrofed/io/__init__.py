@@ -1,0 +1,1 @@
+"""Trees of tensors as bytes and as files, and the source of a model file."""

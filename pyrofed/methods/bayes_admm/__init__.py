@@ -1,0 +1,1 @@
+"""Bayesian-ADMM on all of a client's rows."""

@@ -1,0 +1,89 @@
+"""Recognising a mixture, and holding its components together, from what the server knows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributions import MixtureSameFamily
+
+from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.io.records import record
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.layout import Layout
+from pyrofed.solvers.expectation import Expectation
+
+#: Tied coordinates differ by this share of their prior's standard deviation.
+TIGHTNESS = 1e-3
+
+
+def declares_mixture(prior: Prior) -> bool:
+    """Whether the model sums out a discrete site, or observes a mixture distribution."""
+    likelihoods = (site.unwrapped()[0] for site in prior.sites.values())
+    summed = prior.specification.program.nesting is not None
+    return summed or any(isinstance(fn, MixtureSameFamily) for fn in likelihoods)
+
+
+def find_twins(layout: Layout, at_centre: Expectation) -> Tensor:
+    """(dim, dim): which coordinates the likelihood treats alike at the prior's centre.
+
+    This finds interchangeable components however the model writes them. It asks that every
+    coordinate of a site has a twin, and that the loss is not convex, since a regression on
+    balanced data can have equal slopes by chance.
+    """
+    slopes, curvature = at_centre.gradient[0], at_centre.curvature[0]
+    own, alone = curvature.diagonal(), torch.eye(layout.dim, dtype=torch.bool)
+    site = torch.arange(len(layout.sizes)).repeat_interleave(torch.tensor(layout.sizes))
+    same_site = site[:, None] == site
+    twins = same_site & torch.isclose(slopes[:, None], slopes, rtol=1e-7, atol=1e-7)
+    twins &= torch.isclose(own[:, None], own, rtol=1e-4, atol=0) & (own.abs() > 1e-4)
+    twins &= curvature.abs() > 1e-4 * own.abs()
+    twins &= ~(same_site & (twins.sum(-1) < 2)).any(-1, keepdim=True)
+    if not twins.any() or not at_centre.finite:
+        return alone
+    spectrum = torch.linalg.eigvalsh(curvature)
+    return twins | alone if spectrum[0] < -1e-6 * spectrum[-1] else alone
+
+
+@record
+class Tie:
+    """A stiff quadratic penalty on the differences between twins."""
+
+    #: (dim, dim): replaces each coordinate by the mean of its twins.
+    average: Tensor
+    #: (dim, dim): the penalty is half the squared length of θ times this.
+    root: Tensor
+
+    @classmethod
+    def of(cls, twins: Tensor, prior: Gaussian, at_centre: Expectation) -> Tie:
+        average = twins / twins.sum(-1)
+        # Far from the data, the likelihood pushes components apart harder than any prior resists.
+        stiffness = prior.precision[0] / TIGHTNESS**2 + 100 * at_centre.curvature[0].abs()
+        stiffness = stiffness.diagonal().nan_to_num(0.0, 0.0) @ average
+        differences = torch.eye(len(twins)) - average
+        return cls(average, differences * stiffness.sqrt())
+
+    @property
+    def is_void(self) -> bool:
+        return bool((self.average.diagonal() == 1).all())
+
+    def impose(self, q: Gaussian) -> Gaussian:
+        return FullGaussian(q.loc @ self.average, q.precision + self.root @ self.root.mT)
+
+
+@dataclass(frozen=True)
+class TiedPrior:
+    """All that a round asks of a `Prior`, with a tie added."""
+
+    prior: Prior
+    tie: Tie
+
+    @property
+    def shared(self) -> Layout:
+        return self.prior.shared
+
+    def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        values, slopes = self.prior.gradients(theta)
+        apart = theta @ self.tie.root
+        return values + apart.square().sum(-1) / 2, slopes + apart @ self.tie.root.mT

@@ -1,0 +1,154 @@
+"""The settings of Bayesian-ADMM and of the methods that are special cases of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, ClassVar, Literal
+
+from pyrofed.errors import require, require_positive
+from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian
+from pyrofed.io.records import encodable
+from pyrofed.methods.bayes_admm.fixed_penalty import FixedPenalty
+from pyrofed.methods.bayes_admm.guarded import Guarded
+from pyrofed.methods.bayes_admm.multi_start import MAX_DIM, Restarts
+from pyrofed.methods.bayes_admm.plateau import WatchingForPlateau
+from pyrofed.methods.bayes_admm.rounds import FirstRound
+from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws
+from pyrofed.methods.protocol import Progress, Server
+from pyrofed.methods.start_search import FromGoodStart
+from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.support.limits import ALL_ROWS, FULL_GUIDE
+
+Guide = Literal["auto", "full", "diagonal", "isotropic"]
+
+
+@encodable
+@dataclass(frozen=True)
+class BayesADMM:
+    """Bayesian-ADMM (Möllenhoff et al., 2026): variational inference on data that is never pooled.
+
+    The target is the Gaussian q, over the unconstrained shared sites, that minimises
+    Σ_k E_q[ℓ_k] / τ + E_q[ℓ_0] − entropy(q), where ℓ_k is minus client k's log likelihood and
+    ℓ_0 is minus the log prior.
+
+    Args:
+        guide: The family. "auto" is "full" up to 1,024 dimensions and "diagonal" above.
+        rho: The penalty ρ on KL(client ‖ server). None gives a guarded schedule that needs no
+            tuning. A number gives the paper's iteration exactly, which can break down.
+        damping: γ, the step of the dual update. Only with ``rho``.
+        server_weight: α, the weight of the duals against the clients' mean. The default is the
+            paper's 1 / (1 + ρK). Only with ``rho``.
+        temperature: τ. Only 1 targets the posterior.
+        tolerance: Stop when the step that remains is shorter, in posterior standard deviations.
+        correct: Whether to correct a converged full guide by importance sampling.
+    """
+
+    guide: Guide = "auto"
+    rho: float | None = None
+    _: KW_ONLY
+    damping: float = 1.0
+    server_weight: float | None = None
+    temperature: float = 1.0
+    tolerance: float | None = None
+    correct: bool = True
+
+    point: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require(
+            self.guide in ("auto", *FAMILIES),
+            f"`guide` must be one of {['auto', *FAMILIES]}, not {self.guide!r}.",
+        )
+        for name, most in (("rho", math.inf), ("server_weight", 1), ("tolerance", math.inf)):
+            if getattr(self, name) is not None:
+                require_positive(name, getattr(self, name), most)
+        require_positive("damping", self.damping)
+        require_positive("temperature", self.temperature)
+        require(
+            self.rho is not None or (self.damping == 1 and self.server_weight is None),
+            "`damping` and `server_weight` belong to the fixed iteration: give `rho` as well.",
+        )
+
+    def family(self, dim: int) -> type[Gaussian]:
+        if self.guide == "auto":
+            return FAMILIES["full" if dim <= FULL_GUIDE.most else "diagonal"]
+        return FAMILIES[self.guide]
+
+    @property
+    def needs(self) -> MemoryEstimate:
+        return MemoryEstimate(
+            FULL_GUIDE if self.guide == "full" else ALL_ROWS,
+            lambda dim: of_draws(dim, self.family(dim) is FullGaussian),
+        )
+
+    def schedule(self, dim: int) -> Restarts | Guarded | FixedPenalty:
+        family = self.family(dim)
+        if self.rho is None:
+            # Without correlations in the metric, a short step can still be far from the optimum.
+            default = 0.05 if family is FullGaussian else 0.002
+            guarded = Guarded(family, self.temperature, self.tolerance or default)
+            return Restarts(guarded) if family is FullGaussian and dim <= MAX_DIM else guarded
+        return FixedPenalty(
+            family,
+            self.rho,
+            self.damping,
+            self.server_weight,
+            self.temperature,
+            self.tolerance or 0.002,
+        )
+
+    def max_rounds(self, server: Server) -> int:
+        return (
+            300
+            if self.rho is None and self.family(server.prior.shared.dim) is FullGaussian
+            else 1000
+        )
+
+    def _stage(self, dim: int) -> FromGoodStart:
+        return FromGoodStart(WatchingForPlateau(self.schedule(dim)), FirstRound())
+
+    def start(self, server: Server) -> Progress:
+        return self.schedule(server.prior.shared.dim).start(server)
+
+    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
+        return self._stage(likelihood.shared.dim).client_step(likelihood, state, request)
+
+    def reply_form(self, server: Server, request: Any) -> Any:
+        return self._stage(server.prior.shared.dim).reply_form(server, request)
+
+    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        return self._stage(server.prior.shared.dim).server_step(server, progress, total)
+
+
+@encodable
+@dataclass(frozen=True)
+class PVI(BayesADMM):
+    """Partitioned variational inference: ρ = 1 and α = 1, with updates damped by ``damping``."""
+
+    damping: float = 1.0
+    _: KW_ONLY
+    guide: Guide = "auto"
+    rho: float | None = 1.0
+    server_weight: float | None = 1.0
+    correct: bool = False
+
+
+@encodable
+@dataclass(frozen=True)
+class BregmanADMM(BayesADMM):
+    """Bregman-ADMM: the dual follows differences of E[T] instead of natural parameters."""
+
+    rho: float | None = 1.0
+    _: KW_ONLY
+    guide: Guide = "auto"
+    correct: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("rho", self.rho)
+        super().__post_init__()
+
+    def schedule(self, dim: int) -> FixedPenalty:
+        fixed = super().schedule(dim)
+        assert isinstance(fixed, FixedPenalty)
+        return replace(fixed, coordinates=lambda q: q.moments())

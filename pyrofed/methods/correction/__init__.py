@@ -1,0 +1,1 @@
+"""The importance correction of a fitted Gaussian."""

@@ -1,0 +1,204 @@
+"""The importance correction: from the fitted Gaussian to the posterior itself.
+
+The server names draws, clients return their losses there, and the sums give importance weights.
+Draws from all exchanges are pooled, weighted as draws from the mixture of all the proposals.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.gaussians.noise import derive_seed
+from pyrofed.io.records import record
+from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
+from pyrofed.methods.correction import surrogate
+from pyrofed.methods.correction.diagnostics import (
+    NEGLIGIBLE_MISFIT,
+    USABLE,
+    Corrected,
+    Weighted,
+    evidence,
+    gaps,
+)
+from pyrofed.methods.correction.proposals import Mixture, adapt
+from pyrofed.methods.protocol import JointAtDraws, Progress, Server
+from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.model.runs.supports import base_support, declared_support
+
+#: From this many rows on, draws are dear, and a Gaussian that fits well is trusted without any.
+MANY_ROWS = 2500
+#: A row under an integral over local sites costs about this many plain ones.
+INTEGRAL_COST = 8
+#: The aim, in effective draws, is a budget divided by the rows, within bounds. A posterior with
+#: a misfit above SKEWED gets more, since quantiles in a long tail need them.
+SKEWED = 0.25
+BUDGETS = (3_000_000, 4_500_000)
+LEAST_AIMS = (1200, 2500)
+GREATEST_AIMS = (3000, 6000)
+#: A scale whose log has an sd above LOOSE gets draws of its own, up to MAX_NECKS scales.
+LOOSE = 0.2
+MAX_NECKS = 6
+MAX_EXCHANGES = 8
+MAX_DRAWS = 8192
+#: From this cost in rows on, a surrogate is tried if it needs at most this share of the draws.
+DEAR = 2500
+PILOT_SHARE = 0.4
+
+
+@record
+class Draws:
+    theta: Tensor
+    clients: int
+
+
+@record
+class DrawsReply:
+    losses: Tensor
+    #: How much the error of the client's integrals varies between draws, and how large it is.
+    error: Tensor
+
+
+@record
+class Pool:
+    guide: FullGaussian
+    proposals: Mixture
+    theta: Tensor
+    log_joint: Tensor
+    exchanges: int
+    #: In effective draws.
+    aim: float
+    #: While a pilot for a surrogate is out: the proposal to go on with if that fails.
+    reserve: Mixture | None = None
+
+
+@record
+class Correction:
+    temperature: float = 1.0
+
+    def start(self, server: Server, guide: Gaussian, probe: JointAtDraws | None) -> Progress:
+        assert isinstance(guide, FullGaussian)
+        misfit = 1.0
+        if probe is not None:
+            found = gaps(guide, probe.draws, probe.log_joint)
+            misfit = float(found.std())
+            if misfit < NEGLIGIBLE_MISFIT and server.rows >= MANY_ROWS and not server.integrates:
+                return Progress(None, Corrected(None, None, *evidence(found)), None, {})
+        aim = _aim(server, misfit)
+        count = aim * 1.25 * math.exp(min(misfit**2, 0.5))
+        proposal = _with_necks(guide, _loose_scales(server, guide), min(count, MAX_DRAWS))
+        if probe is not None and not server.integrates:
+            proposal = _with_scouts(proposal, guide, probe.prior_precision)
+        pool = Pool(guide, proposal, torch.zeros(0, guide.dim), torch.zeros(0), 0, aim)
+        share = surrogate.draws_needed(guide.dim) / count
+        if _cost(server) >= DEAR and share <= PILOT_SHARE and misfit < SKEWED:
+            counts = 2 * (proposal.counts * share / 2).ceil().long()
+            pool = replace(pool, proposals=replace(proposal, counts=counts), reserve=proposal)
+        return Progress(_request(server, pool.proposals, 0), None, pool, {})
+
+    def client_step(
+        self, likelihood: Likelihood, state: None, request: Draws
+    ) -> tuple[None, DrawsReply]:
+        loss = likelihood.losses(INTEGRAL_TOLERANCE / 2 / request.clients)
+        return None, DrawsReply(loss.values(request.theta[None]) / self.temperature, loss.errors())
+
+    def reply_form(self, server: Server, request: Draws) -> DrawsReply:
+        return DrawsReply(torch.zeros(1, len(request.theta)), torch.zeros(1, 2))
+
+    def server_step(self, server: Server, progress: Progress, total: DrawsReply) -> Progress:
+        pool, fresh = progress.memory, progress.request.theta
+        found = -(total.losses + server.prior.values(fresh[None]))[0]
+        # Far in the tails a density can overflow. Such a draw has no weight.
+        log_joint = torch.cat([pool.log_joint, found.nan_to_num(-math.inf, -math.inf, -math.inf)])
+        theta, exchanges = torch.cat([pool.theta, fresh]), pool.exchanges + 1
+        weighted = Weighted(
+            pool.guide, theta, log_joint, log_joint - pool.proposals.log_prob(theta)
+        )
+        if pool.reserve is not None:
+            pool = replace(pool, theta=theta, log_joint=log_joint, exchanges=exchanges)
+            return _after_pilot(server, pool, weighted, total.error[0].tolist())
+        result, size = weighted.corrected(*total.error[0].tolist()), weighted.size
+        figures = {"effective_size": size, "pareto_k": weighted.pareto_k}
+        done = size >= 0.7 * pool.aim and weighted.weights_doubt is None
+        hopeless = size == 0 or (exchanges >= 4 and size < USABLE)
+        if done or hopeless or exchanges == MAX_EXCHANGES:
+            return Progress(None, result, None, figures)
+        count = _even(min(MAX_DRAWS, len(theta) * max(1, pool.aim / size - 1)))
+        seed = derive_seed(server.seed, "adapt", exchanges)
+        proposal = adapt(pool.guide, theta, weighted.ratios, count, _df(pool.guide.dim), seed)
+        pool = Pool(pool.guide, pool.proposals + proposal, theta, log_joint, exchanges, pool.aim)
+        return Progress(_request(server, proposal, exchanges), result, pool, figures)
+
+
+def _after_pilot(server: Server, pool: Pool, weighted: Weighted, errors: list[float]) -> Progress:
+    assert pool.reserve is not None
+    free = Mixture.around(pool.guide, GREATEST_AIMS[-1], _df(pool.guide.dim))
+    found = surrogate.corrected(weighted, free, derive_seed(server.seed, "surrogate"), errors)
+    figures = {"effective_size": weighted.size, "pareto_k": weighted.pareto_k}
+    if found is not None:
+        return Progress(None, found, None, figures)
+    request = _request(server, pool.reserve, pool.exchanges)
+    pool = replace(pool, proposals=pool.proposals + pool.reserve, reserve=None)
+    return Progress(request, None, pool, figures)
+
+
+def _loose_scales(server: Server, guide: FullGaussian) -> list[int]:
+    """The least certain coordinates that are the log of something positive, such as an sd."""
+    layout, sites = server.prior.shared, server.prior.sites
+    supports = (base_support(declared_support(sites[name].message["fn"])) for name in layout.shapes)
+    bounded = torch.tensor([hasattr(support, "lower_bound") for support in supports])
+    widths = guide.scale * bounded.repeat_interleave(torch.tensor(layout.sizes))
+    widths, where = widths.topk(min(MAX_NECKS, guide.dim))
+    return where[widths > LOOSE].tolist()
+
+
+def _with_necks(guide: FullGaussian, scales: list[int], count: float) -> Mixture:
+    """A Student-t around the guide, and a share of the draws far down each of these scales.
+
+    A scale that may be near zero has a tail in its log that is long in that direction alone.
+    """
+    share = min(0.2, 0.08 * len(scales))
+    proposal = Mixture.around(guide, _even(count * (1 - share)), _df(guide.dim))
+    covariance = guide.root @ guide.root.mT
+    for j in scales:
+        down = -guide.scale[j] * (torch.arange(guide.dim) == j)
+        # The other coordinates follow only part of the way: near zero, a scale no longer matters.
+        loc = guide.loc - 2 * covariance[j] / guide.scale[j] + 2 * down
+        neck = FullGaussian(loc, torch.linalg.inv(covariance + 6 * down.outer(down)))
+        proposal += Mixture.around(neck, _even(count * share / len(scales)), _df(guide.dim))
+    return proposal
+
+
+def _with_scouts(proposal: Mixture, guide: FullGaussian, prior_precision: Tensor) -> Mixture:
+    """Add a few far wider draws, which find nearby modes. In many dimensions they find nothing."""
+    for width in (4, 16):
+        if guide.dim * math.log(width) < 14:
+            wide = FullGaussian(guide.loc, guide.precision / width**2 + prior_precision / 2)
+            proposal += Mixture.around(wide, _even(0.04 * int(proposal.counts[0])), df=50)
+    return proposal
+
+
+def _cost(server: Server) -> int:
+    return server.rows * (INTEGRAL_COST if server.integrates else 1)
+
+
+def _aim(server: Server, misfit: float) -> float:
+    cost, skewed = _cost(server), misfit > SKEWED
+    return min(max(BUDGETS[skewed] / cost, LEAST_AIMS[skewed]), GREATEST_AIMS[skewed])
+
+
+def _df(dim: int) -> float:
+    """Heavy tails, but in high dimension not so heavy that draws miss the Gaussian's shell."""
+    return max(6, dim)
+
+
+def _even(count: float) -> int:
+    return 2 * math.ceil(count / 2)
+
+
+def _request(server: Server, proposal: Mixture, exchange: int) -> Draws:
+    return Draws(proposal.draws(derive_seed(server.seed, "correction", exchange)), server.clients)

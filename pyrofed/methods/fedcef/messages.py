@@ -1,0 +1,149 @@
+"""The request of a round, and the reply: four figures and one payload, or b"" after an overflow."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrofed.io.records import record
+from pyrofed.methods.fedcef import wire
+from pyrofed.methods.fedcef.compressors import Compressor, Quantise, receive
+from pyrofed.methods.fedcef.penalties import FAR
+from pyrofed.methods.fedcef.regularisers import Laplace
+from pyrofed.methods.fedcef.state import Totals
+
+#: `RoundTotals` as (1, 7), and then what the payload stands for.
+Reply = tuple[Tensor, ...]
+
+_FIGURES = struct.Struct("<dfff")
+
+
+class Task(IntEnum):
+    """What a round asks of the clients, once they have moved to the new z."""
+
+    #: The paper's round: local steps, and a compressed Δ_k.
+    GRADIENT = 0
+    GRADIENT_AND_SHARPNESS = 1
+    #: The largest curvature under the preconditioner, from which the local step is chosen.
+    SHARPNESS = 2
+    #: The diagonal of the curvature.
+    DIAGONAL = 3
+    #: The paper's round, but with every entry of Δ_k in one byte, so that c catches up at once.
+    COARSE_GRADIENT = 4
+    #: The gradient and the whole curvature on a working set.
+    BLOCK = 5
+
+
+@record
+class StartingPoint:
+    """What a fit's first request adds, and that of each restart."""
+
+    totals: Totals
+    laplace: Laplace
+    point: bytes
+
+
+@record
+class RoundRequest:
+    task: Task
+    seed: int
+    #: The server step b. At zero, z stays where it is.
+    step: float = 0
+    #: The local step a, and the sharpness that it was chosen for.
+    lr: float = 1
+    sharpness: float = 1
+    #: Whether only the entries of the block move.
+    block_only: bool = False
+    #: The positions that `Task.BLOCK` measures.
+    working_set: bytes | None = None
+    dim: int = 0
+    bits: int = 64
+    #: Δ outside the block, and the new z inside it.
+    vector: bytes | None = None
+    #: A new part of the preconditioner.
+    diagonal: bytes | None = None
+    block: bytes | None = None
+    start: StartingPoint | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.bits == 32 else torch.float64
+
+    @property
+    def positions(self) -> Tensor:
+        return wire.split_positions(self.working_set or b"", self.dim)[0]
+
+    def read(self, vector: bytes) -> Tensor:
+        return wire.unpack_vector(vector, self.dim, self.dtype).to(torch.get_default_device())[None]
+
+    def compressor(self, usual: Compressor) -> Compressor:
+        return Quantise(8) if self.task == Task.COARSE_GRADIENT else usual
+
+    def reply_form(self) -> Reply:
+        shapes: list[tuple[int, ...]] = [] if self.task == Task.SHARPNESS else [(self.dim,)]
+        if self.task == Task.BLOCK:
+            size = len(self.positions)
+            shapes = [(size,), (size, size)]
+        dtype = torch.float64 if self.task == Task.DIAGONAL else self.dtype
+        payload = [torch.zeros(1, *shape, dtype=dtype, device="cpu") for shape in shapes]
+        return torch.zeros(1, 7, dtype=torch.float64, device="cpu"), *payload
+
+    def expand(self, message: Any, compressor: Compressor) -> Reply:
+        """The reply that a client's message stands for."""
+        wire.check(isinstance(message, bytes), "it is not a string of bytes")
+        if not message:
+            reply = self.reply_form()
+            reply[0][0, 0] = 1
+            return reply
+        head, payload = wire.split(message, _FIGURES.size)
+        loss, error, bend, surprise = _FIGURES.unpack(head)
+        is_sound = math.isfinite(loss + error + bend + surprise) and min(error, surprise) >= 0
+        wire.check(is_sound, "a figure is out of range")
+        figures = [0, len(message), loss, error, error**2, bend, surprise]
+        parts = (part[None] for part in self._read_payload(payload, compressor))
+        return torch.tensor([figures], dtype=torch.float64, device="cpu"), *parts
+
+    def _read_payload(self, payload: bytes, compressor: Compressor) -> list[Tensor]:
+        if self.task == Task.SHARPNESS:
+            wire.check(not payload, "it is too long")
+            return []
+        if self.task == Task.DIAGONAL:
+            return [wire.unpack_magnitudes(payload, self.dim)]
+        if self.task == Task.BLOCK:
+            size = len(self.positions)
+            head, rest = wire.split(payload, 8 * size)
+            return [wire.unpack_floats(head, size, torch.float64), wire.unpack_triangle(rest, size)]
+        return [receive(self.compressor(compressor), payload, self.dim, self.dtype)]
+
+
+@record
+class RoundTotals:
+    """The sums of the clients' figures, which are weighted so that the sums are per row."""
+
+    overflows: float
+    message_bytes: float
+    loss: float
+    #: The length of what a client has not yet sent, and its square.
+    error: float
+    squared_error: float
+    #: The squared sharpness or, under a line search, how the slope along the last move changed.
+    bend: float
+    #: The square of the change in gradient on the block that its curvature did not predict.
+    surprise: float
+
+
+def frame(figures: Tensor, payloads: Sequence[bytes | None]) -> list[bytes]:
+    """From each client's loss, error, bend and surprise as a row, and its payload or None."""
+    messages = []
+    for (loss, *rest), payload in zip(figures.tolist(), payloads, strict=True):
+        if payload is None or not math.isfinite(loss + sum(rest)):
+            messages.append(b"")
+        else:
+            messages.append(_FIGURES.pack(loss, *(min(max(x, -FAR), FAR) for x in rest)) + payload)
+    return messages

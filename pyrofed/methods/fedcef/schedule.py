@@ -1,0 +1,110 @@
+"""When a line search spends a round on a measurement, and on which working set of entries."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyrofed.io.records import record
+from pyrofed.methods.fedcef.messages import Task
+from pyrofed.methods.fedcef.state import SharedState
+from pyrofed.methods.fedcef.step_control import Observation
+
+#: A measurement of so many bytes a client costs less than the rounds spent waiting for it.
+FREE_BYTES = 1024
+#: What any transport adds to a message.
+ROUND_BYTES = 128
+#: A block is overdue after this many of its intervals.
+OVERDUE = 4
+#: The fall in the objective, in nats a row, after which the diagonal is measured again.
+OUTDATING_FALL = 1.0
+#: The most entries in a block, and the most numbers in all the clients' blocks.
+MOST_ENTRIES = 2048
+MOST_NUMBERS = 2**25
+#: A block with room takes in entries whose gradients are within this share of moving them.
+MARGIN = 0.25
+#: A block takes in this many entries from their kinks, or this share of those that are free.
+LEAST_GROWTH = 20
+GROWTH = 0.6
+
+
+@record
+class MeasurementSchedule:
+    #: The objective per row when the diagonal was last measured.
+    objective: float = 0.0
+    #: The rounds of compressed messages since the last measurement, and the length of one.
+    waited: int = 0
+    message_bytes: float = 0.0
+
+    def after(self, seen: Observation, clients: int) -> MeasurementSchedule:
+        if seen.request.task == Task.DIAGONAL:
+            return replace(self, objective=seen.objective, waited=0)
+        if seen.request.task != Task.GRADIENT:
+            return replace(self, waited=0)
+        length = seen.totals.message_bytes / clients
+        return replace(self, waited=self.waited + 1, message_bytes=length)
+
+    def interval(self, cost: int) -> float:
+        """The ordinary rounds between two measurements that cost so many bytes.
+
+        An easy fit ends before a large block is due, and a hard one gets it before long.
+        """
+        return 0.0 if cost <= FREE_BYTES else math.sqrt(cost / (self.message_bytes + ROUND_BYTES))
+
+    def block_is_overdue(self, shared: SharedState) -> bool:
+        """A block also brings its gradient, which some compressors take long to deliver."""
+        cost = _block_bytes(len(shared.preconditioner.index))
+        return self.waited > OVERDUE * max(1, self.interval(cost))
+
+    def task(
+        self, shared: SharedState, objective: float, block: Tensor | None, waits: bool
+    ) -> Task:
+        """For a fit that wants this ``block``. It ``waits`` if c is too far behind to move z."""
+        dim = shared.point.shape[1]
+        is_partial = 2 * len(shared.preconditioner.index) < dim
+        if waits and is_partial and (block is None or len(block) < dim):
+            # Most of the error lies outside any block, and would mislead the choice of a new one.
+            if self.waited < self.interval(dim):
+                return Task.GRADIENT
+            is_outdated = self.objective - objective > OUTDATING_FALL
+            return Task.DIAGONAL if is_outdated else Task.COARSE_GRADIENT
+        is_due = block is not None and self.waited >= self.interval(_block_bytes(len(block)))
+        return Task.BLOCK if is_due else Task.GRADIENT
+
+
+def _block_bytes(size: int) -> int:
+    return size * (size + 9)
+
+
+def is_small(dim: int) -> bool:
+    """Whether a block of all entries is free."""
+    return _block_bytes(dim) <= FREE_BYTES
+
+
+def working_set(shared: SharedState) -> Tensor | None:
+    """The entries that are off their kinks, and those that press hardest to leave theirs.
+
+    It is all entries if that costs little more, and None if it would be empty or too large.
+    """
+    dim = shared.point.shape[1]
+    index = torch.arange(dim)
+    if not is_small(dim) and len(active := _active(shared)) < 0.8 * dim:
+        index = active
+    most = min(MOST_ENTRIES, math.isqrt(MOST_NUMBERS // shared.totals.clients))
+    return index if 0 < len(index) <= most else None
+
+
+def _active(shared: SharedState) -> Tensor:
+    regulariser, control = shared.regulariser, shared.control
+    is_free = ~regulariser.on_kink(shared.point)
+    moves = shared.proximal_step(torch.cat([control, (1 + MARGIN) * control])) - shared.point
+    gains = regulariser.levelled(moves.square() * shared.preconditioner.diagonal)
+    actual, near = gains.masked_fill(is_free, 0).split(1)
+    # An entry that would move now ranks above any that nearly would.
+    pressure = torch.where(actual > 0, actual + near.max(), near)
+    room = min(max(LEAST_GROWTH, int(GROWTH * is_free.sum())), pressure.shape[1])
+    chosen = is_free | ((pressure >= pressure.topk(room).values.min()) & (pressure > 0))
+    return regulariser.levelled(chosen.double())[0].nonzero()[:, 0]

@@ -1,0 +1,235 @@
+"""FedCEF (Qiu et al., 2026) and its baselines, as settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from pyrofed.errors import require, require_count, require_positive
+from pyrofed.io.records import encodable
+from pyrofed.methods.fedcef import client, curvature, wire
+from pyrofed.methods.fedcef.annealing import Annealing
+from pyrofed.methods.fedcef.compressors import Compressor, NoCompression, TopK, require_compressor
+from pyrofed.methods.fedcef.iteration import FedCEFIteration
+from pyrofed.methods.fedcef.line_search import LineSearch
+from pyrofed.methods.fedcef.messages import Reply, RoundRequest
+from pyrofed.methods.fedcef.migration import Handover
+from pyrofed.methods.fedcef.penalties import Penalties, pairs
+from pyrofed.methods.fedcef.separation import LineRequest
+from pyrofed.methods.fedcef.server import FedCEFServer
+from pyrofed.methods.fedcef.step_control import StepControl
+from pyrofed.methods.protocol import Progress, Server
+from pyrofed.training.minibatch.minibatches import Batching, Minibatches
+
+MAX_ROUNDS = 20_000
+NETWORK_BATCH_SIZE = 32
+LOCAL_STEPS = 10
+MOMENTUM = 0.3
+
+Request = RoundRequest | LineRequest | Handover
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proximal:
+    """A method that finds the mode by local proximal steps. `FedCEF` describes the settings."""
+
+    penalties: Penalties | None = None
+    batch_size: int | Literal["auto", "all"] = "auto"
+    lr: float | None = None
+    server_lr: float | None = None
+    local_steps: int | None = None
+    tolerance: float = 1e-7
+
+    point: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        list(pairs(self.penalties))
+        if self.penalties is not None:
+            object.__setattr__(self, "penalties", dict(self.penalties))
+        if self.batch_size not in ("auto", "all"):
+            is_count = type(self.batch_size) is not bool and hasattr(self.batch_size, "__index__")
+            require(
+                is_count and int(self.batch_size) > 0,
+                '`batch_size` must be "auto", "all" or a positive integer, '
+                f"not {self.batch_size!r}.",
+            )
+        for name in ("lr", "server_lr", "tolerance"):
+            if name == "tolerance" or getattr(self, name) is not None:
+                require_positive(name, getattr(self, name))
+        require(self.server_lr is None or self.lr is not None, "`server_lr` needs an `lr` as well.")
+        if self.local_steps is not None:
+            require_count("local_steps", self.local_steps)
+
+    @property
+    def batching(self) -> Batching | None:
+        if self.batch_size == "all":
+            return None
+        size = NETWORK_BATCH_SIZE if self.batch_size == "auto" else int(self.batch_size)
+        return Batching(size, True, with_kinks=False, networks_only=self.batch_size == "auto")
+
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        """The iteration with its defaults filled in, on minibatches or on all rows."""
+        steps = int(self.local_steps or LOCAL_STEPS)
+        has_line_search = steps == 1 and not is_noisy and self.lr is None
+        return FedCEFIteration(NoCompression(), self.penalties, steps, 1.0, has_line_search)
+
+    def _server(self, server: Server) -> FedCEFServer:
+        model = server.prior.shared, server.prior.program
+        is_noisy = self.batching is not None and self.batching.applies_to(*model)
+        is_network = Batching(1, networks_only=True).applies_to(*model)
+        iteration = self.iteration(is_noisy)
+        control: StepControl = LineSearch(server.seed, self.tolerance)
+        if not iteration.has_line_search:
+            control = Annealing(
+                server.seed,
+                lr=self.lr and float(self.lr),
+                server_lr=self.server_lr and float(self.server_lr),
+                local_steps=iteration.local_steps,
+                is_noisy=is_noisy,
+                preconditions=self.lr is None and not is_network,
+                tolerance=self.tolerance,
+            )
+        return FedCEFServer(server, iteration, control, is_noisy, is_network)
+
+    def max_rounds(self, server: Server) -> int:
+        return MAX_ROUNDS
+
+    def start(self, server: Server) -> Progress:
+        return self._server(server).start()
+
+    def evaluations(self, server: Server, request: Request) -> int:
+        """The points at which a request has a client's likelihood evaluated, apart from its steps.
+
+        Raises:
+            ValueError: These settings would not send such a request.
+        """
+        dim = server.prior.shared.dim
+        if isinstance(request, LineRequest | Handover):
+            return request.evaluations(dim)
+        tasks = self._server(server).control.tasks
+        is_due = isinstance(request, RoundRequest) and request.task in tasks and request.dim == dim
+        wire.check(is_due, "it is not due")
+        return curvature.evaluations(request)
+
+    def client_step(self, likelihood: Any, state: Any, request: Request) -> tuple[Any, list[bytes]]:
+        if not isinstance(request, RoundRequest):
+            return state, request.answer(likelihood)
+        iteration = self.iteration(isinstance(likelihood, Minibatches))
+        return client.answer(iteration, likelihood, state, request)
+
+    def expand(self, request: Request, message: Any) -> Reply:
+        return request.expand(message, self._compressor)
+
+    @property
+    def _compressor(self) -> Compressor:
+        return NoCompression()
+
+    def reply_form(self, server: Server, request: Request) -> Reply:
+        return request.reply_form()
+
+    def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
+        if isinstance(progress.request, Handover):
+            return self._server(server).start(progress.outcome.gaussian.loc)
+        if isinstance(progress.request, LineRequest):
+            return self._server(server).after_test(progress, total)
+        return self._server(server).step(progress, total)
+
+    def check(self, server: Server, progress: Progress) -> Progress | None:
+        return self._server(server).test_for_separation(progress)
+
+
+@encodable
+@dataclass(frozen=True, kw_only=True)
+class FedCEF(Proximal):
+    """FedCEF (Qiu et al., 2026): the posterior mode, with exact zeros, from compressed messages.
+
+    Laplace priors are met by soft-thresholding, and all other priors are differentiated. As in
+    `AutoDelta`, there is no Jacobian. Local sites are integrated out.
+
+    Args:
+        compressor: `TopK`, `RandomK`, `Sign`, `Quantise`, `NoCompression` or your own `Compressor`.
+        penalties: Sites' names or patterns, each with a penalty or a list of them, such as
+            ``{"beta": GroupLasso(5.0)}``. They are added to the priors.
+        batch_size: The most rows in a minibatch, or "all". "auto" is 32 for a network, and all of
+            a client's rows for any other model.
+        lr: The local step a, on a client's mean loss. With it, the iteration is the paper's and
+            has no preconditioner. None chooses all steps from the curvature.
+        server_lr: The server step b. None is ``lr * local_steps``.
+        local_steps: J, the steps that a client takes in a round. None is 1 on all rows, and 10
+            with minibatches, an `lr` or a `momentum` below 1.
+        momentum: The weight w of a round's gradients in a client's running mean. None is 1 on all
+            rows, and 0.3 with minibatches, an `lr` or several `local_steps`.
+        downlink: "auto" sends the mean of the clients' messages, sparse whenever that is shorter.
+            "dense" sends one dense vector, as in the paper. The iterates are the same.
+        tolerance: Stop at this proximal-gradient residual, in about the units of a standard error.
+
+    Example:
+        >>> estimate = fit(model, clients, method=FedCEF(compressor=TopK(0.01)))
+        >>> estimate.values["beta"]
+    """
+
+    compressor: Compressor = field(default=TopK(0.01), kw_only=False)
+    momentum: float | None = None
+    downlink: Literal["auto", "dense"] = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compressor is None:
+            object.__setattr__(self, "compressor", NoCompression())
+        require_compressor(self.compressor)
+        if self.momentum is not None:
+            require_positive("momentum", self.momentum, most=1)
+        require(
+            self.downlink in ("auto", "dense"),
+            f'`downlink` must be "auto" or "dense", not {self.downlink!r}.',
+        )
+
+    @property
+    def _compressor(self) -> Compressor:
+        return self.compressor
+
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        is_exact = not is_noisy and (self.local_steps or 1) == 1 and (self.momentum or 1) == 1
+        has_line_search = is_exact and self.lr is None
+        steps = int(self.local_steps or (1 if has_line_search else LOCAL_STEPS))
+        momentum = float(self.momentum or (1 if has_line_search else MOMENTUM))
+        return FedCEFIteration(self.compressor, self.penalties, steps, momentum, has_line_search)
+
+    def _server(self, server: Server) -> FedCEFServer:
+        return replace(super()._server(server), sends_dense=self.downlink == "dense")
+
+
+@encodable
+@dataclass(frozen=True, kw_only=True)
+class UncompressedFedCEF(Proximal):
+    """The paper's FedCEF without compression or momentum.
+
+    Its settings are ``penalties``, ``batch_size``, ``lr``, ``server_lr``, ``local_steps`` and
+    ``tolerance``, as for `FedCEF`, except that ``local_steps`` is 10 unless it is given.
+    """
+
+
+@encodable
+@dataclass(frozen=True, kw_only=True)
+class FedCanon(Proximal):
+    """FedCanon: local gradient steps with control variates, and one proximal step on the server.
+
+    Its local steps ignore the regulariser, so with more than one it settles beside the mode. Its
+    settings are those of `UncompressedFedCEF`.
+    """
+
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        return replace(super().iteration(is_noisy), local_prox=False)
+
+
+@encodable
+@dataclass(frozen=True, kw_only=True)
+class FedDA(Proximal):
+    """Federated dual averaging (Yuan, Zaheer and Reddi, 2021), which averages before thresholding.
+
+    It does not correct clients' drift, so with more than one local step it settles beside the
+    mode. Its settings are those of `UncompressedFedCEF`.
+    """
+
+    def iteration(self, is_noisy: bool) -> FedCEFIteration:
+        return replace(super().iteration(is_noisy), dual_averaging=True, has_line_search=False)

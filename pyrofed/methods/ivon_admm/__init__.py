@@ -1,0 +1,1 @@
+"""IVON-ADMM: Bayesian-ADMM on minibatches."""

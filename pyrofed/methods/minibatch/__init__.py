@@ -1,0 +1,1 @@
+"""The rounds that all minibatch methods share."""

@@ -1,0 +1,293 @@
+"""Running a model forwards from posterior draws, to simulate or to score its outcomes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyrofed.errors import ModelError
+from pyrofed.io.records import map_tensors
+from pyrofed.model.forward.multinomials import with_row_totals
+from pyrofed.model.forward.observations import depends_on, is_factor, per_row_latents
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs import kernels
+from pyrofed.model.runs.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
+from pyrofed.model.runs.handlers import Finished, is_derived, names_of
+from pyrofed.model.runs.lenient import ComparisonWatch, Lenient
+from pyrofed.model.runs.program import Program, Sites, blamed_on, total, with_role
+from pyrofed.model.runs.rows import Rows
+from pyrofed.model.runs.sites import ModelSite, Role
+
+Values = dict[str, Tensor]
+
+STRETCH_ROWS = 8192
+_FILLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "bernoulli_"}
+
+
+class _FreshNoise(TorchFunctionMode):
+    """Samplers fill a new buffer in place, which vmap allows only if the buffer is batched."""
+
+    def __init__(self, batched: Tensor) -> None:
+        super().__init__()
+        self.batched = batched
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _FILLERS:
+            args = (self.batched.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:])
+        elif func is torch.binomial:
+            # Its buffer takes the shape of the counts.
+            args = (args[0] + self.batched.new_zeros((), dtype=args[0].dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+class _Forward(Messenger):
+    """Sets the known latents, and draws every other site from the model."""
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        known: Values,
+        until: str | None,
+        batched: Tensor | None,
+        mode: Lenient | None,
+    ) -> None:
+        super().__init__()
+        self.simulation, self.known, self.until, self.batched = simulation, known, until, batched
+        self.mode = mode
+        self.sites: Sites = {}
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        msg["value"], msg["done"] = self.known[msg["name"]], True
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if site_is_subsample(msg):
+            return
+        name, role = msg["name"], self._role(msg)
+        if role is Role.OBSERVED:
+            msg["fn"] = with_row_totals(msg["fn"], msg["value"])
+        self.sites[name] = site = ModelSite(msg, role, mode=self.mode)
+        if name == self.until:
+            raise Finished
+        if role is Role.SHARED:
+            msg["value"] = self.known[name]
+        elif role is Role.LOCAL:
+            value = self._local(site)
+            # The trial run finds which terms depend on which local sites.
+            tracks = self.batched is None and value.is_floating_point()
+            msg["value"] = value.detach().requires_grad_() if tracks else value
+        elif role is Role.OBSERVED and not self._keeps(site):
+            msg["value"] = self._draw(site)
+        msg["done"] = msg["value"] is not None
+
+    def _keeps(self, site: ModelSite) -> bool:
+        kept = self.simulation.kept
+        return site.message["is_observed"] and (
+            kept is None or site.name in kept or is_factor(site)
+        )
+
+    def _role(self, msg: dict[str, Any]) -> Role:
+        if is_derived(msg):
+            return Role.DERIVED
+        if msg["is_observed"]:
+            return Role.OBSERVED
+        if msg["name"] in self.simulation.shared:
+            return Role.SHARED
+        local = any(map(self.simulation.program.is_local, names_of(msg)))
+        return Role.LOCAL if local else Role.OBSERVED
+
+    def _draw(self, site: ModelSite) -> Tensor:
+        with torch.no_grad(), nullcontext() if self.batched is None else _FreshNoise(self.batched):
+            return kernels.sample(site.message["fn"])
+
+    def _local(self, site: ModelSite) -> Tensor:
+        """A known client's effects. Groups that it has not had yet are drawn afresh."""
+        fn, known = site.message["fn"], self.known.get(site.name)
+        shape = (*fn.batch_shape, *fn.event_shape)
+        if known is None:
+            return self._draw(site)
+        if known.dim() != len(shape):
+            raise ModelError(f"Local site {site.name!r} has other axes than on the client given.")
+        known = known[tuple(map(slice, shape))]
+        if known.shape == shape:
+            return known
+        pad = [
+            n
+            for have, want in zip(known.shape[::-1], shape[::-1], strict=True)
+            for n in (0, want - have)
+        ]
+        is_known = torch.nn.functional.pad(torch.ones(known.shape, dtype=torch.bool), pad)
+        return torch.where(is_known, torch.nn.functional.pad(known, pad), self._draw(site))
+
+
+def _tilted(sites: Sites, fresh: set[str]) -> str | None:
+    """A lone factor beside the outcomes that depends on a local site which is drawn afresh."""
+    observed = with_role(sites, Role.OBSERVED).values()
+    shapes = {site.log_prob().shape for site in observed if fresh and not is_factor(site)}
+    for site in observed if shapes else ():
+        lone = is_factor(site) and not site.plates and site.log_prob().shape not in shapes
+        if lone and any(depends_on(site, sites[name]) for name in fresh):
+            return site.name
+    return None
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What one plain run shows."""
+
+    sites: Sites
+    #: Whether the model needs `Lenient` on this data.
+    lenient: bool
+    #: The elements in the run's largest tensor.
+    size: int
+    fresh: set[str]
+    per_row: set[str]
+    moving: set[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """A model on some data, with constrained draws of the latents that are known."""
+
+    program: Program
+    bound: Bound
+    shared: tuple[str, ...]
+    draws: int
+    #: The numbers of some draws → site → its values in those draws.
+    known: Callable[[Tensor], Values]
+    rows: int
+    #: The outcomes that keep their values in the data, instead of being drawn. None is all.
+    kept: frozenset[str] | None = frozenset()
+    #: The arguments that hold rows, if a row's outcome should depend on that row alone.
+    separate: Rows | None = None
+    #: The evaluators that have not failed yet.
+    _evaluators: list[Evaluator] = field(
+        default_factory=lambda: [e for e in EVALUATORS if not e.over_clients], init=False
+    )
+
+    @cached_property
+    def _trial(self) -> _Trial:
+        first = map_tensors(lambda tensor: tensor[0], self.known(torch.arange(1)))
+        tracked = {k: v.clone().requires_grad_(v.is_floating_point()) for k, v in first.items()}
+        lenient = self.program.lenient
+        with blamed_on(self.bound.owner), LargestTensor() as largest:
+            sites = None
+            with suppress(RuntimeError), ComparisonWatch(self.bound.dtypes) as comparison:
+                sites = self._run(tracked, None, None, lenient)
+            if sites is None or comparison.seen:
+                sites, lenient = self._run(tracked, None, None, True), True
+        fresh = with_role(sites, Role.LOCAL).keys() - first.keys()
+        try:
+            per_row, tilted = per_row_latents(sites), _tilted(sites, fresh)
+        except (RuntimeError, IndexError):  # bad data, which the checks name better
+            per_row, tilted = set(), None
+        moving = {n for n, s in with_role(sites, Role.OBSERVED).items() if s.value.requires_grad}
+        for site in sites.values():
+            site.message["value"] = site.value.detach()
+        size = max(largest.size, sum(site.value.numel() for site in sites.values()))
+        if tilted:
+            raise ModelError(
+                f"The factor {tilted!r} is part of a local site's prior, which therefore cannot be "
+                "drawn for a new client. Write that prior as a distribution, or pass `given`."
+            )
+        return _Trial(sites, lenient, size, fresh, per_row, moving)
+
+    @property
+    def sites(self) -> Sites:
+        return self._trial.sites
+
+    @property
+    def fresh(self) -> set[str]:
+        """The local sites that are drawn from their prior."""
+        return self._trial.fresh
+
+    @property
+    def per_row(self) -> set[str]:
+        return self._trial.per_row
+
+    @property
+    def moving(self) -> set[str]:
+        """The kept outcomes whose values depend on a latent, as residuals do."""
+        return self._trial.moving
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self._evaluators[0]
+
+    def divided(self) -> list[Simulation]:
+        """The same on stretches of rows, if they are so many that few draws fit in a call."""
+        if self.separate is None or self.rows <= 2 * STRETCH_ROWS:
+            return []
+        stretches = (
+            slice(first, min(first + STRETCH_ROWS, self.rows))
+            for first in range(0, self.rows, STRETCH_ROWS)
+        )
+        return [
+            replace(self, bound=self.separate.take(self.bound, s), rows=s.stop - s.start)
+            for s in stretches
+        ]
+
+    def _run(
+        self, known: Values, until: str | None, batched: Tensor | None, lenient: bool
+    ) -> Sites:
+        mode = Lenient(batched) if lenient else None
+        handler = _Forward(self, known, until, batched, mode)
+        with ExitStack() as stack:
+            stack.enter_context(suppress(Finished))
+            stack.enter_context(handler)
+            stack.enter_context(mode or nullcontext())
+            self.bound.call()
+        return handler.sites
+
+    def map(
+        self, read: Callable[[Sites], Values], until: str | None = None, size: int = 1
+    ) -> Iterator[Values]:
+        """``read`` of each draw's run, in stretches of draws that keep memory bounded.
+
+        ``size`` is the most elements that ``read`` makes for one draw.
+        """
+        for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial.size, size))):
+            known = self.known(draws)
+            with blamed_on(self.bound.owner), torch.no_grad():
+                found = self._stretch(read, known, until)
+            yield found
+
+    def values(self, names: Sequence[str], dtype: torch.dtype = torch.float64) -> Values:
+        """Site → (draws, *shape)."""
+        drawn = {}
+        for name in names:
+            value = self.sites[name].value
+            kind = dtype if value.is_floating_point() else value.dtype
+            drawn[name] = torch.empty((self.draws, *value.shape), dtype=kind)
+        first = 0
+        for part in self.map(lambda sites: {name: sites[name].value for name in names}):
+            for name, values in part.items():
+                drawn[name][first : first + len(values)] = values
+            first += len(values)
+        return drawn
+
+    def _stretch(self, read: Callable[[Sites], Values], known: Values, until: str | None) -> Values:
+        while True:
+            evaluator = self.evaluator
+
+            def one(values: Values, evaluator: Evaluator = evaluator) -> Values:
+                batched = total([next(iter(values.values())).flatten()[:1].isnan() * 0.0])
+                lenient = self._trial.lenient or evaluator.rewrites
+                return read(self._run(values, until, batched, lenient))
+
+            try:
+                return evaluator.map(one, (0,), randomness="different")(known)
+            except Exception:
+                if not evaluator.over_draws:
+                    raise
+                self._evaluators.pop(0)

@@ -1,0 +1,299 @@
+"""Clients' data, from the forms that users hold to a model's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrofed.errors import DataError, PyrofedError, SettingsError, require, require_count
+from pyrofed.io.records import map_tensors
+from pyrofed.model.inputs.arrays import ARRAYS, SMALL_INTEGERS, as_tensors, stacked, widened
+from pyrofed.model.inputs.columns import ColumnNames, column_names, in_order, require_same_columns
+from pyrofed.model.inputs.precision import WideIntegers
+from pyrofed.model.inputs.remote import Remote
+from pyrofed.model.inputs.signature import NESTED, Model, Signature, layers, root
+
+#: Argument name → value. Positional arguments are named "0", "1" and so on, and the entries
+#: of a dict argument "data/x", "data/y", so that their rows are found like any others.
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Client:
+    """One client's data and, optionally, its own model over the same shared sites.
+
+    Args:
+        data: The data, or a function without arguments that loads it.
+        model: The client's own model.
+        rows: Roughly how many rows that function loads. It only helps to balance ranks.
+    """
+
+    data: Any
+    model: Model | None = None
+    rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.rows is not None:
+            require_count("rows", self.rows)
+
+    def loaded(self, owner: str) -> Client:
+        if not callable(self.data):
+            return self
+        try:
+            return replace(self, data=self.data())
+        except PyrofedError:
+            raise
+        except Exception as error:  # its message may quote data, so is only chained
+            raise DataError(
+                f"Loading the data of {owner} raised {type(error).__name__}; see above."
+            ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A model together with the arguments to call it on."""
+
+    #: How errors refer to the data's owner, such as "client 'oslo'".
+    owner: str
+    model: Model
+    arguments: Arguments
+    constants: Arguments
+    #: The types that the user's arrays came in.
+    dtypes: frozenset[torch.dtype] = frozenset()
+    columns: ColumnNames = field(default_factory=dict)
+    #: The server's model and constants, if this client has a model of its own.
+    common: Bound | None = None
+
+    def call(self) -> None:
+        named = _nested(self.arguments)
+        positional = [named.pop(key) for key in list(named) if key.isdigit()]
+        with nullcontext() if self.dtypes.isdisjoint(SMALL_INTEGERS) else WideIntegers():
+            self.model(*positional, **named, **self.constants)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The widest floating-point type that the user's arrays came in, if any holds floats."""
+        return next((d for d in (torch.float64, torch.float32) if d in self.dtypes), None)
+
+    def given(self, arguments: Arguments) -> Bound:
+        return replace(self, arguments={**self.arguments, **arguments}) if arguments else self
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self.arguments.items() if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True)
+class Order:
+    """How another party has its arguments and their columns. Data with the same names follows."""
+
+    arguments: Sequence[str] = ()
+    columns: ColumnNames = field(default_factory=dict)
+
+    def applied(self, arguments: Arguments) -> Arguments:
+        """The order of the arguments matters to a model that stacks a dict's values."""
+        places = {key: place for place, key in enumerate(self.arguments)}
+        keys = sorted(arguments, key=lambda key: places.get(key, len(places)))
+        return {key: in_order(key, arguments[key], self.columns) for key in keys}
+
+
+def accepts(model: Model, name: str) -> bool:
+    return Signature.of(model).accepts(name)
+
+
+def required(model: Model) -> list[str]:
+    """The names of the parameters that have no default."""
+    return list(Signature.of(model).required)
+
+
+def without_data(model: Model, constants: Arguments) -> Bound:
+    """The server's model."""
+    return Bound("the server", model, {}, Signature.of(model).select(constants))
+
+
+def named_clients(clients: Any) -> dict[str, Client]:
+    """`listed_clients`, with all their data loaded."""
+    return {name: c.loaded(f"client {name!r}") for name, c in listed_clients(clients).items()}
+
+
+def listed_clients(clients: Any) -> dict[str, Client]:
+    """Clients by name, from a mapping, a sequence or a pandas ``groupby``."""
+    if isinstance(clients, pd.api.typing.DataFrameGroupBy):
+        clients = _groups(clients)
+    if isinstance(clients, Sequence) and not isinstance(clients, str):
+        clients = dict(enumerate(clients))
+    require(
+        not isinstance(clients, Remote),
+        "This call needs the rows at hand. A study's sites answer `fit`, `describe` and `loo`.",
+    )
+    require(
+        isinstance(clients, Mapping),
+        "`clients` must be a mapping from name to data, or a sequence, not a "
+        f"{type(clients).__name__}. To split one table, pass `table.groupby(column)`.",
+    )
+    named = {str(k): v if isinstance(v, Client) else Client(v) for k, v in clients.items()}
+    require(len(named) > 0, "`clients` is empty.")
+    require(len(named) == len(clients), "Two clients have names that read the same as text.")
+    return named
+
+
+def _groups(grouped: Any) -> dict[Any, pd.DataFrame]:
+    tables = {k[0] if isinstance(k, tuple) and len(k) == 1 else k: t for k, t in grouped}
+    if sum(map(len, tables.values())) < len(grouped.obj):
+        raise DataError(
+            "Some rows have no value in the column that names their client, and `groupby` would "
+            "leave them out. Fill it in, or drop those rows."
+        )
+    return tables
+
+
+def bind_clients(model: Model, clients: Any, constants: Arguments) -> dict[str, Bound]:
+    binder = Binder(model, constants)
+    return {name: binder.bind(name, client) for name, client in named_clients(clients).items()}
+
+
+class Binder:
+    """Binds a fit's clients, each in the order of the first that has its model's function."""
+
+    def __init__(self, model: Model, constants: Arguments) -> None:
+        self._common, self._constants = without_data(model, constants), constants
+        self._orders: dict[int, Order] = {}
+        #: The first client that named the columns of each function's argument.
+        self._holders: dict[tuple[int, str], str] = {}
+
+    def bind(self, name: str, client: Client) -> Bound:
+        model = self._common.model if client.model is None else client.model
+        require(callable(model), f"The model of client {name!r} is not callable.")
+        function = id(layers(model)[-1])
+        order = self._orders.get(function, Order())
+        bound = bind(f"client {name!r}", model, client.data, self._constants, order)
+        for key, names in bound.columns.items():
+            holder = self._holders.setdefault((function, key), bound.owner)
+            require_same_columns({key: names}, bound.owner, order.columns, holder)
+        self._orders[function] = Order(
+            order.arguments or list(bound.arguments), order.columns | bound.columns
+        )
+        return bound if model is self._common.model else replace(bound, common=self._common)
+
+
+def bind(owner: str, model: Model, data: Any, constants: Arguments, order: Order) -> Bound:
+    """Check one client's data against the model's signature, and copy it to float64 tensors."""
+    signature, dtypes, arguments = Signature.of(model), set(), {}
+
+    def widen(tensor: Tensor) -> Tensor:
+        dtypes.add(tensor.dtype)
+        return widened(tensor, kept=SMALL_INTEGERS)
+
+    constants, data = signature.select(constants), enclosed(model, data, constants)
+    given = order.applied(dict(_flat(_arguments(owner, signature, data, constants))))
+    for key, value in given.items():
+        with _numbers_only(f"Argument {key!r} of {owner}", DataError):
+            value = map_tensors(widen, stacked(value) if type(value) is list else as_tensors(value))
+        # As a tensor, a number can differ between the clients of a batch.
+        is_number = isinstance(value, float)
+        arguments[key] = torch.tensor(value, dtype=torch.float64) if is_number else value
+    _check_signature(owner, signature, arguments, constants, isinstance(data, pd.DataFrame))
+    columns = dict(pair for key, value in given.items() for pair in column_names(key, value))
+    return Bound(owner, model, arguments, constants, frozenset(dtypes), columns)
+
+
+def prepare_constants(constants: Mapping[str, Any] | None) -> Arguments:
+    require(
+        constants is None or isinstance(constants, Mapping),
+        "`constants` must be a mapping from argument name to value.",
+    )
+    prepared = {}
+    for key, value in (constants or {}).items():
+        with _numbers_only(f"Constant {key!r}", SettingsError):
+            prepared[key] = map_tensors(widened, as_tensors(value))
+    return prepared
+
+
+@contextmanager
+def _numbers_only(what: str, error: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError):
+        raise error(
+            f"{what} is not an array of real numbers. Turn text, categories and dates into "
+            "numbers first, with the same codes on every client."
+        ) from None
+
+
+def enclosed(model: Model, data: Any, constants: Arguments) -> Any:
+    """A lone array is the first argument. So is a list, if the model takes no other."""
+    if isinstance(data, list):
+        lone = len({*Signature.of(model).positional} - {*constants}) == 1
+    else:
+        lone = isinstance(data, (Tensor, *ARRAYS)) and not isinstance(data, pd.DataFrame)
+    return (data,) if lone else data
+
+
+def _arguments(owner: str, signature: Signature, data: Any, constants: Arguments) -> Arguments:
+    if isinstance(data, pd.DataFrame):
+        return {
+            name: data[name] for name in _columns(owner, signature, data) if name not in constants
+        }
+    if isinstance(data, Mapping):
+        return {str(key): value for key, value in data.items()}
+    if isinstance(data, tuple):
+        names = [name for name in signature.positional if name not in constants]
+        if len(names) < len(data):
+            names = [str(position) for position in range(len(data))]
+        return dict(zip(names, data, strict=False))
+    raise DataError(
+        f"The data of {owner} is a {type(data).__name__}. Give a mapping of the model's keyword "
+        "arguments, a tuple of positional ones, or a DataFrame with a column for each."
+    )
+
+
+def _columns(owner: str, signature: Signature, table: pd.DataFrame) -> list[str]:
+    """The columns that the model names. One that names none and has ``**kwargs`` gets all."""
+    columns = [column for column in table.columns if isinstance(column, str)]
+    used = [column for column in columns if column in signature.names]
+    if not used and signature.takes_any:
+        used = columns
+    if repeated := [column for column in used if used.count(column) > 1]:
+        raise DataError(f"The table of {owner} has two columns named {repeated[0]!r}.")
+    return used
+
+
+def _flat(arguments: Arguments, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in arguments.items():
+        if type(value) is dict and value and all(type(k) is str and NESTED not in k for k in value):
+            yield from _flat(value, prefix + key + NESTED)
+        else:
+            yield prefix + key, value
+
+
+def _nested(arguments: Arguments) -> Arguments:
+    """The inverse of `_flat`."""
+    tree: Arguments = {}
+    for key, value in arguments.items():
+        *parents, leaf = key.split(NESTED)
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return tree
+
+
+def _check_signature(
+    owner: str, signature: Signature, arguments: Arguments, constants: Arguments, is_table: bool
+) -> None:
+    if both := [root(key) for key in arguments if root(key) in constants]:
+        raise DataError(f"Argument {both[0]!r} is both in `constants` and in the data of {owner}.")
+    if unknown := [root(key) for key in arguments if not signature.accepts(key)]:
+        raise DataError(
+            f"The data of {owner} has {unknown[0]!r}, but the model's arguments are "
+            f"{list(signature.names)}."
+        )
+    if missing := signature.missing(arguments, constants):
+        hint = " A table fills the arguments that are named like its columns." if is_table else ""
+        raise DataError(f"The data of {owner} lacks the model's argument {missing[0]!r}.{hint}")

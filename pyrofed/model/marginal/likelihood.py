@@ -1,0 +1,157 @@
+"""Minus the log likelihood of the shared sites, for each of a group of clients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pyrofed.model.marginal.forest import Forest, find_forest
+from pyrofed.model.marginal.marginal import Marginal
+from pyrofed.model.marginal.modes import Joint, find_modes
+from pyrofed.model.runs.batch import Batch, gradient
+from pyrofed.model.runs.layout import Layout
+from pyrofed.model.validation.checked_clients import CheckedClients
+from pyrofed.model.validation.client_setup import Checked
+from pyrofed.model.validation.common_start import StartFinder
+from pyrofed.model.validation.packing import Packed
+
+
+class Likelihood:
+    """The checked batches of some clients. `losses` evaluates them."""
+
+    def __init__(self, survey: CheckedClients, names: tuple[str, ...] = ()) -> None:
+        self._survey, self.reports, self.shared = survey, survey.reports, survey.shared
+        #: Of the clients, for a method that derives their randomness from them.
+        self.names = names
+        self._skipped: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.reports)
+
+    @cached_property
+    def parts(self) -> list[Packed]:
+        measured = (
+            replace(p, batch=replace(p.batch, skipped=self._skipped).measured(p.theta, p.start[0]))
+            for p in self._survey.parts
+        )
+        return list(map(_with_own_start, measured))
+
+    @cached_property
+    def forests(self) -> list[Forest | None]:
+        return [
+            find_forest(part.batch, part.theta, part.start) if part.start.numel() else None
+            for part in self.parts
+        ]
+
+    def skip(self, factors: Collection[str]) -> None:
+        """Leave out the terms that the server counts in its prior."""
+        if tuple(factors) != self._skipped:
+            self._skipped = tuple(factors)
+            vars(self).pop("parts", None)
+
+    def prior(self, without: Collection[str] = ()) -> Direct:
+        """The log prior less some sites, as the clients' model has it, at (1, draws, dim)."""
+        batch, start = self.parts[0].batch, self.parts[0].start[0]
+        names = {*self.shared.shapes, *self._skipped} - {*without}
+        fixed = batch.local.unpack(start)
+        alone = replace(batch, members=batch.members[:1], real=None, local=Layout({}), fixed=fixed)
+        until = {*names, *self.shared.shapes, *fixed}
+        return Direct(replace(alone, roles=(), names=names, skipped=(), until=until))
+
+    @property
+    def is_central(self) -> bool:
+        """Whether every client's density could be computed at the prior's centre."""
+        return all(part.batch.is_central for part in self._survey.parts)
+
+    def moves_from(self, theta: Tensor) -> Tensor:
+        """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
+        moves: dict[int, Tensor] = {}
+        for part in self._survey.parts:
+            assert isinstance(part, Checked)
+            finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))
+            for index in set(part.clients.tolist()) - moves.keys():
+                moves[index] = finder.move_from(theta, part.whole[index])
+        return torch.stack([moves[index] for index in range(len(self))])
+
+    def losses(self, tolerance: float = math.inf, steepness: float = math.inf) -> ClientLosses:
+        """A fresh evaluator, whose integrals over local sites err by about ``tolerance`` a client.
+
+        It keeps warm starts between calls. Take a new one for each step, so that a step's
+        result depends on its request alone. A finite ``steepness`` softens hard edges.
+        """
+        batches = [
+            batch if batch.steepness is None else replace(batch, steepness=steepness)
+            for batch in (part.batch for part in self.parts)
+        ]
+        evaluators: list[Direct | Marginal] = [
+            Direct(batch)
+            if forest is None
+            else Marginal(batch, forest, part.start, tolerance * len(batch))
+            for batch, part, forest in zip(batches, self.parts, self.forests, strict=True)
+        ]
+        return ClientLosses(self.parts, evaluators, len(self))
+
+
+def _with_own_start(part: Packed) -> Packed:
+    """If the prior's centre is no start for the local sites, begin at each client's mode."""
+    if part.batch.is_central or not part.start.numel():
+        return part
+    joint = Joint(part.batch, find_forest(part.batch, part.theta, part.start), part.start)
+    modes = find_modes(joint, part.theta.expand(len(part.batch), 1, -1), None)
+    return replace(part, start=joint.vector([mode.loc[:, :, None] for mode in modes])[:, 0, 0])
+
+
+class Direct:
+    """The log likelihood of a batch that has no continuous local site."""
+
+    error = 0.0
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        values, slopes = [], []
+        for part in theta.split(self.batch.draws_per_call(), 1):
+            with torch.set_grad_enabled(differentiate):
+                part = part.detach().requires_grad_(differentiate)
+                value = self.batch(part)
+                slopes.append(gradient(value, part) if differentiate else part)
+            values.append(value.detach())
+        return torch.cat(values, 1), torch.cat(slopes, 1) if differentiate else None
+
+
+class ClientLosses:
+    def __init__(
+        self, parts: Sequence[Packed], evaluators: Sequence[Direct | Marginal], count: int
+    ) -> None:
+        self.parts, self.evaluators, self.count = parts, evaluators, count
+
+    def values(self, theta: Tensor) -> Tensor:
+        """(clients, draws), at draws (1, draws, dim) that all clients have in common."""
+        values = torch.zeros(self.count, theta.shape[1])
+        for part, evaluate in zip(self.parts, self.evaluators, strict=True):
+            values.index_add_(0, part.clients, evaluate(theta, False)[0], alpha=-1)
+        return values
+
+    def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Values and gradients at (clients or 1, draws, dim). Inactive clients' are arbitrary."""
+        theta = theta.expand(self.count, -1, -1)
+        values, slopes = torch.zeros(theta.shape[:2]), torch.zeros(theta.shape)
+        for part, evaluate in zip(self.parts, self.evaluators, strict=True):
+            if active is None or active[part.clients].any():
+                value, slope = evaluate(theta[part.clients], True)
+                values.index_add_(0, part.clients, value, alpha=-1)
+                slopes.index_add_(0, part.clients, slope, alpha=-1)  # type: ignore[arg-type]
+        return values, slopes
+
+    def errors(self) -> Tensor:
+        """(clients, 2): each one's share of `Marginal.error`."""
+        errors = torch.zeros(self.count, 2)
+        for part, evaluate in zip(self.parts, self.evaluators, strict=True):
+            errors[part.clients] += evaluate.error / len(part.batch)
+        return errors

@@ -1,0 +1,172 @@
+"""The server's view of a model: the prior over the shared sites, evaluated without data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from pyrofed.errors import require
+from pyrofed.gaussians.noise import normals
+from pyrofed.model.inputs.data import Arguments, accepts
+from pyrofed.model.inputs.signature import Model
+from pyrofed.model.priors.agreement import agreed
+from pyrofed.model.priors.deterministic import Deterministics
+from pyrofed.model.priors.specification import DryRun, Specification
+from pyrofed.model.runs.batch import EVALUATORS, Batch, Evaluator, gradient
+from pyrofed.model.runs.layout import Layout
+from pyrofed.model.runs.program import Sites, free_values, with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.runs.supports import base_support
+from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.first_runs import LATENT, reparametrised
+from pyrofed.model.validation.packing import close
+
+#: The standard deviations that stand in for a flat prior while a fit starts.
+FLAT_SCALE = 1e6
+FLAT_LOG_SCALE = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class PriorLoss:
+    """Minus a log prior of unconstrained shared values, at draws (1, draws, dim)."""
+
+    batch: Batch
+
+    def values(self, theta: Tensor) -> Tensor:
+        with torch.no_grad():
+            return -torch.cat([*map(self.batch, theta.split(self.batch.draws_per_call(), 1))], 1)
+
+    def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        theta = theta.detach().requires_grad_()
+        losses = -self.batch(theta)
+        return losses.detach(), gradient(losses, theta)
+
+
+class Prior:
+    """The prior's loss, and the map from unconstrained shared values to the model's sites."""
+
+    def __init__(self, model: Model, specification: Specification) -> None:
+        self.model, self.specification = model, specification
+        self.program, self.shared = specification.program.unsummed, specification.shared
+        self._run = DryRun.of(model, specification)
+        self.stand_in, self.sites = self._run.stand_in, self._run.sites
+        self.centre = self.shared.pack(free_values(self.sites, Role.SHARED))
+        self.deterministics = Deterministics(self._run)
+
+    @cached_property
+    def reported(self) -> list[str]:
+        """The shared sites in the model's order, under the names that the user gave them."""
+        originals = {
+            name: latents
+            for name, latents in reparametrised(self.sites).items()
+            if all(latent in self.shared.shapes for latent in latents)
+        }
+        hidden = {latent for latents in originals.values() for latent in latents}
+        shown = originals.keys() | self.shared.shapes.keys() - hidden
+        return [name for name in self.sites if name in shown]
+
+    def values(self, theta: Tensor) -> Tensor:
+        return self._loss.values(theta)
+
+    def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self._loss.gradients(theta)
+
+    def proper(self) -> tuple[PriorLoss, Tensor]:
+        """This prior less its flat sites, and the precision of a wide Gaussian in their place."""
+        flat = [name for name in self.shared.shapes if self.sites[name].is_flat]
+        precisions = {name: torch.zeros(shape) for name, shape in self.shared.shapes.items()}
+        for name in flat:
+            is_real = base_support(self.sites[name].message["fn"].support) is constraints.real
+            precisions[name] += (FLAT_SCALE if is_real else FLAT_LOG_SCALE) ** -2
+        return PriorLoss(replace(self._loss.batch, skipped=flat)), self.shared.pack(precisions)
+
+    def constrain(self, theta: Tensor) -> dict[str, Tensor]:
+        """Reported site → (draws, *shape). It runs the model: a support may depend on a latent."""
+        return self._read(theta, lambda sites: {name: sites[name].value for name in self.reported})
+
+    def change_variables(self, theta: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """For each shared latent, its values (draws, *shape) and its log Jacobians (draws,)."""
+        names = [name for name in self.sites if name in self.shared.shapes]
+
+        def both(sites: Sites) -> dict[str, Tensor]:
+            jacobians = {f"jacobian {n}": torch.zeros(()) + sites[n].log_jacobian(0) for n in names}
+            return {f"value {name}": sites[name].value for name in names} | jacobians
+
+        found = self._read(theta, both)
+        return {n: found[f"value {n}"] for n in names}, {n: found[f"jacobian {n}"] for n in names}
+
+    def fingerprint(self) -> dict[str, Tensor]:
+        """What `Specification.fingerprint` holds, computed afresh from the model."""
+        return self._run.fingerprint(self.specification.factors)
+
+    def _read(self, theta: Tensor, pick: Callable[[Sites], dict[str, Tensor]]) -> dict[str, Tensor]:
+        batch, layout = self._loss.batch, Layout.of(pick(self.sites))
+
+        def read(point: Tensor) -> Tensor:
+            return layout.pack(pick(batch.run(point, torch.zeros(0), {})))
+
+        with torch.no_grad():
+            parts = map(batch.evaluator.map(read, (0,)), theta.split(batch.draws_per_call()))
+            return layout.unpack(torch.cat([*parts]))
+
+    @cached_property
+    def _loss(self) -> PriorLoss:
+        """Under the fastest evaluator that agrees with plain Pyro."""
+        *faster, loop = (PriorLoss(self._batch(e)) for e in EVALUATORS if not e.over_clients)
+        point = self.centre + 0.01 * normals((1, 1, self.shared.dim), seed=0)
+
+        def result(loss: PriorLoss) -> Tensor:
+            return torch.cat([part.flatten() for part in loss.gradients(point)])
+
+        reference = result(loop)
+        for loss in faster:
+            with suppress(Exception):
+                if close(result(loss), reference):
+                    return loss
+        return loop
+
+    def _batch(self, evaluator: Evaluator) -> Batch:
+        names = {*self.shared.shapes, *self.specification.factors}
+        until = {*names, *self.reported}
+        # Other latents that come first in the model get fixed values, which the prior ignores.
+        later = set(takewhile(lambda name: name not in until, reversed(self.sites)))
+        fixed = {
+            name: site.value if site.free is None else site.free
+            for name, site in with_role(self.sites, *LATENT).items()
+            if name not in names and name not in later
+        }
+        return Batch(
+            self.program,
+            evaluator,
+            [self.stand_in],
+            self.shared,
+            Layout({}),
+            roles=(),
+            names=names,
+            until=until,
+            fixed=fixed,
+        )
+
+
+def agree_on_prior(
+    model: Model,
+    constants: Arguments,
+    reports: Mapping[str, Report],
+    local: tuple[str, ...],
+    coupled_rows: bool,
+) -> Prior:
+    """Build the server's prior from the clients' reports, and check that it is also theirs."""
+    return Prior(model, agreed(model, constants, reports, local, coupled_rows))
+
+
+def check_constants(models: list[Model], constants: Arguments) -> None:
+    for key in constants:
+        known = any(accepts(model, key) for model in models)
+        require(known, f"`constants` has {key!r}, which is not an argument of the model.")

@@ -1,0 +1,32 @@
+"""Where training by gradient steps starts."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from pyrofed.gaussians.noise import derive_seed, normals
+from pyrofed.model.runs.layout import Layout
+from pyrofed.model.runs.program import Sites
+from pyrofed.model.runs.sites import ModelSite
+
+#: The key, in a site's ``infer``, of its own initial value.
+INITIAL = "initial"
+
+
+def initial_point(sites: Sites, shared: Layout, seed: int) -> Tensor:
+    """Unconstrained shared values, from a run at the prior's centre."""
+    return shared.pack({name: _initial(sites[name], seed) for name in shared.shapes})
+
+
+def _initial(site: ModelSite, seed: int) -> Tensor:
+    centre, own = site.free, site.message.get("infer", {}).get(INITIAL)
+    assert centre is not None
+    if own is not None:
+        return own.detach().to(centre)
+    if centre.dim() < 2:
+        return centre
+    # Hidden units that start alike stay alike. This is the spread of torch's own linear layers.
+    spread = (3 * math.prod(centre.shape[1:])) ** -0.5
+    return centre + spread * normals(centre.shape, derive_seed(seed, "initial", site.name))

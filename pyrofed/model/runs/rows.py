@@ -1,0 +1,99 @@
+"""Which of a model's arguments hold rows."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.program import Sites, with_role
+from pyrofed.model.runs.sites import Role
+
+
+@dataclass(frozen=True)
+class Rows:
+    #: Tensor arguments whose first axis runs over rows.
+    arguments: tuple[str, ...] = ()
+    #: Integer arguments that equal the number of rows.
+    counts: tuple[str, ...] = ()
+    #: Site → the axis of its terms that runs over rows. None if rows cannot be padded or split.
+    axes: dict[str, int] | None = None
+
+    def count(self, bound: Bound) -> int:
+        return len(bound.arguments[self.arguments[0]]) if self.arguments else 1
+
+    def take(self, bound: Bound, index: Tensor | slice) -> Bound:
+        """A slice, which must lie within the rows, copies nothing."""
+        taken = {key: bound.arguments[key][index] for key in self.arguments}
+        count = index.stop - index.start if isinstance(index, slice) else len(index)
+        return bound.given({**taken, **dict.fromkeys(self.counts, count)})
+
+    def join(self, clients: Sequence[Bound]) -> Bound:
+        """The first client, with all their rows."""
+        if len(clients) == 1:
+            return clients[0]
+        joined = {key: torch.cat([c.arguments[key] for c in clients]) for key in self.arguments}
+        return clients[0].given(joined | dict.fromkeys(self.counts, sum(map(self.count, clients))))
+
+    def pools(self, clients: Sequence[Bound], most: int) -> Iterator[range]:
+        """Runs of clients that have at most so many rows together, or are one client."""
+        first, size = 0, 0
+        for position, bound in enumerate(clients):
+            size += self.count(bound)
+            if size > most and position > first:
+                yield range(first, position)
+                first, size = position, self.count(bound)
+        yield range(first, len(clients))
+
+
+def guess_rows(cohort: Sequence[Bound], sites: Sites) -> Rows:
+    """Rows are arguments that are equally long on every client, and best as long as its outcomes.
+
+    ``sites`` is a run on the first client.
+    """
+    by_lengths = defaultdict(list)
+    for key, tensor in cohort[0].tensors.items():
+        if tensor.dim():
+            by_lengths[tuple(len(bound.arguments[key]) for bound in cohort)].append(key)
+    if not by_lengths:
+        return Rows()
+    shapes = [site.value.shape for site in with_role(sites, Role.OBSERVED).values()]
+
+    def plausibility(lengths: tuple[int, ...]) -> tuple[int, ...]:
+        leading = any(shape[:1] == lengths[:1] for shape in shapes)
+        return leading, any(lengths[0] in s for s in shapes), len(set(lengths)) > 1, lengths[0]
+
+    lengths = max(by_lengths, key=plausibility)
+    if 0 in lengths and any(other != lengths and len(set(other)) > 1 for other in by_lengths):
+        return Rows()  # a client lacks this kind of row, but there is another kind
+    counts = [
+        key
+        for key, value in cohort[0].arguments.items()
+        if type(value) is int and tuple(bound.arguments[key] for bound in cohort) == lengths
+    ]
+    return Rows(tuple(by_lengths[lengths]), tuple(counts))
+
+
+def rows_by_length(bound: Bound) -> Rows:
+    """Rows are as many as most arguments are long. For a model that is too costly to ask."""
+    lengths = {key: len(tensor) for key, tensor in bound.tensors.items() if tensor.dim()}
+    votes = Counter(lengths.values())
+    count = max(votes, key=lambda length: (votes[length], length), default=None)
+    counts = [k for k, value in bound.arguments.items() if type(value) is int and value == count]
+    return Rows(tuple(key for key in lengths if lengths[key] == count), tuple(counts))
+
+
+def differ_only_in_rows(clients: Sequence[Bound], rows: Rows) -> bool:
+    first = clients[0].arguments
+    others = [key for key in first if key not in (*rows.arguments, *rows.counts)]
+
+    def is_same(one: object, other: object) -> bool:
+        if isinstance(one, Tensor) and isinstance(other, Tensor):
+            return one.equal(other)
+        return one is other or (isinstance(one, int | str) and one == other)
+
+    return all(is_same(bound.arguments[key], first[key]) for bound in clients for key in others)

@@ -1,0 +1,115 @@
+"""Starts for clients: one for a cohort's checks, and each client's own move in a fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.layout import Layout
+from pyrofed.model.runs.program import Program, at, at_centre, near_centre, total, with_role
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation import checks
+from pyrofed.model.validation.reference_runs import Start
+from pyrofed.model.validation.start import Offsets, Score, added, directions, moved, score, search
+
+#: A parameter that is invalid until the log prior has fallen this far, as a Normal's does in ten
+#: standard deviations, is a slip in the model and not a bad start.
+IMPLAUSIBLE = 50.0
+#: Points are judged this far off, since an exact zero can be a fault, or hide one, by itself.
+JITTER = 1e-8
+
+
+@dataclass(frozen=True)
+class StartFinder:
+    program: Program
+    shared: Layout
+    #: The names of the continuous local sites.
+    local: tuple[str, ...]
+
+    def after(self, fault: checks.BadPoint, cohort: Sequence[Bound]) -> Start:
+        """The best start that there is, given a fault at the centre. It may still have faults."""
+        if any(map(self._has_missing_data, cohort)):
+            raise fault
+        if isinstance(fault, checks.InvalidParameter):
+            nearest, _ = self._search(cohort, climb=False)
+            fall = self._log_prior(cohort[0], Start()) - self._log_prior(cohort[0], nearest)
+            if fall > IMPLAUSIBLE:
+                raise fault
+        start, _ = self._search(cohort)
+        if start.is_centre:
+            raise fault
+        return start
+
+    def sound_for(self, cohort: Sequence[Bound]) -> Start | None:
+        start, is_sound = self._search(cohort)
+        return start if is_sound else None
+
+    def move_from(self, theta: Tensor, bound: Bound) -> Tensor:
+        """How the shared values must change to suit one client. NaN if no change was found."""
+        base = at(self.shared.unpack(theta), at_centre)
+
+        def judge(offsets: Offsets) -> Score:
+            return score(self.program, bound, moved(base, offsets))
+
+        offsets, best = search(judge, directions(self.shared, ()))
+        if best.faults and self.local:
+            offsets, best = search(judge, directions(self.shared, self.local))
+        zeros = self.shared.unpack(torch.zeros_like(theta))
+        move = self.shared.pack(added(zeros, offsets))
+        return move * math.nan if best.faults and not move.any() else move
+
+    def _score(self, bound: Bound, offsets: Offsets) -> Score:
+        return score(self.program, bound, moved(near_centre(JITTER, 0), offsets))
+
+    def _search(self, cohort: Sequence[Bound], climb: bool = True) -> tuple[Start, bool]:
+        """Mend one client after another, in ways that still suit those mended before."""
+        start = Start()
+        mended: list[Bound] = []
+        while True:
+            faulty = (b for b in cohort if self._score(b, start.offsets(b)).faults)
+            if (bound := next(faulty, None)) is None:
+                return start, True
+            start, best = self._mend(start, bound, mended, climb)
+            if best.faults:
+                return start, False
+            mended.append(bound)
+
+    def _mend(
+        self, start: Start, bound: Bound, others: Sequence[Bound], climb: bool
+    ) -> tuple[Start, Score]:
+        def shifted(offsets: Offsets) -> Start:
+            shared = {name: value for name, value in offsets.items() if name not in self.local}
+            local = {name: value for name, value in offsets.items() if name in self.local}
+            own = added(start.local.get(bound.owner, {}), local)
+            return Start(added(start.shared, shared), {**start.local, bound.owner: own})
+
+        def judge(offsets: Offsets) -> Score:
+            point = shifted(offsets)
+            own = self._score(bound, point.offsets(bound))
+            affected = others if offsets.keys() - set(self.local) else ()
+            faults = sum(self._score(other, point.offsets(other)).faults for other in affected)
+            return own + Score(faults)
+
+        offsets, best = search(judge, directions(self.shared, self.local), climb)
+        return shifted(offsets), best
+
+    def _has_missing_data(self, bound: Bound) -> bool:
+        """Whether a client's faults go once its NaNs and infinities are filled in."""
+        filled = {
+            key: tensor.where(tensor.isfinite(), tensor[tensor.isfinite()].median().nan_to_num(1.0))
+            for key, tensor in bound.tensors.items()
+            if not tensor.isfinite().all()
+        }
+        if not filled or self._score(bound.given(filled), {}).faults:
+            return False
+        return self._score(bound, {}).faults > 0
+
+    @torch.no_grad()
+    def _log_prior(self, bound: Bound, start: Start) -> float:
+        sites = self.program.unsummed.run(bound, moved(at_centre, start.shared), partial=True)
+        return float(total(site.log_density() for site in with_role(sites, Role.SHARED).values()))

@@ -1,0 +1,292 @@
+"""Whether a model treats rows independently, found by running it on other selections of them.
+
+One change to the rows must change the log likelihood by one amount, whatever other rows there are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice, tee
+
+import torch
+from torch import Tensor
+
+from pyrofed.errors import ModelError
+from pyrofed.gaussians.noise import permutation
+from pyrofed.io.records import tensors_in
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.program import Chooser, Program, Sites, with_role
+from pyrofed.model.runs.rows import Rows, differ_only_in_rows
+from pyrofed.model.runs.sites import ModelSite, Role
+from pyrofed.model.validation.selections import ByArgument, ByLength, Selection
+
+#: The first test reads at most this many rows, since a coupled model can cost their cube.
+TESTED_ROWS = 250
+#: Small clients are tested together, in pools of up to this many rows.
+POOLED_ROWS = 8192
+#: Three copies of a row for each row halve a spread. In a large table, far fewer move a threshold
+#: past some row.
+COPIES_PER_ROW = 3
+MOST_COPIES = 2000
+#: Rounding, as a share of the terms' size. A row's own term varies with its place in a product.
+ROUNDING = 1e-11
+
+#: The rows before and after a change.
+Trial = tuple[Tensor, Tensor]
+
+
+def verify_rows(
+    rows: Rows, cohort: Sequence[Bound], program: Program, points: Sequence[Chooser]
+) -> tuple[Rows, ModelError | None]:
+    """Test a guess on a sample of the first client. Also returns the objection, if it has one.
+
+    Coupled rows are left whole, and so are those of a model that fails on another number of them.
+    """
+    verified, objection = verify_guess(rows, cohort[0], program, points)
+    if objection is not None and rows.counts and len({*map(rows.count, cohort)}) == 1:
+        # With one number of rows everywhere, an integer may equal it by chance.
+        other = verify_guess(replace(rows, counts=()), cohort[0], program, points)
+        if other[0].axes is not None:
+            return other
+    return verified, objection
+
+
+@torch.no_grad()
+def verify_guess(
+    rows: Rows, bound: Bound, program: Program, points: Sequence[Chooser]
+) -> tuple[Rows, ModelError | None]:
+    """`verify_rows` for exactly this guess."""
+    if not rows.arguments:
+        return rows, None
+    test = _Test(ByArgument(_sample(bound, rows), rows), program.unsummed, points)
+    try:
+        verified = replace(rows, axes=test.axes())
+    except ModelError:
+        raise
+    except Exception:
+        return Rows(), None
+    objection = test.by_adding(verified.axes or {})
+    return verified if objection is None else replace(verified, axes=None), objection
+
+
+@torch.no_grad()
+def find_coupling(
+    rows: Rows, cohort: Sequence[Bound], program: Program, points: Sequence[Chooser]
+) -> ModelError | None:
+    """Test every row of every client. ``rows`` is what `verify_rows` gave, without an objection.
+
+    A rare value, such as a missing one or an outlier, may be all that couples the rows.
+    """
+    program = program.unsummed
+    for bound in _pooled(rows, cohort, program, points[0]) if rows.arguments else ():
+        if objection := _Test(ByArgument(bound, rows), program, points).by_adding(rows.axes or {}):
+            return objection
+    lengths_vary = len({*map(rows.count, cohort)}) > 1
+    for bound in cohort:
+        lengths = _other_lengths(bound, rows, lengths_vary, program.run(bound, points[0]))
+        if not lengths and rows.arguments:
+            return None  # the other clients have the same model, and arguments of the same kinds
+        for length in lengths:
+            test = _Test(ByLength(bound, length), program, points)
+            # Beside known rows, these may be groups that the rows refer to by their position.
+            objection = test.by_swapping() or (None if rows.arguments else test.by_adding(()))
+            if objection:
+                return objection
+    return None
+
+
+def _sample(bound: Bound, rows: Rows) -> Bound:
+    """A number of rows that is neither slow nor too small to show anything."""
+    count = rows.count(bound)
+    if count > TESTED_ROWS:
+        return rows.take(bound, permutation(count, seed=0)[:TESTED_ROWS].sort().values)
+    if count > 1:
+        return bound
+    # Copies of a lone row have the same mean, so the second row is a little different.
+    pair = rows.take(bound, torch.zeros(2, dtype=torch.long))
+    floats = {key: t for key in rows.arguments if (t := pair.arguments[key]).is_floating_point()}
+    return pair.given({key: torch.stack([t[0], 0.99 * t[0]]) for key, t in floats.items()})
+
+
+def _pooled(
+    rows: Rows, cohort: Sequence[Bound], program: Program, point: Chooser
+) -> Iterator[Bound]:
+    """Every client's rows, joined where the model runs on them so."""
+    for pool in rows.pools(cohort, POOLED_ROWS):
+        clients = cohort[pool.start : pool.stop]
+        if len(clients) > 1 and differ_only_in_rows(clients, rows):
+            with suppress(Exception):
+                joined = replace(rows.join(clients), owner="the clients")
+                program.run(joined, point)
+                clients = [joined]
+        yield from clients
+
+
+def _other_lengths(bound: Bound, rows: Rows, lengths_vary: bool, sites: Sites) -> list[int]:
+    """The lengths of the outcomes' axes that may run over rows which ``rows`` does not cover."""
+    shared = {size for site in with_role(sites, Role.SHARED).values() for size in site.value.shape}
+    lengths: set[int] = set()
+    for name, site in with_role(sites, Role.OBSERVED).items():
+        shape = site.log_prob().shape
+        if rows.arguments and (rows.axes is None or name in rows.axes):
+            if lengths_vary:
+                continue
+        else:
+            lengths.update(shape[:1])
+        # A later axis is more likely to hold rows if it is longer, and has no parameters.
+        longest = max(_batch_axes(site, shape), default=0)
+        if longest > max(shape[:1], default=0) and longest not in shared:
+            lengths.add(longest)
+    if not lengths and not rows.arguments:  # the model sums over its rows by itself
+        sizes = (size for tensor in tensors_in(bound.arguments) for size in tensor.shape)
+        lengths.add(max(sizes, default=0))
+    return sorted(length for length in lengths if length > 2)
+
+
+def _batch_axes(site: ModelSite, shape: torch.Size) -> torch.Size:
+    """`to_event` makes the axes that follow these the parts of one observation."""
+    return shape[: len(shape) - site.unwrapped()[1]]
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """A number for each site, and the size of the terms that were added to make them."""
+
+    by_site: dict[str, float]
+    size: float
+
+    def __sub__(self, other: _Sums) -> _Sums:
+        names = self.by_site | other.by_site
+        by_site = {n: self.by_site.get(n, 0.0) - other.by_site.get(n, 0.0) for n in names}
+        return _Sums(by_site, self.size + other.size)
+
+    @property
+    def vanishes(self) -> bool:
+        return abs(sum(self.by_site.values())) <= ROUNDING * (1 + self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class _Test:
+    selection: Selection
+    program: Program
+    points: Sequence[Chooser]
+
+    @property
+    def whole(self) -> Tensor:
+        return torch.arange(self.selection.count)
+
+    def axes(self) -> dict[str, int] | None:
+        """Site → the one axis of its terms that grows with the rows, if all sites are so simple."""
+        whole = self.whole
+        before, after = (self._sites(index) for index in (whole, torch.cat([whole, whole])))
+        for name, site in with_role(after, Role.SHARED).items():
+            if name not in before or before[name].value.shape != site.value.shape:
+                raise _per_row_error(name, self.selection.bound.owner)
+        if before.keys() != after.keys():
+            return None
+        axes = {}
+        for name, site in with_role(after, Role.OBSERVED, Role.LOCAL, Role.SUMMED).items():
+            old, new = before[name].log_density().shape, site.log_density().shape
+            if len(old) != len(new):
+                return None
+            for axis in (axis for axis in range(-len(old), 0) if old[axis] != new[axis]):
+                if name in axes or old[axis] != len(whole):
+                    return None
+                axes[name] = axis
+        return axes
+
+    def by_adding(self, per_row: Collection[str]) -> ModelError | None:
+        """Add all the rows to very different ones."""
+        whole = self.whole
+        shuffled = permutation(len(whole), seed=0)
+        copies = shuffled[-1:].repeat(min(COPIES_PER_ROW * len(whole), MOST_COPIES))
+        # The bases end in different rows, which shows a lag. The last two keep every group present.
+        bases = [shuffled[-2:].flip(0), copies, torch.cat([whole, copies]), whole]
+        return self._objection(((b, torch.cat([b, whole])) for b in bases), per_row, ())
+
+    def by_swapping(self) -> ModelError | None:
+        """For a model with a fixed number of rows: replace some of them with copies of one."""
+        whole = self.whole
+        head, tail = whole.tensor_split(2)
+        bases = (head, torch.full_like(head, len(whole) - 1))
+        trials = [(torch.cat([b, tail]), torch.cat([b, torch.zeros_like(tail)])) for b in bases]
+        # If a site has no term for each of them, they are the parts of one observation.
+        observed = with_role(self.program.run(self.selection.bound, self.points[0]), Role.OBSERVED)
+        joint = [name for name, site in observed.items() if len(whole) not in site.log_prob().shape]
+        return self._objection(trials, (), joint)
+
+    def _objection(
+        self, trials: Iterable[Trial], also: Collection[str], but: Collection[str]
+    ) -> ModelError | None:
+        """To the site most to blame, if the first two trials that run make unequal changes."""
+        gaps: list[_Sums] = []
+        for point, own in zip(self.points, tee(trials, len(self.points)), strict=True):
+            changes = list(islice(self._changes(own, point, also, but), 2))
+            if len(changes) < 2 or (gap := changes[0] - changes[1]).vanishes:
+                return None
+            gaps.append(gap)
+        # A constant gap, such as a binomial coefficient makes, changes no posterior.
+        moving = gaps[0] - gaps[1]
+        if moving.vanishes:
+            return None
+        name = max(moving.by_site, key=lambda name: abs(moving.by_site[name]))
+        error = _scaled_error if self._is_scaled_by_count(name) else _coupled_error
+        return error(name, self.selection.bound.owner)
+
+    def _changes(
+        self, trials: Iterable[Trial], point: Chooser, also: Collection[str], but: Collection[str]
+    ) -> Iterator[_Sums]:
+        def sums(index: Tensor) -> _Sums:
+            with self.selection.run(self.program, index, point) as sites:
+                terms = {
+                    # An impossible value of a discrete site says nothing about the other rows.
+                    name: site.log_density().nan_to_num(0.0, 0.0, 0.0)
+                    for name, site in sites.items()
+                    if (site.role is Role.OBSERVED or name in also) and name not in but
+                }
+            size = sum(float(term.abs().sum()) for term in terms.values())
+            return _Sums({name: float(term.sum()) for name, term in terms.items()}, size)
+
+        for before, after in trials:
+            with suppress(Exception):
+                yield sums(after) - sums(before)
+
+    def _is_scaled_by_count(self, name: str) -> bool:
+        with suppress(Exception):
+            once, twice = (self._sites(self.whole.repeat(n))[name].scale() for n in (1, 2))
+            return math.isclose(float(once), 2 * float(twice))
+        return False
+
+    def _sites(self, index: Tensor) -> Sites:
+        with self.selection.run(self.program, index, self.points[0]) as sites:
+            return sites
+
+
+def _coupled_error(name: str, owner: str) -> ModelError:
+    return ModelError(
+        f"Site {name!r} on {owner} couples the rows: a row's likelihood depends on which other "
+        "rows the client holds, so the fit would differ from the pooled one. If the model "
+        "standardises, imputes or filters its inputs, do that with pooled figures from "
+        "`pyrofed.describe`. If each client is meant to be one independent unit, such as one time "
+        "series, pass `coupled_rows=True`."
+    )
+
+
+def _scaled_error(name: str, owner: str) -> ModelError:
+    return ModelError(
+        f"Site {name!r} on {owner} has a scale that is divided by the number of rows, which "
+        "couples the rows: each client would count as much as all the pooled data. Remove that "
+        "`poutine.scale`. Every row counts once, and pyrofed scales its own minibatches."
+    )
+
+
+def _per_row_error(name: str, owner: str) -> ModelError:
+    return ModelError(
+        f"Site {name!r} has a value for each row of {owner}, so it cannot be shared. If it is an "
+        f"outcome, put it in the client's data. If it is a latent of each row, pass "
+        f"`local=[{name!r}]`. If its size only happens to follow the data, pass that size in "
+        "`constants`. A `PyroSample` first read inside a plate also gets a value for each row."
+    )

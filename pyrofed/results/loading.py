@@ -1,0 +1,24 @@
+"""`load`: a saved result, joined to its model again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyrofed.errors import require
+from pyrofed.io.atomic import FilePath
+from pyrofed.model.inputs.data import Model
+from pyrofed.model.runs.scope import isolated
+from pyrofed.results.posterior import result_of
+from pyrofed.results.storage import read_result
+
+
+def load(path: FilePath, model: Model) -> Any:
+    """The `Posterior` or `Estimate` that was saved at ``path``. No client's data is needed.
+
+    Raises:
+        FileError: The file is damaged, has a newer format, or was fitted with another model
+            or another `prepare`.
+    """
+    require(callable(model), f"`model` must be callable, not a {type(model).__name__}.")
+    with isolated():
+        return result_of(*read_result(path, model))

@@ -1,0 +1,39 @@
+"""Anderson mixing of natural-gradient steps, which are slow to settle on a skewed posterior."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import Gaussian, Natural
+from pyrofed.io.records import record
+
+DEPTH = 5
+
+
+@record
+class Anderson:
+    """Recent natural parameters, and where a full step led from each. Leading axes are of one."""
+
+    points: tuple[Natural, ...] = ()
+    targets: tuple[Natural, ...] = ()
+
+    def extended(self, point: Natural, target: Natural) -> Anderson:
+        return Anderson((*self.points, point)[-DEPTH:], (*self.targets, target)[-DEPTH:])
+
+    def extrapolate(self, q: Gaussian) -> Gaussian | None:
+        """The mix of the targets whose steps cancel best, measured in ``q``'s Fisher metric."""
+        if len(self.points) < 2:
+            return None
+        steps = [_whitened(q, t - p) for p, t in zip(self.points, self.targets, strict=True)]
+        changes = torch.stack([steps[-1] - step for step in steps[:-1]], 1)
+        weights = torch.linalg.pinv(changes, rtol=1e-4) @ steps[-1]
+        mixed = self.targets[-1]
+        for weight, target in zip(weights.tolist(), self.targets, strict=False):
+            mixed = mixed - (self.targets[-1] - target) * weight
+        return type(q).from_natural(mixed)
+
+
+def _whitened(q: Gaussian, step: Natural) -> Tensor:
+    slope = q.whiten_gradient(step.shift - q.times(step.precision, q.loc))
+    return torch.cat([slope, q.entries(q.whiten(step.precision)) / 2**0.5], -1)[0]

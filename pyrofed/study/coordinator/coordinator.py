@@ -1,0 +1,113 @@
+"""Reaching a study's sites, for the model and the plan to which they consented."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+
+import torch
+
+from pyrofed.errors import DataError, ModelError, PyrofedError, require
+from pyrofed.federation.plan import Plan
+from pyrofed.io.records import encode, map_tensors
+from pyrofed.methods.bayes_admm.settings import BayesADMM
+from pyrofed.model.inputs.data import Model
+from pyrofed.model.priors.prior import Prior, agree_on_prior
+from pyrofed.model.runs.scope import isolated
+from pyrofed.model.validation.client_setup import Report
+from pyrofed.results.storage import differing_site, fingerprint
+from pyrofed.study.coordinator.exchanges import Exchanges
+from pyrofed.study.coordinator.folder import StudyFolder
+from pyrofed.study.coordinator.remote_clients import RemoteClients
+from pyrofed.study.protocol.checksums import Introduction, require_distinct_rows
+from pyrofed.study.protocol.documents import sole_use
+from pyrofed.study.protocol.terms import load_model, read_plan
+from pyrofed.study.protocol.transport import Transport
+
+
+class Coordinator:
+    def __init__(self, folder: StudyFolder, post: Transport, timeout: float | None) -> None:
+        self.folder, self.post, self.timeout = folder, post, timeout
+        self.model: Model = load_model(folder.model, folder.enrolment.terms).model
+        # Later, another model file may have defined a compressor of the same name.
+        self._plan = read_plan(folder.enrolment.terms)
+
+    def plan(self, device: torch.device | str | None = None, given: Plan | None = None) -> Plan:
+        """The invitations' plan. A call's own, ``given``, may repeat it but not change it."""
+        with isolated(device=device):
+            plan = map_tensors(lambda tensor: tensor.to(torch.get_default_device()), self._plan)
+        if given is None:
+            return plan
+        unsaid = Plan(BayesADMM(), (), {}, 0, False)
+        for name in (field.name for field in fields(Plan)):
+            asked, *allowed = (encode(getattr(p, name)) for p in (given, unsaid, plan))
+            require(
+                asked in allowed,
+                f"The study's invitations fix `{name}` as {getattr(plan, name)!r}. Leave it out, "
+                "or create a new study.",
+            )
+        return plan
+
+    @contextmanager
+    def correspondence(self) -> Iterator[Exchanges]:
+        with sole_use(self.folder.path):
+            yield Exchanges(self.folder.path, self.folder.enrolment, self.post, self.timeout)
+
+    @contextmanager
+    def sites(self, model: Model, fitted: Prior | None = None) -> Iterator[RemoteClients]:
+        """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
+        plan = self.plan()
+        with self.correspondence() as correspondence:
+            sites = RemoteClients(correspondence, self.folder.enrolment.terms.study)
+            with isolated(plan.seed):
+                own = self._agree(sites.introductions(), plan, correspondence)
+                if model is not self.model:
+                    _require_same_model(model, own)
+                if fitted is not None:
+                    _require_same_terms(fitted, own)
+            yield sites
+
+    def _agree(self, sites: dict[str, Introduction], plan: Plan, asked: Exchanges) -> Prior:
+        reports = {name: introduction.report for name, introduction in sites.items()}
+        try:
+            require_distinct_rows(sites)
+            _require_same_arguments(reports)
+            return agree_on_prior(
+                self.model, plan.constants, reports, plan.local, plan.coupled_rows
+            )
+        except PyrofedError:
+            # So that a site can mend its file without a new study.
+            asked.ledger.reopen()
+            raise
+
+
+def _require_same_arguments(reports: dict[str, Report]) -> None:
+    """Where a column is missing or misnamed, the model would use its argument's default."""
+    holders = {key: name for name, report in reports.items() for key in report.forms}
+    for name, report in reports.items():
+        if missing := [key for key in holders if key not in report.forms]:
+            raise DataError(
+                f"Site {holders[missing[0]]!r} gives the model {missing[0]!r}, but site {name!r} "
+                "does not. Once every site's file has the same columns, run the study again."
+            )
+
+
+def _require_same_model(model: Model, own: Prior) -> None:
+    """Sites run the study's file. With another model the result would predict wrongly."""
+    problem = "This is not the model in the study's model file. Use `study.model`."
+    try:
+        given = Prior(model, own.specification)
+    except ModelError as error:
+        raise ModelError(problem) from error
+    if site := differing_site(fingerprint(given), fingerprint(own)):
+        raise ModelError(f"Site {site!r} differs. {problem}")
+
+
+def _require_same_terms(fitted: Prior, own: Prior) -> None:
+    """Sites would score the result's draws under the study's constants and local sites."""
+    specification = replace(own.specification, constants=fitted.specification.constants)
+    if list(fitted.shared.shapes.items()) != list(own.shared.shapes.items()) or differing_site(
+        fingerprint(Prior(own.model, specification)), fingerprint(own)
+    ):
+        raise ModelError("This result has other `constants` or shared sites than the study.")

@@ -1,0 +1,136 @@
+"""The coordinator's record of what it has asked, and of the answers that it has accepted."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import ClassVar
+
+from pyrofed.errors import FileError
+from pyrofed.io.atomic import write_atomically
+from pyrofed.study.protocol.documents import Document, Strict
+from pyrofed.study.protocol.sealing import Letter, sha256
+
+#: The first exchange has no payload and needs no message: the invitation stands for it.
+OPENING_TITLE = "set-up"
+OPENING_SERIAL = 1
+
+
+class Exchange(Strict):
+    #: What a person would call it, such as "exchange 3".
+    title: str
+    #: Site → the digest of the payload that it is sent.
+    asked: dict[int, str]
+    #: The serial under which it was first asked. A failure has it asked again under a new one.
+    first: int
+    #: Whether its answers are still needed once another exchange of the fit has begun.
+    lasting: bool
+
+
+class Link(Strict):
+    """A site's last answer before the present exchange. At first it is the study's terms."""
+
+    serial: int
+    digest: str
+
+
+class Failure(Strict):
+    serial: int
+    code: str
+
+
+class Entries(Document):
+    kind: ClassVar[str] = "ledger"
+
+    serial: int
+    #: Those whose answers are kept. The last is the present one.
+    exchanges: tuple[Exchange, ...]
+    links: dict[int, Link]
+    #: Those of the present exchange.
+    failures: dict[int, Failure]
+    closed: bool = False
+
+
+class Ledger:
+    """Each change is one atomic write, and each can be made again after a crash."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._answers = folder / "ledger.json", folder / "answers"
+        self.entries = Entries.read(self._path)
+
+    @classmethod
+    def create(cls, folder: Path, sites: list[int], terms: str) -> None:
+        (folder / "answers").mkdir()
+        asked = dict.fromkeys(sites, sha256(b""))
+        opening = Exchange(title=OPENING_TITLE, asked=asked, first=OPENING_SERIAL, lasting=True)
+        links = dict.fromkeys(sites, Link(serial=0, digest=terms))
+        entries = Entries(serial=OPENING_SERIAL, exchanges=(opening,), links=links, failures={})
+        entries.write(folder / "ledger.json")
+
+    @property
+    def present(self) -> Exchange:
+        return self.entries.exchanges[-1]
+
+    def awaited(self, exchange: Exchange) -> list[int]:
+        return [site for site in exchange.asked if not self._file(exchange, site).exists()]
+
+    def find(self, title: str, asked: dict[int, str], lasting: bool) -> Exchange:
+        """The exchange that has asked just this and is answered or present, or else a new one."""
+        for exchange in self.entries.exchanges:
+            if exchange.asked == asked and not self.awaited(exchange):
+                return exchange
+        if self.present.asked != asked:
+            self._begin(title, asked, lasting)
+        elif self.entries.closed:
+            self._change(serial=self.entries.serial + 1, closed=False)
+        return self.present
+
+    def _begin(self, title: str, asked: dict[int, str], lasting: bool) -> None:
+        old, serial = self.present, self.entries.serial + 1
+        answered = old.asked.keys() - set(self.awaited(old))
+        links = self.entries.links | {
+            site: Link(serial=old.first, digest=self._read(old, site)[0]) for site in answered
+        }
+        kept = [e for e in self.entries.exchanges if (e.lasting or lasting) and not self.awaited(e)]
+        exchanges = (*kept, Exchange(title=title, asked=asked, first=serial, lasting=lasting))
+        self._change(serial=serial, exchanges=exchanges, links=links, failures={}, closed=False)
+        needed = {self._file(exchange, site) for exchange in kept for site in exchange.asked}
+        for path in set(self._answers.iterdir()) - needed:
+            path.unlink()
+
+    def accept(self, site: int, answer: Letter) -> None:
+        content = bytes.fromhex(answer.digest + answer.link) + answer.payload
+        write_atomically(self._file(self.present, site), content, "answer")
+
+    def answer(self, exchange: Exchange, site: int) -> bytes:
+        return self._read(exchange, site)[1]
+
+    def fail(self, site: int, failure: Failure) -> None:
+        """The new serial tells a fresh failure from this one, which may still be in the post."""
+        failures = self.entries.failures | {site: failure}
+        self._change(serial=self.entries.serial + 1, failures=failures)
+
+    def reopen(self) -> None:
+        """Ask for the sites' reports afresh, if nothing has been built on them."""
+        if self.present.title == OPENING_TITLE:
+            serial = self.entries.serial + 1
+            opening = self.present.model_copy(update={"first": serial})
+            self._change(serial=serial, exchanges=(opening,))
+
+    def close(self) -> None:
+        if not self.entries.closed:
+            self._change(serial=self.entries.serial + 1, closed=True)
+
+    def _read(self, exchange: Exchange, site: int) -> tuple[str, bytes]:
+        path = self._file(exchange, site)
+        content = path.read_bytes()
+        if sha256(content[32:]) != content[:32].hex():
+            raise FileError(f"{str(path)!r} is damaged: its content does not match its checksum.")
+        return content[:32].hex(), content[64:]
+
+    def _file(self, exchange: Exchange, site: int) -> Path:
+        return self._answers / f"{exchange.first}-site-{site}"
+
+    def _change(self, **changes: object) -> None:
+        entries = self.entries.model_copy(update=changes)
+        entries.write(self._path)
+        self.entries = entries

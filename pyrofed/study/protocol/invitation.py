@@ -1,0 +1,79 @@
+"""What a study asks of its sites, and each site's copy of that with its key."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from pyrofed.study.protocol.documents import Document, Strict
+from pyrofed.study.protocol.sealing import Seal, sha256
+
+Hex128 = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+Hex256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class StudyNeeds(Strict):
+    """A site whose rules allow less than this declines before the first round."""
+
+    exchanges: PositiveInt
+    #: Shared parameters. It is a least number, since a model may take its sizes from the columns.
+    parameters: NonNegativeInt
+    #: Of the likelihood, for so many parameters.
+    evaluations: PositiveInt
+
+
+class Terms(Strict):
+    """They are the same for every site, and never change."""
+
+    study: Hex128
+    model_sha256: Hex256
+    needs: StudyNeeds
+    #: The budget of rounds. None runs to convergence.
+    rounds: PositiveInt | None
+    #: The outline of a `Plan`, and the tensors that it names as base64 safetensors.
+    plan: dict[str, Any]
+    tensors: str
+
+    @property
+    def digest(self) -> str:
+        return sha256(json.dumps(self.model_dump(), sort_keys=True).encode())
+
+
+class Invitee(Strict):
+    name: str
+    #: Files are named after this number, and never after the name.
+    number: Annotated[int, Field(gt=0, lt=2**32)]
+    key: Hex256 = Field(repr=False)
+
+    def seal(self, terms: Terms) -> Seal:
+        return Seal(terms.study, self.number, bytes.fromhex(self.key))
+
+
+class Invitation(Document):
+    kind: ClassVar[str] = "invitation"
+
+    site: Invitee
+    #: The folder or URL through which messages pass.
+    exchange: str
+    terms: Terms
+
+    @property
+    def seal(self) -> Seal:
+        return self.site.seal(self.terms)
+
+
+class Enrolment(Document):
+    """The coordinator's copy of all the invitations."""
+
+    kind: ClassVar[str] = "study"
+
+    sites: tuple[Invitee, ...]
+    exchange: str
+    terms: Terms
+
+
+def stem(study: str, site: int) -> str:
+    """How the names of one site's files begin."""
+    return f"{study[:8]}-site-{site}"

@@ -1,0 +1,124 @@
+"""An invitation or a message in words, for a person to read before agreeing to it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from textwrap import indent
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pyrofed.errors import FileError
+from pyrofed.io.records import tensors_in
+from pyrofed.study.protocol.error_codes import ERROR_CODES
+from pyrofed.study.protocol.invitation import Invitation
+from pyrofed.study.protocol.payloads import unpack
+from pyrofed.study.protocol.sealing import Direction, Kind, Letter
+from pyrofed.study.protocol.terms import read_plan
+
+#: A longer tensor is shown by its ends, unless everything is asked for.
+SHOWN_NUMBERS = 100
+
+
+def describe_invitation(invitation: Invitation) -> str:
+    """Everything but the key."""
+    terms, site = invitation.terms, invitation.site
+    plan, needs = terms.plan.get("Plan", {}), terms.needs
+    parameters = f"at least {needs.parameters:,}" if needs.parameters else "set by the columns"
+    facts = {
+        "Study": terms.study,
+        "Site": f"{site.name!r}, number {site.number}",
+        "Exchange folder": repr(invitation.exchange),
+        "Model's SHA-256": terms.model_sha256,
+        **{name.replace("_", " ").capitalize(): _call(value) for name, value in plan.items()},
+        "Rounds": terms.rounds or "until it converges",
+        "Exchanges needed": f"up to {needs.exchanges:,}",
+        "Shared parameters": parameters,
+        "Evaluations": f"up to {needs.evaluations:,}, or more with more parameters",
+    }
+    return "\n".join(f"{name + ':':<19}{value}" for name, value in facts.items())
+
+
+def _call(outline: Any) -> str:
+    """An outline as the Python that would build it. It needs none of the classes that it names."""
+    if isinstance(outline, list):
+        return f"[{', '.join(map(_call, outline))}]"
+    if not isinstance(outline, dict):
+        return repr(outline)
+    ((kind, body),) = outline.items()
+    if kind == "dict":
+        return "{" + ", ".join(f"{_call(key)}: {_call(value)}" for key, value in body) + "}"
+    if kind in ("list", "tensor"):
+        return _call(body) if kind == "list" else "a tensor"
+    return f"{kind}({', '.join(f'{name}={_call(value)}' for name, value in body.items())})"
+
+
+def describe_message(
+    invitation: Invitation, message: bytes, request: bytes | None = None, everything: bool = False
+) -> str:
+    """Every field of a message, from the very bytes that are sent.
+
+    A compressed reply can be unpacked only with the ``request`` that it answers.
+    """
+    most = sys.maxsize if everything else SHOWN_NUMBERS
+    letter = invitation.seal.open(message, None)
+    way = "A reply from" if letter.kind.direction is Direction.REPLY else "A request to"
+    lines = [f"{way} {invitation.site.name!r}: serial {letter.serial}, {len(message):,} bytes."]
+    if letter.kind is Kind.FAILURE:
+        code = letter.payload.decode(errors="replace")
+        lines.append(f"It holds only the code {code!r}: {ERROR_CODES.get(code, 'no known cause')}.")
+    elif not letter.payload:
+        lines.append("It closes the study." if letter.kind is Kind.CLOSE else "It asks for set-up.")
+    else:
+        tree = unpack(letter.payload)
+        lines += ["It holds nothing but the following.", *_lines("content", tree, most)]
+        if isinstance(tree, bytes):
+            lines += _lines("unpacked", _unpacked(invitation, letter, request), most)
+    return "\n".join(lines)
+
+
+def _unpacked(invitation: Invitation, reply: Letter, request: bytes | None) -> Any:
+    asked = None if request is None else invitation.seal.open(request, Direction.REQUEST)
+    if asked is None or asked.digest != reply.link:
+        return "unknown without its request. The site's `sent` folder has the two side by side"
+    try:
+        method: Any = read_plan(invitation.terms).method
+    except FileError:
+        return "unknown, since the model file defines the compressor. Use `pyrofed site --review`"
+    return method.expand(unpack(asked.payload).body, unpack(reply.payload))
+
+
+def _lines(name: str, node: Any, most: int) -> Iterator[str]:
+    if isinstance(node, Tensor):
+        yield from _tensor_lines(name, node, most)
+    elif isinstance(node, bytes):
+        shown = node.hex() if len(node) <= most else f"{node[:most].hex()}..."
+        yield f"{name}: {len(node):,} packed bytes, {shown}"
+    elif parts := _parts(node):
+        yield f"{name}: {type(node).__name__}" if is_dataclass(node) else f"{name}:"
+        for key, part in parts.items():
+            yield from (f"  {line}" for line in _lines(key, part, most))
+    else:
+        yield f"{name}: {node!r}"
+
+
+def _tensor_lines(name: str, tensor: Tensor, most: int) -> list[str]:
+    head = f"{name}: {str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
+    if tensor.numel() > most and (nonzero := int(tensor.count_nonzero())) < tensor.numel():
+        head += f", {nonzero:,} not zero"
+    values = np.array2string(tensor.cpu().numpy(), 88, precision=5, threshold=most, edgeitems=2)
+    return [head, *indent(values, "  ").splitlines()] if "\n" in values else [f"{head} {values}"]
+
+
+def _parts(node: Any) -> dict[str, Any]:
+    """Those of a container that holds a tensor. Anything else fits on one line."""
+    if is_dataclass(node) and (tensors_in(node) or len(repr(node)) > 80):
+        return {field.name: getattr(node, field.name) for field in fields(node)}
+    if isinstance(node, dict):
+        return {repr(key): value for key, value in node.items()}
+    if isinstance(node, list | tuple) and tensors_in(node):
+        return {str(index): value for index, value in enumerate(node)}
+    return {}

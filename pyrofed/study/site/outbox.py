@@ -1,0 +1,67 @@
+"""A site's log, and its copy of every reply that it has released, with the request."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pyrofed.errors import StudyError
+from pyrofed.io.atomic import PRIVATE_FILE, write_atomically
+from pyrofed.study.protocol.invitation import Invitation
+from pyrofed.study.protocol.sealing import Kind, Letter, sha256
+from pyrofed.study.site.inspection import describe_message
+from pyrofed.support.logs import log
+
+#: Given a reply in words, whether it may leave.
+Review = Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class Outbox:
+    folder: Path
+    invitation: Invitation
+    review: Review | None
+
+    def release(self, letter: Letter, request: bytes) -> bytes:
+        """The sealed letter, once it is in the log. The same letter gives the same bytes again."""
+        copy = self.folder / "sent" / f"{letter.serial:05}-{letter.digest[:12]}.reply"
+        if copy.exists():
+            return copy.read_bytes()
+        message = self.invitation.seal.close(letter)
+        self._hold_for_review(message, request)
+        code = {"code": letter.payload.decode()} if letter.kind is Kind.FAILURE else {}
+        self.log(
+            "sent", file=f"sent/{copy.name}", bytes=len(message), sha256=sha256(message), **code
+        )
+        copy.parent.mkdir(exist_ok=True)
+        write_atomically(copy.with_suffix(".request"), request, "copy of a request")
+        write_atomically(copy, message, "copy of a reply")
+        log.info("Released reply %d, of %s bytes.", letter.serial, f"{len(message):,}")
+        return message
+
+    def count(self) -> int:
+        """Of the replies released so far."""
+        return sum(1 for _ in self.folder.glob("sent/*.reply"))
+
+    def _hold_for_review(self, message: bytes, request: bytes) -> None:
+        if self.review is None:
+            return
+        held = self.folder / "held.reply"
+        write_atomically(held, message, "held reply")
+        write_atomically(held.with_suffix(".request"), request, "held request")
+        words = describe_message(self.invitation, message, request)
+        if not self.review(f"{words}\nFor every number: pyrofed inspect --all INVITATION {held}"):
+            raise StudyError("The reply was not released. Run the site again to see it again.")
+
+    def log(self, event: str, **details: object) -> None:
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        with open(
+            self.folder / "log.jsonl", "a", opener=lambda n, f: os.open(n, f, PRIVATE_FILE)
+        ) as file:
+            file.write(json.dumps({"time": time, "event": event, **details}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())

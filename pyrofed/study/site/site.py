@@ -1,0 +1,198 @@
+"""A site of a study: its files, and its wait for requests."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from pyrofed.errors import MessageError, StudyError
+from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath
+from pyrofed.study.coordinator.ledger import OPENING_SERIAL
+from pyrofed.study.protocol.documents import sole_use
+from pyrofed.study.protocol.error_codes import code_of
+from pyrofed.study.protocol.invitation import Invitation, stem
+from pyrofed.study.protocol.rules import Rules
+from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Letter
+from pyrofed.study.protocol.terms import load_model, read_plan
+from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
+from pyrofed.study.site.compute import SiteComputation
+from pyrofed.study.site.outbox import Outbox, Review
+from pyrofed.study.site.state import StatefulResponder
+from pyrofed.support.logs import log
+from pyrofed.tables.feeding import Feeder
+from pyrofed.tables.options import TableOptions
+
+CLOSED = (
+    "The coordinator has closed the study. If it is to go on, start this site again once the "
+    "coordinator has asked."
+)
+
+
+class Site:
+    """One site's side of a study. `pyrofed site` is this on the command line.
+
+    Args:
+        invitation: The file that the coordinator sent.
+        model: The site's own copy of the model file. It is run only if its hash is the one in the
+            invitation.
+        data: A file of the site's rows, or a DataFrame.
+        rules: The site's limits, or a TOML file of them.
+        folder: Where the site keeps its state and its log. The default is beside the invitation.
+        options: How to read the file of rows.
+        review: Called with each new reply in words. The reply leaves only if it returns True.
+        device: Where to compute.
+    """
+
+    def __init__(
+        self,
+        invitation: FilePath,
+        model: FilePath,
+        data: FilePath | pd.DataFrame,
+        *,
+        rules: Rules | FilePath | None = None,
+        folder: FilePath | None = None,
+        options: TableOptions = TableOptions(),  # noqa: B008 (options are immutable)
+        review: Review | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.invitation = Invitation.read(invitation)
+        own, terms = self.invitation.site, self.invitation.terms
+        rules = rules if isinstance(rules, Rules) else Rules.read(rules) if rules else Rules()
+        beside = Path(invitation).with_name(f"{stem(terms.study, own.number)}.state")
+        self.folder = Path(folder or beside).expanduser()
+        prepare = partial(_respondent, self.invitation, model, data, options, rules, device)
+        self._desk = StatefulResponder(
+            self.folder / "state", terms, rules, prepare, device, options.repeated_rows
+        )
+        self._outbox = Outbox(self.folder, self.invitation, review)
+
+    def run(self, *, once: bool = False, exchange: FilePath | None = None) -> None:
+        """Answer requests until the coordinator closes the study.
+
+        Args:
+            once: Answer the request that is there, if any, and return.
+            exchange: The exchange folder as this machine sees it, if not as the invitation does.
+
+        Raises:
+            PyrofedError: The site declines, or fails. The coordinator is sent only a code.
+        """
+        post = self._post(exchange)
+        with self._working():
+            self._poll(post, once)
+
+    def answer(self, request: bytes) -> bytes | None:
+        """The sealed reply to a sealed request, or None if it closes the study.
+
+        This is for ways of carrying messages other than a folder. If the site declines or fails,
+        the reply holds the code, and the error goes to the site's log.
+
+        Raises:
+            MessageError: The request is refused, and has changed nothing.
+        """
+        with self._working():
+            letter = self._open(request)
+            return None if letter.kind is Kind.CLOSE else self._reply(letter, request)[0]
+
+    def _post(self, exchange: FilePath | None) -> FolderTransport:
+        if exchange is None:
+            check_public(exchange := self.invitation.exchange)
+            if protocol_of(exchange) == "file" and not Path(exchange).is_dir():
+                raise StudyError(
+                    f"The invitation's exchange folder {exchange!r} is not on this machine. "
+                    "Name the folder that this site sees as its `exchange`."
+                )
+        return FolderTransport(str(exchange), self.invitation.terms.study, Direction.REPLY)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StudyError(f"Cannot make {str(self.folder)!r}: {error.strerror}.") from error
+        with sole_use(self.folder):
+            yield
+
+    def _poll(self, post: FolderTransport, once: bool) -> None:
+        polling, number, opening = Polling(post), self.invitation.site.number, self._opening()
+        seen = reply = error = None
+        released = self._outbox.count()
+        for _ in polling.looks(0 if once else None):
+            with polling.through_outages():
+                message = post.fetch(number, MOST_READ) or opening
+                if message not in (None, seen):
+                    seen, letter = message, self._open_or_wait(message, once)
+                    if letter is not None and letter.kind is Kind.CLOSE:
+                        return log.info(CLOSED)
+                    if letter is not None:
+                        reply, error = self._reply(letter, message)
+                        polling.restart()
+                if reply is not None:
+                    post.send(number, reply)
+                if error is not None:
+                    raise error
+        if self._outbox.count() == released:
+            return log.info("There is no new request in %s", post.place(number, Direction.REQUEST))
+        return log.info("The coordinator needs %s", post.place(number, Direction.REPLY))
+
+    def _opening(self) -> bytes | None:
+        """The first request, for which the invitation stands."""
+        if self._desk.serial > OPENING_SERIAL:
+            return None
+        terms = self.invitation.terms
+        return self.invitation.seal.close(Letter(Kind.ASK, OPENING_SERIAL, terms.digest))
+
+    def _open_or_wait(self, message: bytes, once: bool) -> Letter | None:
+        try:
+            return self._open(message)
+        except MessageError as error:
+            if once:
+                raise
+            log.warning("%s", error)
+            return None
+
+    def _open(self, message: bytes) -> Letter:
+        try:
+            return self.invitation.seal.open(message, Direction.REQUEST, since=self._desk.serial)
+        except MessageError as error:
+            self._outbox.log("refused", reason=error.reason)
+            raise error.about("a request") from None
+
+    def _reply(self, request: Letter, sealed: bytes) -> tuple[bytes, Exception | None]:
+        """The sealed reply, and the error that ends this site's work, if there is one."""
+        try:
+            payload = self._desk.answer(request)
+        except Exception as error:
+            code = code_of(error)
+            self._outbox.log("failed", code=code, error="".join(traceback.format_exception(error)))
+            failure = Letter(Kind.FAILURE, request.serial, request.digest, code.encode())
+            if code == "question-not-allowed":  # the fit can go on without an answer
+                log.warning("%s", error)
+                return self._outbox.release(failure, sealed), None
+            return self._outbox.release(failure, sealed), error
+        answer = Letter(Kind.ANSWER, request.serial, request.digest, payload)
+        return self._outbox.release(answer, sealed), None
+
+
+def _respondent(
+    invitation: Invitation,
+    model: FilePath,
+    data: FilePath | pd.DataFrame,
+    options: TableOptions,
+    rules: Rules,
+    device: torch.device | str | None,
+) -> SiteComputation:
+    file = load_model(model, invitation.terms)
+    plan, name = read_plan(invitation.terms, device), invitation.site.name
+    file = replace(file, constants=plan.constants)  # these need no column
+    if isinstance(data, pd.DataFrame):
+        rows = Feeder(file).client(data, f"site {name!r}", options.repeated_rows)
+    else:
+        rows = file.read(data, options)
+    return SiteComputation(file.model, name, rows, plan, rules, device)

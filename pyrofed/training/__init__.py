@@ -1,0 +1,1 @@
+"""Training on minibatches: their gradients, the optimisers, threads and GPUs."""

@@ -1,0 +1,91 @@
+"""Which rows a client visits at each step of a round."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pyrofed.training.minibatch.minibatches import Holding
+
+#: A client's loss is watched on at most this many of its rows, the same in every round.
+WATCHED_ROWS = 128
+#: With fewer minibatches in an epoch, drawing without replacement hides much of their spread.
+FEW_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """Minibatches as (steps, width) arrays. A weight of zero marks padding."""
+
+    index: np.ndarray
+    weights: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
+class Schedule(Protocol):
+    """How long a client trains in a round, and on which minibatches."""
+
+    def steps(self, holding: Holding) -> int: ...
+
+    def plan(self, holding: Holding, rng: np.random.Generator, independent: bool) -> BatchPlan: ...
+
+
+def batches_in_epoch(holding: Holding) -> int:
+    return math.ceil(holding.rows / holding.gradients.width)
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Passes over a client's rows, whose minibatches each estimate its mean loss without bias."""
+
+    count: int
+
+    def steps(self, holding: Holding) -> int:
+        return self.count * batches_in_epoch(holding)
+
+    def plan(self, holding: Holding, rng: np.random.Generator, independent: bool) -> BatchPlan:
+        """With ``independent``, a small client draws with replacement, so that its gradients vary
+        as much as its rows do.
+        """
+        if independent and batches_in_epoch(holding) < FEW_BATCHES:
+            order = rng.integers(holding.rows, size=(self.count, holding.rows))
+        else:
+            order = rng.permuted(np.tile(np.arange(holding.rows), (self.count, 1)), axis=1)
+        return _dealt(holding, order)
+
+
+@dataclass(frozen=True)
+class FixedSteps:
+    """The same number of minibatches for every client, however many rows it has."""
+
+    count: int
+
+    def steps(self, holding: Holding) -> int:
+        return self.count
+
+    def plan(self, holding: Holding, rng: np.random.Generator, independent: bool) -> BatchPlan:
+        wanted = self.count * holding.gradients.width
+        if wanted <= holding.rows:
+            return _dealt(holding, rng.choice(holding.rows, wanted, replace=False)[None])
+        epochs = Epochs(math.ceil(self.count / batches_in_epoch(holding)))
+        plan = epochs.plan(holding, rng, independent)
+        return BatchPlan(plan.index[: self.count], plan.weights[: self.count])
+
+
+def watched(holding: Holding) -> BatchPlan:
+    count = min(holding.rows, WATCHED_ROWS)
+    return _dealt(holding, np.arange(count)[None] * holding.rows // count)
+
+
+def _dealt(holding: Holding, order: np.ndarray) -> BatchPlan:
+    """Deal each epoch's rows out in turn, so that no minibatch is left with just a few."""
+    (epochs, count), width = order.shape, holding.gradients.width
+    batches = math.ceil(count / width)
+    slots = np.arange(width * batches).reshape(width, batches).T
+    index = holding.first + order[:, slots % count].reshape(-1, width)
+    return BatchPlan(index, np.tile((slots < count) * batches / count, (epochs, 1)))

@@ -1,0 +1,1 @@
+"""A minibatch's gradient as a recorded graph, and its replay on a GPU."""

@@ -1,0 +1,207 @@
+"""Recording a function as a graph of tensor operations, so that no later call pays for Pyro."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils._pytree import tree_leaves
+
+from pyrofed.training.graphs.recorder import record_run
+
+aten = torch.ops.aten
+
+#: Matrix products with at least this many multiplications repay oneDNN's cost for a call.
+LARGE_PRODUCT = 2**21
+_NO_OPS = (aten.detach.default, aten.alias.default)
+_SHAPE_OPS = (aten.expand.default, aten.view.default)
+#: Operation → how many of its first arguments are images.
+_IMAGE_ARGUMENTS: dict[Any, int] = {
+    aten.convolution.default: 1,
+    aten.convolution_backward.default: 2,
+    aten.native_group_norm.default: 1,
+    aten.native_group_norm_backward.default: 2,
+}
+#: Operations whose method takes the same arguments.
+_METHODS = {
+    *("t", "view", "expand", "select", "squeeze", "unsqueeze", "split_with_sizes"),
+    *("add", "sub", "mul", "div", "neg", "pow", "gt", "exp", "log", "sum", "logsumexp"),
+    *("mm", "addmm", "sigmoid", "tanh", "relu", "gather", "scatter_add"),
+}
+
+
+def record_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """The graph for inputs of these shapes. It raises if the function reads a tensor's values."""
+    graph = record_run(function, inputs)
+    if not any(_writes(node) for node in graph.graph.nodes):
+        _fold_constants(graph)
+        for node in graph.graph.nodes:
+            node.replace_all_uses_with(_equivalent(node))
+    return _rebuilt(graph)
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _fold_constants(graph: GraphModule) -> None:
+    """Compute once what depends on no input, such as a prior's variance."""
+    known: dict[Node, Any] = {}
+    for node in list(graph.graph.nodes):
+        if node.op == "get_attr":
+            known[node] = getattr(graph, node.target)
+        elif node.target is aten.ones_like.default:  # which is all that ties a gradient to its loss
+            like = node.meta["val"]
+            known[node] = torch.ones(_shape(node), dtype=like.dtype, device=like.device)
+        elif _is_function_of(node, known):
+            args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)
+        if node.op == "call_function" and isinstance(known.get(node), Tensor):
+            graph.register_buffer(f"folded_{node.name}", known[node].detach())
+            node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}
+
+
+def _is_function_of(node: Node, known: Container[Node]) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_call = node.op == "call_function" and not is_random
+    return is_call and all(source in known for source in node.all_input_nodes)
+
+
+def _equivalent(node: Node) -> Node:
+    """An earlier node with the same value, or else this one."""
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.t.default and source.target is aten.t.default:
+        return source.args[0]
+    is_same = (
+        node.target in _NO_OPS
+        or (node.target in _SHAPE_OPS and _shape(node) == _shape(source))
+        or (node.target is aten.pow.Tensor_Scalar and node.args[1] == 1)
+    )
+    return source if is_same else node
+
+
+def _shape(node: Any) -> torch.Size:
+    return node.meta["val"].shape
+
+
+def computed_numbers(graph: GraphModule) -> int:
+    made = (node for node in graph.graph.nodes if not getattr(node.target, "is_view", True))
+    values = tree_leaves([node.meta.get("val") for node in made])
+    return sum(value.numel() for value in values if isinstance(value, Tensor))
+
+
+def _copied(graph: GraphModule) -> GraphModule:
+    return GraphModule(graph, copy.deepcopy(graph.graph))
+
+
+def _rebuilt(graph: GraphModule) -> GraphModule:
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def only_output(graph: GraphModule, index: int) -> GraphModule:
+    """A graph without the work that only its other outputs need."""
+    graph = _copied(graph)
+    output = graph.graph.output_node()
+    outputs: Any = output.args[0]
+    output.args = (outputs[index],)
+    return _rebuilt(graph)
+
+
+def narrowed(graph: GraphModule) -> GraphModule:
+    """A float64 graph in float32."""
+    graph = _copied(graph)
+    # Distributions clamp to the limits of the type that they were recorded in.
+    limits = dict(zip(_limits(torch.float64), _limits(torch.float32), strict=True))
+
+    def narrow(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach().float() if value.dtype == torch.float64 else value
+        if isinstance(value, float):
+            return limits.get(value, value)
+        return torch.float32 if value is torch.float64 else value
+
+    for node in graph.graph.nodes:
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), narrow)
+        if node.op == "get_attr":
+            setattr(graph, node.target, narrow(getattr(graph, node.target)))
+        elif _takes_default_dtype(node):
+            node.update_kwarg("dtype", torch.float32)
+    return _rebuilt(graph)
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, ...]:
+    info = torch.finfo(dtype)
+    return info.eps, 1 - info.eps, info.tiny, info.min, info.max
+
+
+def _takes_default_dtype(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    has_option = schema and any(a.name == "dtype" and a.kwarg_only for a in schema.arguments)
+    return (
+        bool(has_option)
+        and not node.all_input_nodes
+        and getattr(node.meta.get("val"), "dtype", None) == torch.float64
+    )
+
+
+def with_onednn(graph: GraphModule) -> GraphModule:
+    """A float32 CPU graph whose large products use oneDNN, which beats MKL on thin matrices."""
+    graph = _copied(graph)
+    for node in graph.graph.nodes:
+        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+            *bias, left, right = node.args
+            is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
+            if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
+                node.target, node.args = _product, (left, right, *bias)
+    return _rebuilt(graph)
+
+
+def with_channels_last(graph: GraphModule) -> GraphModule:
+    """A CPU graph whose images lie as oneDNN's convolutions want them, which saves a third."""
+    graph, nodes = _copied(graph), list(graph.graph.nodes)
+    convolves = any(node.target is aten.convolution.default for node in nodes)
+    # In another layout a view may have to be a copy, and a write to it would be lost.
+    if not convolves or any(_writes(node) and _is_view(node.args[0]) for node in nodes):
+        return graph
+    for node in list(graph.graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        for position in range(_IMAGE_ARGUMENTS.get(node.target, 0)):
+            if len(_shape(node.args[position])) == 4:
+                with graph.graph.inserting_before(node):
+                    laid = graph.graph.call_function(_channels_last, (node.args[position],))
+                node.update_arg(position, laid)
+    return _rebuilt(graph)
+
+
+def _is_view(node: Any) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return getattr(source.target, "is_view", False)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    # `contiguous` alone would leave one channel as it is, and `to` alone a slice.
+    layout = torch.channels_last
+    return images.to(memory_format=layout).contiguous(memory_format=layout)
+
+
+def with_direct_calls(graph: GraphModule) -> GraphModule:
+    """A graph that calls tensors' own methods, at half the overhead of `torch.ops`."""
+    graph = _copied(graph)
+    for node in graph.graph.nodes:
+        name = getattr(node.target, "_opname", None)
+        if name in _METHODS and isinstance(node.args[0], Node) and not node.kwargs:
+            node.op, node.target = "call_method", name
+    return _rebuilt(graph)
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")

@@ -1,0 +1,234 @@
+"""The clients' side of a fit that never runs the model on all of a client's rows at once."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrofed.errors import PyrofedError
+from pyrofed.io.records import record
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.initial import initial_point
+from pyrofed.model.runs.layout import Layout
+from pyrofed.model.runs.program import Program, at, at_centre, blamed_on, free_values
+from pyrofed.model.runs.rows import Rows, rows_by_length
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation.checks import check_not_empty
+from pyrofed.model.validation.client_setup import RADII, Report
+from pyrofed.model.validation.coupling import verify_guess
+from pyrofed.model.validation.purity import watching
+from pyrofed.model.validation.reference_runs import ReferencePoints
+from pyrofed.training.minibatch.gradients import MinibatchGradients
+from pyrofed.training.minibatch.loss import RowLoss, RowTable
+from pyrofed.training.minibatch.sample_checks import (
+    SAMPLED_CLIENTS,
+    check_every_row,
+    require_separate_rows,
+    sample_of,
+    survey_samples,
+    with_unusual_rows,
+)
+
+#: Minibatches of small clients are padded to a power of two, but at least to this.
+NARROWEST = 32
+#: A model with several matrices is taken for a network if they are a module's weights, or if it
+#: has more shared values than this.
+NETWORK_DIM = 1000
+
+
+@record
+class Batching:
+    """What a method asks of its minibatches."""
+
+    #: The most rows in one.
+    size: int
+    #: Whether the loss of each row includes that row's share of the prior.
+    with_prior: bool = False
+    #: False leaves Laplace priors out of that share, for a method that takes proximal steps.
+    with_kinks: bool = True
+    #: Whether any model but a network is to be evaluated on all of a client's rows at once.
+    networks_only: bool = False
+
+    def applies_to(self, shared: Layout, program: Program) -> bool:
+        """It depends on the model alone, so that the server and all clients agree."""
+        if not self.networks_only:
+            return True
+        matrices = [name for name, shape in shared.shapes.items() if len(shape) > 1]
+        is_module = all("weight" in name.rpartition(".")[2] and "." in name for name in matrices)
+        return len(matrices) > 1 and (is_module or shared.dim > NETWORK_DIM) and not program.local
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """Where a client's rows lie in a table, and what evaluates them."""
+
+    name: str
+    gradients: MinibatchGradients
+    first: int
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Kind:
+    """Clients whose minibatches one graph can evaluate."""
+
+    names: list[str]
+    #: The largest client's.
+    report: Report
+    loss: RowLoss
+    table: RowTable
+    probe: Tensor
+    evaluators: dict[Hashable, MinibatchGradients] = field(default_factory=dict)
+
+    def gradients(
+        self, width: int, factors: tuple[str, ...], prior_share: float
+    ) -> MinibatchGradients:
+        key = width, factors, prior_share
+        if key not in self.evaluators:
+            loss = replace(self.loss, factors=factors, prior_share=prior_share)
+            self.evaluators[key] = MinibatchGradients(loss, self.table, width, self.probe)
+        return self.evaluators[key]
+
+
+class Minibatches:
+    """Some clients' data. The model's checks run on a sample of rows, and the data's on all."""
+
+    def __init__(self, clients: Mapping[str, Bound], program: Program, batching: Batching) -> None:
+        self.names, self.batching = tuple(clients), batching
+        dtypes = {bound.dtype for bound in clients.values()} - {None}
+        #: Training is in float32 if that is what the data came in.
+        self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
+        #: Lets a trainer keep buffers from one round to the next.
+        self.workspaces: dict[Any, Any] = {}
+        self._factors: tuple[str, ...] = ()
+        rows = _guess_rows(clients)
+        self._counts = {name: rows[name].count(bound) for name, bound in clients.items()}
+        try:
+            self._kinds = self._checked(clients, rows, program)
+        except PyrofedError as error:
+            # With one number of rows everywhere, an integer may equal it by chance.
+            if len({self._counts[name] for name in clients if rows[name].counts}) != 1:
+                raise
+            plain = {name: replace(guess, counts=()) for name, guess in rows.items()}
+            try:
+                self._kinds = self._checked(clients, plain, program)
+            except PyrofedError:
+                raise error from error.__cause__
+
+    def _checked(
+        self, clients: Mapping[str, Bound], rows: dict[str, Rows], program: Program
+    ) -> list[_Kind]:
+        alike: dict[Hashable, list[str]] = defaultdict(list)
+        for name in sorted(clients, key=lambda name: -self._counts[name]):
+            alike[_key(clients[name], rows[name])].append(name)
+        sampled = [name for names in alike.values() for name in names[:SAMPLED_CLIENTS]]
+        found = survey_samples([sample_of(clients[n], rows[n]) for n in sampled], program)
+        self.shared, near = found.shared, found.parts[0].theta
+        reports = dict(zip(sampled, found.reports, strict=True))
+        return [
+            self._prepare({n: clients[n] for n in names}, rows[names[0]], reports[names[0]], near)
+            for names in alike.values()
+        ]
+
+    def _prepare(
+        self, clients: dict[str, Bound], guess: Rows, report: Report, near: Tensor
+    ) -> _Kind:
+        sample, program = sample_of(next(iter(clients.values())), guess), report.program
+        with blamed_on(sample.owner), torch.no_grad():
+            sites = program.unsummed.run(sample, at_centre)
+            centre = self.shared.pack(free_values(sites, Role.SHARED))
+            points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
+            tested = with_unusual_rows(sample, list(clients.values()), guess)
+            rows, coupling = verify_guess(guess, tested, program, points)
+        factors = tuple(site for site, value in report.factors.items() if value is not None)
+        require_separate_rows(sites, rows, factors, coupling, sample.owner)
+        judge = ReferencePoints(program, self.shared, sample, min(RADII))
+        for bound in clients.values():
+            check_every_row(bound, rows, judge, self.shared.unpack(near), self.dtype)
+        # At the prior's centre most of a network's gradient is zero, and would check nothing.
+        probe = initial_point(sites, self.shared, seed=0) + near - centre
+        table = RowTable.join(list(clients.values()), rows, self.dtype)
+        loss = RowLoss(program, sample, self.shared, rows, factors, 0.0, self.batching.with_kinks)
+        return _Kind(list(clients), report, loss, table, probe.to(self.dtype))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def reports(self) -> list[Report]:
+        reports = {name: kind.report for kind in self._kinds for name in kind.names}
+        dtype = str(self.dtype).removeprefix("torch.")
+        return [
+            replace(reports[h.name], rows=h.rows, dtype=dtype, evaluator=h.gradients.name)
+            for h in self.holdings()
+        ]
+
+    def skip(self, factors: Collection[str]) -> None:
+        """Count these terms as part of the prior."""
+        self._factors = tuple(factors)
+
+    def only(self, positions: Sequence[int]) -> Minibatches:
+        some = copy.copy(self)
+        some.names = tuple(self.names[position] for position in positions)
+        return some
+
+    def holdings(self, all_rows: int | None = None) -> list[Holding]:
+        """One for each client, in order. ``all_rows`` counts those of clients elsewhere too."""
+        share = self.batching.with_prior / (all_rows or sum(self._counts.values()))
+        found = {}
+        for kind in self._kinds:
+            counts, first = [self._counts[name] for name in kind.names], 0
+            for name, count in zip(kind.names, counts, strict=True):
+                padded = max(NARROWEST, 1 << (count - 1).bit_length())
+                width = min(self.batching.size, max(counts), padded)
+                gradients = kind.gradients(width, self._factors or tuple(kind.loss.factors), share)
+                found[name] = Holding(name, gradients, first, count)
+                first += count
+        return [found[name] for name in self.names]
+
+
+def in_minibatches(bound: Bound, program: Program, batching: Batching | None) -> bool:
+    """Whether a method works on minibatches of this client. A broken model fails later."""
+    if batching is None or not batching.networks_only:
+        return batching is not None
+    check_not_empty(bound)
+    rows = rows_by_length(bound)
+    with watching(bound), torch.no_grad():
+        sample = sample_of(bound, rows) if rows.arguments else bound
+        sites = replace(program, lenient=True).run(sample, at_centre, partial=True)
+    return batching.applies_to(Layout.of(free_values(sites, Role.SHARED)), program)
+
+
+def _guess_rows(clients: Mapping[str, Bound]) -> dict[str, Rows]:
+    """An integer counts a client's rows only if it does so on all that have its model."""
+    for bound in clients.values():
+        check_not_empty(bound)
+    guesses = {name: rows_by_length(bound) for name, bound in clients.items()}
+    others = {
+        (id(bound.model), key)
+        for name, bound in clients.items()
+        for key, value in bound.arguments.items()
+        if type(value) is int and key not in guesses[name].counts
+    }
+
+    def counts(name: str) -> tuple[str, ...]:
+        return tuple(k for k in guesses[name].counts if (id(clients[name].model), k) not in others)
+
+    return {name: replace(guess, counts=counts(name)) for name, guess in guesses.items()}
+
+
+def _key(bound: Bound, rows: Rows) -> Hashable:
+    def kind(key: str, value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return value.dtype, key in rows.arguments, value.shape[key in rows.arguments :]
+        if key in rows.counts:
+            return None
+        return value if isinstance(value, int | float | str) else id(value)
+
+    return id(bound.model), tuple((key, kind(key, v)) for key, v in bound.arguments.items())

@@ -1,0 +1,127 @@
+"""Checks for a fit in minibatches: of the model on a sample of rows, and of the data on all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from pyrofed.errors import ModelError, PyrofedError
+from pyrofed.io.records import map_tensors
+from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.batch import LIKELIHOOD
+from pyrofed.model.runs.program import Program, Sites, at, at_centre, blamed_on, total, with_role
+from pyrofed.model.runs.rows import Rows
+from pyrofed.model.runs.sites import Role
+from pyrofed.model.validation.checked_clients import CheckedClients, survey
+from pyrofed.model.validation.checks import check_sites
+from pyrofed.model.validation.reference_runs import ReferencePoints
+
+#: A model is checked on its largest clients, and on so many rows of each: a prime, which is no
+#: layer's size.
+SAMPLED_CLIENTS = 3
+SAMPLED_ROWS = 23
+#: The test for coupled rows adds the most unusual row of up to this many clients.
+UNUSUAL_ROWS = 8
+#: Rows of more numbers than this, such as images, are costly in float64, and fewer are taken.
+LARGE_ROW = 512
+SAMPLED_LARGE_ROWS = 11
+#: Numbers of input in one run of a check. A network's layers hold many times more.
+CHECKED_NUMBERS = 2**19
+
+
+def sample_of(bound: Bound, rows: Rows) -> Bound:
+    count = rows.count(bound)
+    taken = min(count, SAMPLED_ROWS if _row_size(bound, rows) <= LARGE_ROW else SAMPLED_LARGE_ROWS)
+    return rows.take(bound, torch.arange(taken) * count // taken)
+
+
+def with_unusual_rows(sample: Bound, clients: Sequence[Bound], rows: Rows) -> Bound:
+    """A rare value, such as a missing one or an outlier, may be all that couples the rows."""
+    if not rows.arguments or _row_size(sample, rows) > LARGE_ROW:
+        return sample
+    distances = [_distances(bound, rows).max(0) for bound in clients]
+    ranked = sorted(zip(distances, clients, strict=True), key=lambda pair: -float(pair[0].values))
+    chosen = [rows.take(bound, far.indices[None]) for far, bound in ranked[:UNUSUAL_ROWS]]
+    return rows.join([sample, *chosen])
+
+
+def _distances(bound: Bound, rows: Rows) -> Tensor:
+    """Of each row's oddest value from its column's mean, in sds. A missing one is infinite."""
+    count = rows.count(bound)
+    table = torch.cat(
+        [bound.arguments[key].reshape(count, -1).float() for key in rows.arguments], 1
+    )
+    distances = ((table - table.nanmean(0)) / table.nan_to_num().std(0, correction=0)).abs()
+    return distances.nan_to_num(0.0).masked_fill(table.isnan(), math.inf).amax(1)
+
+
+def survey_samples(samples: list[Bound], program: Program) -> CheckedClients:
+    try:
+        # Coupled rows are refused later, and without the advice to allow them.
+        return survey(samples, program, coupled_rows=True)
+    except PyrofedError as error:
+        error.add_note(f"Shapes are those of a minibatch of at most {SAMPLED_ROWS} rows.")
+        raise
+
+
+def check_every_row(
+    bound: Bound, rows: Rows, probe: ReferencePoints, values: dict[str, Tensor], dtype: torch.dtype
+) -> None:
+    """One run at ``values`` clears most rows. The probe, which takes gradients, judges the rest."""
+    length = max(SAMPLED_ROWS, CHECKED_NUMBERS // max(1, _row_size(bound, rows)))
+    for index in torch.arange(rows.count(bound)).split(length):
+        stretch = rows.take(bound, index)
+        if dtype == torch.float32:  # many times faster, but a model need not run in it
+            with suppress(PyrofedError):
+                if _is_plainly_sound(stretch, probe.program, values, dtype):
+                    continue
+        if not _is_plainly_sound(stretch, probe.program, values, torch.float64):
+            probe.read(stretch)
+
+
+def _is_plainly_sound(
+    stretch: Bound, program: Program, values: dict[str, Tensor], dtype: torch.dtype
+) -> bool:
+    """Whether the data and its density are finite. It raises for a fault that one run shows."""
+    tensors, point = map_tensors(
+        lambda t: t.to(dtype) if t.is_floating_point() else t, (stretch.tensors, values)
+    )
+    torch.set_default_dtype(dtype)
+    try:
+        with blamed_on(stretch.owner), torch.no_grad():
+            sites = program.unsummed.run(stretch.given(tensors), at(point, at_centre))
+            check_sites(sites, stretch)
+            terms = [site.log_density() for site in with_role(sites, Role.OBSERVED).values()]
+    finally:
+        torch.set_default_dtype(torch.float64)
+    return bool(total([*terms, *filter(torch.is_floating_point, tensors.values())]).isfinite())
+
+
+def _row_size(bound: Bound, rows: Rows) -> int:
+    return sum(bound.arguments[key][:1].numel() for key in rows.arguments)
+
+
+def require_separate_rows(
+    sites: Sites, rows: Rows, factors: Collection[str], coupling: ModelError | None, owner: str
+) -> None:
+    if local := list(with_role(sites, Role.LOCAL)):
+        raise ModelError(
+            f"Local site {local[0]!r} on {owner} has to be integrated out over all of the client's "
+            "rows, which minibatches cannot do. Share the site, or use BayesADMM."
+        )
+    if coupling is not None:
+        raise ModelError(
+            f"The model couples the rows of {owner}: a row's likelihood depends on the other rows, "
+            "so minibatches would change it. Standardise inputs beforehand, or use BayesADMM."
+        ) from coupling
+    whole = [n for n in with_role(sites, *LIKELIHOOD) if n not in (*(rows.axes or ()), *factors)]
+    if whole:
+        raise ModelError(
+            f"Site {whole[0]!r} on {owner} does not have one term for each row, so it cannot be "
+            "cut into minibatches. Give each argument its rows along the first axis, take sizes "
+            "from `len(...)`, and do not sum over rows in the model. Or use BayesADMM."
+        )
