@@ -129,7 +129,7 @@ def topic(thing: Any) -> str:
         return "Functions"
     if issubclass(thing, Exception):
         return ERRORS
-    if hasattr(thing, "client_step"):
+    if hasattr(thing, "server_step"):
         return "Methods"
     return TOPICS.get(thing.__module__.split(".")[1], "Clients and studies")
 

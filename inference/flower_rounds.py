@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 import pyrofed
-from tests.study.flower_deployment import Deployment
-from tests.study.study_tools import Trial
+from tests.helpers.flower_deployment import Deployment
+from tests.helpers.study_tools import Trial
 
 MODES = {"folder": Deployment.site_behind_a_folder, "node": Deployment.site_in_the_node}
 

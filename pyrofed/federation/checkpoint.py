@@ -19,7 +19,7 @@ from pyrofed.io.records import record
 CHECKPOINT = Format("checkpoint", version=1, mode=0o600)
 
 
-@record
+@record("Snapshot")
 class Snapshot:
     #: What the fit was started with, by the name under which an error mentions it.
     identity: dict[str, str | Tensor]

@@ -1,23 +1,23 @@
-"""What the round loop asks of any way to reach clients."""
+"""What the loop asks of any way to reach clients."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from pyrofed.io.records import record, sum_trees
-from pyrofed.methods.protocol import Server, Stage
+from pyrofed.federation.totals import Total
+from pyrofed.io.records import record
+from pyrofed.methods.protocol import Request
 from pyrofed.model.runs.program import Program
 from pyrofed.model.validation.client_setup import Report
 from pyrofed.training.minibatch.minibatches import Batching
 
 
-@record
+@record("SetUp")
 class SetUp:
-    """The request of the first exchange."""
+    """The request of the first exchange. Its replies are the only ones that are not summed."""
 
     program: Program
     coupled_rows: bool
@@ -25,9 +25,9 @@ class SetUp:
     batching: Batching | None = None
 
 
-@record
-class Request:
-    """The envelope of every later request."""
+@record("Request")
+class Envelope:
+    """Every later request travels in one."""
 
     number: int
     #: The exchange whose client state this one starts from, or None for no state. Naming an
@@ -35,25 +35,16 @@ class Request:
     builds_on: int | None
     #: Terms that clients leave out, because the server counts them in its prior.
     factors: tuple[str, ...]
-    body: Any
+    body: Request
 
-    def passed(self, states: dict[str, Any]) -> dict[str, Any]:
-        """The states, by exchange, of clients that sit this request out."""
-        accepted = None if self.builds_on is None else states[str(self.builds_on)]
-        return {str(self.builds_on): accepted, str(self.number): accepted}
+    def base_state(self, states: dict[str, Any]) -> Any:
+        return None if self.builds_on is None else states[str(self.builds_on)]
 
-
-@dataclass(frozen=True)
-class Received:
-    #: The sum of the replies, with a leading axis of one.
-    total: Any
-    #: Of all the encoded replies.
-    length: int
-
-    def __add__(self, other: Received) -> Received:
-        """A total of None is that of no replies."""
-        totals = [total for total in (self.total, other.total) if total is not None]
-        return Received(sum_trees(totals) if totals else None, self.length + other.length)
+    def states_after(self, states: dict[str, Any], new: Any) -> dict[str, Any]:
+        """By exchange: the state that this one built on, in case it is undone, and its own."""
+        if self.body.question is not None:
+            return states
+        return {str(self.builds_on): self.base_state(states), str(self.number): new}
 
 
 class Clients(Protocol):
@@ -64,9 +55,7 @@ class Clients(Protocol):
 
     def set_up(self, request: SetUp) -> dict[str, Report]: ...
 
-    def exchange(
-        self, stage: Stage, server: Server, request: Request, chosen: Sequence[int] | None
-    ) -> Received:
+    def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
         """Only the clients at the ``chosen`` positions take part. None is all of them."""
 
     def identity(self) -> dict[str, str | Tensor]:

@@ -16,10 +16,11 @@ import torch
 
 from pyrofed.errors import DataError
 from pyrofed.federation import identity, memory, parts
-from pyrofed.federation.clients import Received, Request, SetUp
+from pyrofed.federation.clients import Envelope, SetUp
 from pyrofed.federation.in_process import InProcess
-from pyrofed.methods.memory_estimate import needs_of
-from pyrofed.methods.protocol import Method, Server, Stage
+from pyrofed.federation.totals import Total, add_up
+from pyrofed.methods.protocol import Party
+from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.validation.client_setup import Report
 from pyrofed.model.validation.size import count_shared, with_few_rows
@@ -48,7 +49,7 @@ class _Group:
 
 class Groups:
     def __init__(self, clients: Mapping[str, Callable[[], Bound]], method: Method) -> None:
-        self.clients, self.names, self.needs = clients, list(clients), needs_of(method)
+        self.clients, self.names, self.method = clients, list(clients), method
         self._room, self._kept_bytes = memory.room(), 0
         self._groups: list[_Group] = []
 
@@ -60,7 +61,7 @@ class Groups:
         reports: dict[str, Report] = {}
         for clients, data_bytes in self._divide():
             group = _Group(range(len(reports), len(reports) + len(clients)), data_bytes, None)
-            group.loaded = InProcess(clients)
+            group.loaded = InProcess(Party(clients, self.method))
             reports |= group.loaded.set_up(request)
             self._groups.append(group)
             self._put_away(group)
@@ -74,7 +75,7 @@ class Groups:
         for position, (name, load) in enumerate(self.clients.items()):
             bound = load()
             if position == 0:
-                state, working = self.needs.client_bytes(self._dim(bound))
+                state, working = self.method.memory.client_bytes(self._dim(bound))
             own, count = DATA_COPIES * memory.bytes_in(bound.arguments), len(group) + 1
             full = data + own + count * (state + working) > most
             if group and (full or (on_cpu and count * working > CPU_WORKING_BYTES)):
@@ -85,23 +86,22 @@ class Groups:
 
     def _dim(self, bound: Bound) -> int:
         sample = bound if self._request.batching is None else with_few_rows(bound)
-        dim = count_shared(sample, self._request.program, self.needs.limit.most)
-        self.needs.limit.check(dim)
+        dim = count_shared(sample, self._request.program, self.method.memory.limit.most)
+        self.method.memory.limit.check(dim)
         return dim
 
-    def exchange(
-        self, stage: Stage, server: Server | None, request: Request, chosen: Sequence[int] | None
-    ) -> Received:
-        received = Received(None, 0)
-        for group in self._groups:
-            own = parts.within(group.positions, chosen)
-            if own == []:
-                group.states = request.passed(self._states_of(group))
-                self._put_away(group)
-                continue
-            with self._turn(group) as clients:
-                received += clients.exchange(stage, server, request, own)
-        return received
+    def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
+        return add_up(self._total(group, envelope, chosen) for group in self._groups)
+
+    def _total(self, group: _Group, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
+        own = parts.within(group.positions, chosen)
+        if own == []:
+            states = self._states_of(group)
+            group.states = envelope.states_after(states, envelope.base_state(states))
+            self._put_away(group)
+            return Total()
+        with self._turn(group) as clients:
+            return clients.exchange(envelope, own)
 
     @property
     def states(self) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class Groups:
                 f"Loaded again, {min(changed)[0]} is not what it was. Clients that do not all fit "
                 "in memory are loaded for each exchange, and must give the same rows each time."
             )
-        loaded = InProcess(clients)
+        loaded = InProcess(Party(clients, self.method))
         loaded.set_up(self._request)
         return loaded
 
@@ -156,7 +156,7 @@ class Groups:
         others = self._kept_bytes - group.kept_bytes
         free = (1 - WORKING_SHARE) * self._room - others
         if group.loaded is not None and group.data_bytes > free:
-            group.hashes = group.hashes or identity.hashes(group.loaded.clients.values())
+            group.hashes = group.hashes or identity.hashes(group.loaded.party.clients.values())
             group.loaded = None
         kept, state = group.data_bytes if group.loaded else 0, memory.bytes_in(group.states)
         if state and kept + state > free:

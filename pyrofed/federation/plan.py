@@ -8,13 +8,15 @@ from typing import Any
 from pyrofed.errors import require
 from pyrofed.federation.clients import SetUp
 from pyrofed.io.records import record
-from pyrofed.methods.correction.importance import Correction
-from pyrofed.methods.protocol import Method
-from pyrofed.model.inputs.data import Arguments, prepare_constants
+from pyrofed.methods.protocol import Server
+from pyrofed.methods.stages import Method
+from pyrofed.model.inputs.data import Arguments, Model, prepare_constants
+from pyrofed.model.priors.prior import agree_on_prior
 from pyrofed.model.runs.program import Program
+from pyrofed.model.validation.client_setup import Report
 
 
-@record
+@record("Plan")
 class Plan:
     method: Method
     local: tuple[str, ...]
@@ -33,7 +35,7 @@ class Plan:
     ) -> Plan:
         """From the arguments as a user gives them."""
         require(
-            isinstance(method, Method) and not isinstance(method, type),
+            isinstance(method, Method),
             f"`method` must be a method's settings, such as BayesADMM(), not {method!r}.",
         )
         names = (local,) if isinstance(local, str) else tuple(local or ())
@@ -44,13 +46,13 @@ class Plan:
 
     @property
     def set_up(self) -> SetUp:
-        batching = getattr(self.method, "batching", None)
-        return SetUp(Program(self.local, self.method.point), self.coupled_rows, batching)
+        program = Program(self.local, self.method.point)
+        return SetUp(program, self.coupled_rows, self.method.batching)
 
-    @property
-    def temperature(self) -> float:
-        return getattr(self.method, "temperature", 1.0)
-
-    @property
-    def correction(self) -> Correction | None:
-        return Correction(self.temperature) if getattr(self.method, "correct", False) else None
+    def server(self, model: Model, reports: Mapping[str, Report]) -> Server:
+        """What the server knows once it has agreed with these clients on the prior."""
+        self.method.memory.limit.check(max(report.shared.dim for report in reports.values()))
+        prior = agree_on_prior(model, self.constants, reports, self.local, self.coupled_rows)
+        rows = sum(report.rows for report in reports.values())
+        integrates = any(report.integrates for report in reports.values())
+        return Server(self.method, prior, len(reports), rows, integrates, self.seed)

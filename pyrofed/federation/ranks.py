@@ -10,14 +10,14 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as distributed
-from torch import Tensor
 
 from pyrofed import errors
 from pyrofed.errors import PyrofedError, RankError
@@ -28,7 +28,7 @@ PATIENCE = timedelta(days=7)
 END = "end"
 
 
-@record
+@record("RankFailure")
 class RankFailure:
     rank: int
     #: The name of the error's class.
@@ -66,6 +66,8 @@ class Ranks:
         self._error: BaseException | None = None
         self._failure: RankFailure | None = None
         self._ended = False
+        #: The ranks whose answers the leader has yet to take.
+        self._others: Iterator[int] = iter(())
 
     @classmethod
     def launched(cls) -> Ranks | None:
@@ -116,19 +118,24 @@ class Ranks:
         elif not self._ended:
             self.serve(fail)
 
-    def ask(self, answer: Callable[..., Any], name: str, *arguments: Any) -> list[Any]:
-        """On the leader: each rank's ``answer(name, *arguments)``, its own included."""
+    def ask(self, answer: Callable[..., Any], name: str, *arguments: Any) -> Iterator[Any]:
+        """On the leader: each rank's ``answer(name, *arguments)`` in turn, its own first.
+
+        They are received one at a time, so that a sum of them needs the memory of only one.
+        """
         self._broadcast((name, arguments))
-        answers = self._answer(answer, name, arguments)
-        if failures := [found for found in answers if isinstance(found, RankFailure)]:
-            self._failure = failures[0]
-            raise self._error or failures[0].error()
-        return answers
+        self._others = iter(range(1, self.count))
+        answers = chain([self._attempt(answer, name, arguments)], map(self._receive, self._others))
+        for given in answers:
+            if isinstance(given, RankFailure):
+                self._failure = given
+                raise self._error or given.error()
+            yield given
 
     def serve(self, answer: Callable[..., Any]) -> Any:
         """On the others: answer until the leader ends, and return what it ends with."""
         while (question := self._broadcast(None))[0] != END:
-            self._answer(answer, *question)
+            self._send(self._attempt(answer, *question))
         self._ended = True
         if isinstance(ending := question[1], RankFailure):
             raise self._error or ending.error()
@@ -136,33 +143,32 @@ class Ranks:
 
     def end(self, ending: Any) -> None:
         if not self._ended:  # a second Ctrl-C may have left the ranks out of step
+            for rank in self._others:  # after a failure, some still wait to hand theirs over
+                self._receive(rank)
             self._broadcast((END, ending))
         self._ended = True
 
-    def add_up(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """Each tensor's sum over the ranks, on every rank and in place."""
-        with self._connected():
-            summed = list(tensors)
-            for tensor in summed:
-                distributed.all_reduce(tensor, group=self._group)
-        return summed
-
-    def _answer(self, answer: Callable[..., Any], name: str, arguments: Sequence[Any]) -> list[Any]:
+    def _attempt(self, answer: Callable[..., Any], name: str, arguments: Sequence[Any]) -> Any:
         try:
-            own = answer(name, *arguments)
-            message = None if self.leads else encode(own)
+            return answer(name, *arguments)
         except BaseException as error:
             if self._ended:
                 raise
-            self._error, own = error, RankFailure.of(error, self.rank)
-            message = encode(own)
-        gathered: Any = [None] * self.count if self.leads else None
+            self._error = error
+            return RankFailure.of(error, self.rank)
+
+    def _send(self, answer: Any) -> None:
+        message = encode(answer)
         with self._connected():
-            distributed.gather_object((message, self.interrupted), gathered, 0, self._group)
-        if not self.leads:
-            return []
-        self.interrupted |= any(interrupted for _, interrupted in gathered)
-        return [own, *(decode(message) for message, _ in gathered[1:])]
+            distributed.send_object_list([message, self.interrupted], 0, self._group)
+
+    def _receive(self, rank: int) -> Any:
+        box: list[Any] = [None, None]
+        with self._connected():
+            distributed.recv_object_list(box, rank, self._group)
+        message, interrupted = box
+        self.interrupted |= interrupted
+        return decode(message)
 
     def _broadcast(self, tree: Any) -> Any:
         box = [encode(tree) if self.leads else b""]

@@ -7,24 +7,16 @@ from __future__ import annotations
 
 import heapq
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from pyrofed.errors import require
 from pyrofed.federation import identity, parts
-from pyrofed.federation.clients import Received, Request, SetUp
-from pyrofed.federation.groups import Groups
+from pyrofed.federation.clients import Clients, Envelope, SetUp
 from pyrofed.federation.ranks import Ranks
-from pyrofed.io.records import flatten, unflatten
-from pyrofed.methods.protocol import Method, Server, Stage
-from pyrofed.model.inputs.data import Bound
+from pyrofed.federation.totals import Total, add_up
 from pyrofed.model.validation.client_setup import Report, kinds_of
-
-#: A tensor's shape, and the name of its type.
-Form = tuple[tuple[int, ...], str]
 
 
 def balance(weights: Sequence[float], ranks: int) -> list[list[int]]:
@@ -39,106 +31,83 @@ def balance(weights: Sequence[float], ranks: int) -> list[list[int]]:
 
 
 class Share:
-    """One rank's clients, and its answers to the leader. It may have none."""
+    """One rank's clients, and its answers to the leader. It may have none.
+
+    ``reach`` gives the clients of some names, and ``settings`` must be the same on every rank.
+    """
 
     def __init__(
-        self,
-        ranks: Ranks,
-        clients: Mapping[str, Callable[[], Bound]],
-        method: Method,
-        settings: Any,
+        self, ranks: Ranks, names: list[str], reach: Callable[[list[str]], Clients], settings: Any
     ) -> None:
-        self.ranks, self.clients, self.method = ranks, clients, method
-        #: What must be the same on every rank.
-        self.call = {
-            "`clients`": repr(list(clients)),
-            "settings": re.sub(r" at 0x\w+", "", repr((method, settings))),
-        }
+        self.ranks, self.names, self._reach = ranks, names, reach
+        self.call = {"`clients`": repr(names), "settings": re.sub(r" at 0x\w+", "", repr(settings))}
 
-    def __call__(self, question: str, *arguments: Any) -> Any:
-        return getattr(self, question)(*arguments)
+    def __call__(self, task: str, *arguments: Any) -> Any:
+        return None if task != "assign" and not self.positions else getattr(self, task)(*arguments)
 
-    def set_up(self, call: dict[str, str], shares: list[list[int]], request: SetUp) -> Any:
+    def assign(self, call: dict[str, str], shares: list[list[int]]) -> None:
         for name, value in call.items():
             require(
                 value == self.call[name],
-                f"Ranks 0 and {self.ranks.rank} call `fit` with different {name}. Every rank names "
-                "all the clients, in one order; give each as a function, so that only one rank "
-                "loads it. For a separate fit on each rank, pass `distributed=False`.",
+                f"Ranks 0 and {self.ranks.rank} make the call with different {name}. Every rank "
+                "names all the clients, in one order; give each as a function, so that only one "
+                "rank loads it. For a separate call on each rank, pass `distributed=False`.",
             )
-        self.positions, names = shares[self.ranks.rank], list(self.clients)
-        self.own = Groups({names[i]: self.clients[names[i]] for i in self.positions}, self.method)
-        reports = list(self.own.set_up(request).values()) if self.positions else []
+        self.positions = shares[self.ranks.rank]
+        if self.positions:
+            self.own = self._reach([self.names[position] for position in self.positions])
+
+    def set_up(self, request: SetUp) -> Any:
+        reports = list(self.own.set_up(request).values())
         return *kinds_of(reports), [report.rows for report in reports]
 
-    def step(self, stage: Stage | None, request: Request, chosen: Sequence[int] | None) -> Any:
-        """The length of this rank's replies, and the outline and forms of their sum."""
-        own = parts.within(self.positions, chosen)
-        received = self.own.exchange(stage or self.method, None, request, own)
-        outline, self.tensors = flatten(received.total)
-        forms = [(tuple(t.shape), str(t.dtype).split(".")[1]) for t in self.tensors.values()]
-        return received.length, outline, forms
+    def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
+        return self.own.exchange(envelope, parts.within(self.positions, chosen))
 
-    def add_up(self, forms: Sequence[Form]) -> None:
-        keys = list(map(str, range(len(forms))))
-        own = (
-            (self.tensors[key] if self.tensors else torch.zeros(shape)).to(getattr(torch, dtype))
-            for key, (shape, dtype) in zip(keys, forms, strict=True)
-        )
-        self.tensors = dict(zip(keys, self.ranks.add_up(own), strict=True))
-
-    def states(self) -> dict[str, Any] | None:
-        return self.own.states if self.positions else None
+    def states(self) -> dict[str, Any]:
+        return self.own.states
 
     def restore(self, states: dict[str, Any]) -> None:
         self.own.states = parts.cut(states, self.positions)
 
-    def identity(self) -> identity.Identity | None:
-        return self.own.identity() if self.positions else None
+    def identity(self) -> identity.Identity:
+        return self.own.identity()
 
 
 class Spread:
     """All the clients, as the leading rank reaches them."""
 
     def __init__(self, share: Share, weights: Sequence[float]) -> None:
-        self.share, self.ranks, self.names = share, share.ranks, list(share.clients)
+        self.share, self.ranks, self.names = share, share.ranks, share.names
         self.shares = balance(weights, self.ranks.count)
+        list(self._ask("assign", share.call, self.shares))
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def _ask(self, question: str, *arguments: Any) -> list[parts.Part]:
-        answers = self.ranks.ask(self.share, question, *arguments)
-        return [pair for pair in zip(self.shares, answers, strict=True) if pair[0]]
+    def _ask(self, task: str, *arguments: Any) -> Iterator[parts.Part]:
+        answers = self.ranks.ask(self.share, task, *arguments)
+        return (pair for pair in zip(self.shares, answers, strict=True) if pair[0])
 
     def set_up(self, request: SetUp) -> dict[str, Report]:
         reports = {}
-        for positions, answer in self._ask("set_up", self.share.call, self.shares, request):
-            kinds, *columns = answer
+        for positions, (kinds, *columns) in self._ask("set_up", request):
             for position, kind, rows in zip(positions, *columns, strict=True):
                 reports[position] = replace(kinds[kind], rows=rows)
         return {name: reports[position] for position, name in enumerate(self.names)}
 
-    def exchange(
-        self, stage: Stage, server: Server, request: Request, chosen: Sequence[int] | None
-    ) -> Received:
+    def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
         if self.ranks.interrupted:
             raise KeyboardInterrupt
-        # Every rank has the method already, and it may hold the user's own objects.
-        other = None if stage is self.share.method else stage
-        answers = [answer for _, answer in self._ask("step", other, request, chosen)]
-        # Clients whose data is float32 may reply in it. "float64" sorts after that.
-        _, outline, forms = max(answers, key=lambda answer: answer[2])
-        self._ask("add_up", forms)
-        return Received(unflatten(outline, self.share.tensors), sum(a[0] for a in answers))
+        return add_up(total for _, total in self._ask("exchange", envelope, chosen))
 
     @property
     def states(self) -> dict[str, Any]:
-        return parts.join_states(self._ask("states"), len(self))
+        return parts.join_states(list(self._ask("states")), len(self))
 
     @states.setter
     def states(self, states: dict[str, Any]) -> None:
-        self._ask("restore", states)
+        list(self._ask("restore", states))
 
     def identity(self) -> identity.Identity:
-        return identity.combine(self.names, self._ask("identity"))
+        return identity.combine(self.names, list(self._ask("identity")))

@@ -11,20 +11,21 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 
 from pyrofed.errors import require, require_count
+from pyrofed.federation.clients import Clients
 from pyrofed.federation.groups import Groups
 from pyrofed.federation.plan import Plan
 from pyrofed.federation.ranks import Ranks
 from pyrofed.federation.spread import Share, Spread
-from pyrofed.fitting.driving import Ending, conclude, drive
+from pyrofed.fitting.ending import Ending, conclude
 from pyrofed.fitting.run import Run
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.ivon_admm.settings import IVONADMM
-from pyrofed.methods.protocol import Method
+from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Arguments, Model
 from pyrofed.model.inputs.roster import Roster
 from pyrofed.model.priors.prior import Prior, check_constants
-from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
+from pyrofed.model.runs.scope import isolated
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.posterior import Posterior, result_of
@@ -113,19 +114,23 @@ def fit(
             with isolated(seed):
                 plan = Plan.checked(method, local, constants, seed, coupled_rows)
             return conclude(*_coordinate(model, clients, plan, rounds, device, progress, callback))
-        with GLOBAL_STATE:
-            roster = Roster(model, clients)
+        roster = Roster(clients)
         scope = partial(isolated, seed, ranks.device(device) if ranks else device)
         with scope():
             plan = Plan.checked(method, local, constants, seed, coupled_rows)
-            check_constants(roster.models, plan.constants)
-            loaders = roster.loaders(plan.constants)
-            share = ranks and Share(ranks, loaders, method, (plan.local, seed, coupled_rows))
+            check_constants([model, *roster.own_models], plan.constants)
+            loaders = roster.loaders(model, plan.constants)
+
+            def reach(names: list[str]) -> Clients:
+                return Groups({name: loaders[name] for name in names}, method)
+
+            share = ranks and Share(ranks, list(loaders), reach, replace(plan, constants={}))
             if share and not share.ranks.leads:
                 return conclude(*_follow(share, model, plan))
-            reached = Spread(share, roster.weights()) if share else Groups(loaders, method)
-            run = Run(model, reached, plan, checkpoint)
-        result, ending = drive(run, rounds, scope, progress, callback)
+            reached = Spread(share, roster.weights()) if share else reach(list(loaders))
+        result, ending = Run(model, reached, plan, scope, checkpoint).finish(
+            rounds, progress, callback
+        )
         if ranks:
             # The constants may hold any object, and every rank has them.
             ranks.end((_with_constants(result._record, {}), ending))
@@ -145,9 +150,8 @@ def _coordinate(
     plan, folder = coordinator.plan(device, given), coordinator.folder
     scope = partial(isolated, plan.seed, device)
     with coordinator.sites(model) as sites:
-        with scope():
-            run = Run(model, sites, plan, folder.checkpoint)
-        result, ending = drive(run, rounds or study.terms.rounds, scope, progress, callback)
+        run = Run(model, sites, plan, scope, folder.checkpoint)
+        result, ending = run.finish(rounds or study.terms.rounds, progress, callback)
         if not ending.interrupted:
             result.save(folder.result)
     return result, ending

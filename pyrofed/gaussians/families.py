@@ -17,7 +17,7 @@ from torch import Tensor
 from pyrofed.io.records import map_tensors, record
 
 
-@record
+@record("Natural")
 class Natural:
     """The quadratic θ ↦ shiftᵀθ − ½ θᵀ precision θ. Its precision may be indefinite."""
 
@@ -34,7 +34,7 @@ class Natural:
         return Natural(self.shift * factor, self.precision * factor)
 
 
-@record
+@record("Gaussian")
 class Gaussian:
     """A member of one of the three families. A precision that is not positive gives NaN."""
 
@@ -137,7 +137,7 @@ class Gaussian:
         return 0.5 * (self.dim - noise.square().sum(-1)) - self.entropy[..., None]
 
 
-@record
+@record("FullGaussian")
 class FullGaussian(Gaussian):
     """``precision`` is (..., dim, dim). With S = L Lᵀ, the root R = L⁻ᵀ is upper triangular."""
 
@@ -206,7 +206,7 @@ class FullGaussian(Gaussian):
         return self.root.norm(dim=-1)
 
 
-@record
+@record("DiagonalGaussian")
 class DiagonalGaussian(Gaussian):
     """``precision`` is (..., dim)."""
 
@@ -266,7 +266,7 @@ class DiagonalGaussian(Gaussian):
         return self.entries(self.precision.rsqrt())
 
 
-@record
+@record("IsotropicGaussian")
 class IsotropicGaussian(DiagonalGaussian):
     """``precision`` is (..., 1)."""
 

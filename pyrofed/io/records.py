@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, partial, reduce
 from typing import Any, TypeVar, dataclass_transform
 
@@ -24,9 +24,23 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-#: Name in an encoding → class, and the reverse. A class that is defined again takes over its name.
-_RECORDS: dict[str, type] = {}
-_NAMES: dict[type, str] = {}
+
+@dataclass(frozen=True)
+class _Stored:
+    """How a class is written. This is the file format, whatever names the code uses."""
+
+    name: str
+    #: Field → its stored name, where the two differ.
+    renamed: Mapping[str, str]
+    #: Fields that are left out while they have their defaults, so that old messages stay the same.
+    added: Collection[str]
+    #: Stored fields that the class no longer has.
+    dropped: Collection[str]
+
+
+#: Stored name → class. A class that is defined again takes over its name.
+_CLASSES: dict[str, type] = {}
+_STORED: dict[type, _Stored] = {}
 #: The name of a record that only an earlier release wrote → what it is read as.
 _RETIRED: dict[str, Any] = {}
 _OUTLINE = "outline"
@@ -36,20 +50,45 @@ _FLOATS = (torch.float32, torch.float64)
 
 
 @dataclass_transform(frozen_default=True)
-def record(cls: type[T]) -> type[T]:
-    """Make a frozen dataclass that can be encoded. Its name is part of the encoding."""
-    return encodable(dataclass(frozen=True)(cls))
+def record(name: str, **changes: Any) -> Callable[[type[T]], type[T]]:
+    """Make a frozen dataclass that can be encoded. The arguments are those of `encodable`."""
+    return lambda cls: encodable(name, **changes)(dataclass(frozen=True)(cls))
 
 
-def encodable(cls: type[T]) -> type[T]:
-    """Let a dataclass, or a class whose attributes are its arguments, be encoded as a record is."""
-    name = cls.__name__
-    if not cls.__module__.startswith("pyrofed."):
-        name = f"user.{name}"  # so that a user's own TopK does not replace ours
-    elif (home := _RECORDS.get(name, cls).__module__) != cls.__module__:
-        raise TypeError(f"{home} already has a record named {name}.")
-    _RECORDS[name], _NAMES[cls] = cls, name
-    return cls
+def encodable(
+    name: str,
+    *,
+    renamed: Mapping[str, str] | None = None,
+    added: Collection[str] = (),
+    dropped: Collection[str] = (),
+) -> Callable[[type[T]], type[T]]:
+    """Let a dataclass, or a class whose attributes are its arguments, be encoded under ``name``.
+
+    The other arguments say how its fields have changed since a release stored them. See `_Stored`.
+    """
+
+    def register(cls: type[T]) -> type[T]:
+        is_ours = cls.__module__.startswith("pyrofed.")
+        stored = name if is_ours else f"user.{name}"  # a user's own TopK must not replace ours
+        if is_ours and (home := _CLASSES.get(stored, cls).__module__) != cls.__module__:
+            raise TypeError(f"{home} already has a record named {name}.")
+        _CLASSES[stored] = cls
+        _STORED[cls] = _Stored(stored, renamed or {}, added, dropped)
+        return cls
+
+    return register
+
+
+def stored_fields() -> dict[str, list[str]]:
+    """The stored name of each of pyrofed's dataclasses → the stored fields that it can read."""
+    return {
+        name: [
+            *(_STORED[cls].renamed.get(f.name, f.name) for f in fields(cls)),
+            *_STORED[cls].dropped,
+        ]
+        for name, cls in _CLASSES.items()
+        if is_dataclass(cls) and not name.startswith("user.")
+    }
 
 
 def retire(*names: str, stand_in: Any) -> None:
@@ -58,7 +97,7 @@ def retire(*names: str, stand_in: Any) -> None:
 
 
 def _is_record(value: Any) -> bool:
-    return type(value) in _NAMES
+    return type(value) in _STORED
 
 
 @cache
@@ -72,6 +111,20 @@ def _contents(value: Any) -> dict[str, Any]:
     if not _takes_its_fields(value.__class__):
         return vars(value)
     return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def _stored_contents(value: Any) -> dict[str, Any]:
+    stored = _STORED[type(value)]
+    return {
+        stored.renamed.get(name, name): item
+        for name, item in _contents(value).items()
+        if not (name in stored.added and _is_default(value, name))
+    }
+
+
+def _is_default(value: Any, name: str) -> bool:
+    item = getattr(value, name)
+    return not tensors_in(item) and item == getattr(type(value), name)
 
 
 def map_tensors(function: Callable[..., Any], tree: T, *others: T) -> T:
@@ -147,9 +200,9 @@ def flatten(tree: Any, slim: list[bytes] | None = None) -> tuple[str, dict[str, 
             tensors[key] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"tensor": key}
         if _is_record(node):
-            body = {k: outline(v) for k, v in _contents(node).items()}
+            body = {k: outline(v) for k, v in _stored_contents(node).items()}
             is_named = slim is None or not _takes_its_fields(node.__class__)
-            return {_NAMES[type(node)]: body if is_named else list(body.values())}
+            return {_STORED[type(node)].name: body if is_named else list(body.values())}
         if isinstance(node, dict):
             return {"dict": [[outline(key), outline(value)] for key, value in node.items()]}
         if isinstance(node, list | tuple):
@@ -177,9 +230,12 @@ def unflatten(text: str, tensors: dict[str, Tensor], slim: io.BytesIO | None = N
             return (dict if kind == "dict" else list)(build(body))
         if kind in _RETIRED:
             return _RETIRED[kind]
+        cls, stored = _CLASSES[kind], _STORED[_CLASSES[kind]]
         if isinstance(body, list):
-            body = dict(zip((f.name for f in fields(_RECORDS[kind])), body, strict=True))
-        return _RECORDS[kind](**{key: build(value) for key, value in body.items()})
+            names = [field.name for field in fields(cls)]
+            return cls(**dict(zip(names[: len(body)], map(build, body), strict=True)))
+        own = {old: new for new, old in stored.renamed.items()}
+        return cls(**{own.get(k, k): build(v) for k, v in body.items() if k not in stored.dropped})
 
     return build(json.loads(text))
 

@@ -34,7 +34,3 @@ class MemoryEstimate:
     limit: Limit = ANY_METHOD
     #: The shared dimension → roughly the bytes of a client's state, and of its step's workings.
     client_bytes: Callable[[int], tuple[int, int]] = of_minibatches
-
-
-def needs_of(method: object) -> MemoryEstimate:
-    return getattr(method, "needs", MemoryEstimate())

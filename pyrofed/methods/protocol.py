@@ -1,14 +1,17 @@
-"""What the round loop asks of a method."""
+"""What passes between the server and the clients: requests that describe themselves."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from pyrofed.gaussians.families import Gaussian
-from pyrofed.io.records import record
+from pyrofed.io.records import map_tensors, record, tensors_in
+from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
 
 
@@ -16,6 +19,8 @@ from pyrofed.model.priors.prior import Prior
 class Server:
     """All that the server knows after the set-up exchange."""
 
+    #: The `Method` of the fit.
+    method: Any
     prior: Prior
     clients: int
     rows: int
@@ -23,8 +28,102 @@ class Server:
     integrates: bool
     seed: int
 
+    @property
+    def dim(self) -> int:
+        return self.prior.shared.dim
 
-@record
+
+@dataclass(eq=False)
+class Party:
+    """Some clients in one process, and all else that is needed to answer for them.
+
+    A site of a study fills every field. In one process, a call fills those that it asks about.
+    """
+
+    clients: Mapping[str, Bound] = field(default_factory=dict)
+    #: The `Method` that the clients agreed to. A request cannot change it.
+    method: Any = None
+    #: From the set-up on: a `Likelihood`, or `Minibatches` if the method has a ``batching``.
+    likelihood: Any = None
+    #: For a question about a result.
+    prior: Prior | None = None
+    #: Client → the columns that it lets be described.
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    #: The terms to leave out, because the server counts them in its prior.
+    factors: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.clients or self.columns)
+
+
+class Request(ABC):
+    """Something that the server asks. It knows how it is answered, and what that costs a site.
+
+    A reply is a list of messages: one for each client, or one that is the sum for all of them.
+    The server sees only the total of what the messages stand for.
+    """
+
+    #: For a question beside the fit, its name in a site's rules. It leaves clients' state alone.
+    question: ClassVar[str | None] = None
+
+    @abstractmethod
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
+        """The clients' new state and their reply.
+
+        State has a leading axis over clients, and starts as None. Under partial participation, a
+        client that has not taken part yet has a state of zeros.
+        """
+
+    def expand(self, method: Any, message: Any) -> Any:
+        """The tensors that a message stands for. It raises `ValueError` if there are none."""
+        return message
+
+    @abstractmethod
+    def reply_form(self, server: Server) -> Any:
+        """A tree with the shapes of an expanded message. None if only `expand` can tell."""
+
+    @abstractmethod
+    def evaluations(self, server: Server) -> int:
+        """The points at which it has a client's likelihood evaluated, which a site's rules limit.
+
+        Raises:
+            ValueError: The server's method would not send a request of this shape.
+        """
+
+    def title(self, number: int) -> str:
+        """What a person would call its exchange."""
+        return f"exchange {number}" if self.question is None else f"`{self.question}`"
+
+
+class BatchRequest(Request):
+    """A request that a party's clients answer together, as one batch."""
+
+    @abstractmethod
+    def client_step(self, party: Party, state: Any) -> tuple[Any, Any]:
+        """The new state and the reply, both with a leading axis over clients."""
+
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
+        state, replies = self.client_step(party, state)
+        return state, [over_clients(replies)]
+
+
+def over_clients(replies: Any) -> Any:
+    """The sum along a leading axis of clients, which stays as an axis of one."""
+    return map_tensors(lambda t: t if len(t) == 1 else t.sum(0, keepdim=True), replies)
+
+
+def require_due(holds: bool) -> None:
+    if not holds:
+        raise ValueError("This request or reply is not due.")
+
+
+def require_one_iterate(request: Any, dim: int) -> None:
+    """With several iterates, one request would draw out more than it counts for."""
+    shapes = ((1,), (1, 1), (1, dim), (1, dim, dim))
+    require_due(all(t.shape in shapes for t in tensors_in(request) if t.is_floating_point()))
+
+
+@record("Probe")
 class JointAtDraws:
     """The log joint density at some draws from a fitted Gaussian."""
 
@@ -34,7 +133,7 @@ class JointAtDraws:
     prior_precision: Tensor
 
 
-@record
+@record("Outcome", renamed={"joint": "probe"}, dropped=["temperature"])
 class Outcome:
     """Where a method stands."""
 
@@ -43,16 +142,14 @@ class Outcome:
     converged: bool = False
     #: Why the method cannot go on, if it cannot.
     failure: str | None = None
-    probe: JointAtDraws | None = None
-    #: τ, from a method that chooses it.
-    temperature: float | None = None
+    joint: JointAtDraws | None = None
 
 
-@record
+@record("Progress")
 class Progress:
     """The server's side of a stage, between two exchanges."""
 
-    #: What to send to the clients next. None once the stage is over.
+    #: The `Request` to send next. None once the stage is over.
     request: Any
     #: What the stage has found so far.
     outcome: Any
@@ -64,53 +161,3 @@ class Progress:
     participants: tuple[int, ...] | None = None
     #: How many of the last exchanges clients are to forget: one, a run of such, or the whole stage.
     undo: int = 0
-
-
-class Stage(Protocol):
-    """A run of exchanges. Every state, request and reply is a tree of records and tensors."""
-
-    def client_step(self, likelihood: Any, state: Any, request: Any) -> tuple[Any, Any]:
-        """(new state, reply), both with a leading axis over clients. State starts as None.
-
-        ``likelihood`` is a `Likelihood` or, for a method that has a ``batching``, `Minibatches`.
-        Under partial participation a client that has not taken part yet has a state of zeros.
-        """
-
-    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        """Advance, given only the sum of the clients' replies."""
-
-    def reply_form(self, server: Server, request: Any) -> Any:
-        """A tree with the shapes of one client's reply. A reply from afar must match it."""
-
-
-@runtime_checkable
-class Compressing(Protocol):
-    """A stage whose client step returns a list of messages, one for each client, of any lengths."""
-
-    def expand(self, request: Any, message: Any) -> Any:
-        """The reply that a message stands for. It raises `ValueError` if there is none."""
-
-
-@runtime_checkable
-class Method(Stage, Protocol):
-    """A stage whose outcome is an `Outcome`.
-
-    It may also have any of these, which are looked up by name.
-
-    Attributes:
-        batching: A `Batching`, to train on minibatches. Without one, clients use all their rows.
-        needs: Its `MemoryEstimate` of memory. Without them, those of a minibatch method are assumed.
-        temperature: τ, unless its outcome gives one. The default is 1.
-        correct: Whether a converged full Gaussian goes on to the importance correction.
-        check: (server, progress) → one more exchange to end the fit on, or None.
-        evaluations: (server, request) → the points at which a client's likelihood is evaluated,
-            for a site's rules. Without it, a site works that out from the request.
-    """
-
-    #: Whether the result is an `Estimate`.
-    point: ClassVar[bool]
-
-    def start(self, server: Server) -> Progress: ...
-
-    def max_rounds(self, server: Server) -> int:
-        """The rounds after which a fit without a budget gives up."""

@@ -15,19 +15,30 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import map_tensors, record
-from pyrofed.methods.protocol import Progress, Server, Stage
+from pyrofed.methods.protocol import BatchRequest, Party, Progress, Server, require_one_iterate
 from pyrofed.model.marginal.likelihood import Likelihood
 
 MAX_PROPOSALS = 12
 
 
-@record
-class StartProposal:
+@record("StartProposal")
+class StartProposal(BatchRequest):
     #: (1, dim).
     point: Tensor
 
+    def client_step(self, party: Party, state: Any) -> tuple[None, StartReply]:
+        moves = party.likelihood.moves_from(self.point[0])
+        return None, StartReply(moves, (moves != 0).any(-1).double())
 
-@record
+    def reply_form(self, server: Server) -> StartReply:
+        return StartReply(torch.zeros(1, server.dim), torch.zeros(1))
+
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        return 1
+
+
+@record("StartReply")
 class StartReply:
     #: Towards the client's own best fit, or zero if the point will do.
     move: Tensor
@@ -35,7 +46,7 @@ class StartReply:
     objects: Tensor
 
 
-@record
+@record("Proposing")
 class Proposing:
     #: The method as it stood before its first round.
     opening: Progress
@@ -55,13 +66,10 @@ class Opening(Protocol):
 
 @dataclass(frozen=True)
 class FromGoodStart:
-    method: Stage
+    method: Any
     opening: Opening
 
     def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
-        if isinstance(request, StartProposal):
-            moves = likelihood.moves_from(request.point[0])
-            return None, StartReply(moves, (moves != 0).any(-1).double())
         state, reply = self.method.client_step(likelihood, state, request)
         if self.opening.is_at_centre(request) and not likelihood.is_central:
             # A density that is invalid or saturated can still look finite.
@@ -69,8 +77,6 @@ class FromGoodStart:
         return state, reply
 
     def reply_form(self, server: Server, request: Any) -> Any:
-        if isinstance(request, StartProposal):
-            return StartReply(torch.zeros(1, server.prior.shared.dim), torch.zeros(1))
         return self.method.reply_form(server, request)
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:

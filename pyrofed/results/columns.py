@@ -16,7 +16,7 @@ from pyrofed.io.records import record
 FIGURES = ["count", "missing", "sum"]
 
 
-@record
+@record("ColumnSums")
 class ColumnSums:
     rows: int
     names: tuple[str, ...]

@@ -12,7 +12,7 @@ from pyrofed.model.priors.prior import Specification
 from pyrofed.results.provenance import Provenance
 
 
-@record
+@record("Findings")
 class FitRecord:
     specification: Specification
     #: The method's settings, as text.

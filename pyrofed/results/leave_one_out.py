@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from pyrofed.errors import DataError, ModelError
-from pyrofed.io.records import record
+from pyrofed.federation.questions import Question
+from pyrofed.io.records import map_tensors, record
+from pyrofed.methods.protocol import Party, Request, Server, require_due
 from pyrofed.model.forward.observations import count_rows, counted
 from pyrofed.model.forward.pointwise import pointwise
 from pyrofed.model.forward.weights import as_count
-from pyrofed.model.inputs.data import Bound
+from pyrofed.model.inputs.data import Bound, Client
+from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.batch import CHUNK
 from pyrofed.model.runs.program import with_role
 from pyrofed.model.runs.sites import Role
@@ -44,7 +48,7 @@ class Loo:
         )
 
 
-@record
+@record("LooTotals")
 class LooTotals:
     """Sums over a client's observations, with an entry for each model."""
 
@@ -103,6 +107,53 @@ class ClientScores:
         mixed = (self.scores + weights.log()).logsumexp(1, keepdim=True)
         ratios = (self.scores - mixed).exp()
         return self.counts @ mixed[:, 0], self.counts @ ratios, ratios.mT * self.counts @ ratios
+
+
+@record("AskLoo")
+class LooRequest(Request):
+    #: Draws of the unconstrained shared sites, (draws, dim).
+    theta: Tensor
+    temperature: float
+
+    question: ClassVar[str] = "loo"
+
+    def answer(self, party: Party, state: None) -> tuple[None, list[LooTotals]]:
+        assert party.prior is not None
+        prior, clients = party.prior, list(party.clients.values())
+        if party.factors != prior.specification.factors:  # a lone site may take fewer for priors
+            prior = Prior(prior.model, replace(prior.specification, factors=party.factors))
+        context = Context(prior, len(self.theta), self.theta.__getitem__)
+        scores = leave_rows_out(context, clients, self.temperature)
+        pairs = zip(clients, scores, strict=True)
+        return None, [ClientScores(client.owner, [own]).totals() for client, own in pairs]
+
+    def expand(self, method: Any, message: LooTotals) -> LooTotals:
+        return map_tensors(Tensor.double, message)  # a stored answer may count in integers
+
+    def reply_form(self, server: Server) -> LooTotals:
+        one = torch.zeros(1)
+        return LooTotals(one[0], one, one[None], one, one)
+
+    def evaluations(self, server: Server) -> int:
+        require_due(self.theta.dim() == 2 and self.theta.shape[1] == server.dim)
+        return len(self.theta)
+
+
+class LeaveOneOut(Question):
+    """Its outcome is the `LooTotals` of one result."""
+
+    def __init__(self, context: Context, temperature: float, seed: int) -> None:
+        self._context = context
+        self._request = LooRequest(context.theta, temperature)
+        self.about = context.prior
+        self.seed = seed
+        self.device = context.theta.device
+
+    def first_request(self) -> LooRequest:
+        return self._request
+
+    def party(self, clients: dict[str, Client]) -> Party:
+        return Party(self._context.bind_clients(clients), prior=self.about)
 
 
 def log_likelihoods(context: Context, clients: list[Bound]) -> list[tuple[Tensor, Tensor]]:

@@ -9,12 +9,12 @@ import pandas as pd
 from torch import Tensor
 
 from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count, warn
+from pyrofed.federation.questions import ask
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.io.records import sum_trees
 from pyrofed.methods.correction.diagnostics import Corrected
 from pyrofed.model.inputs.data import Bound
-from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior
 from pyrofed.results.checking import Statistics, check_table, influence_table, replicate_sums
 from pyrofed.results.context import Context
@@ -23,8 +23,7 @@ from pyrofed.results.estimate import Estimate
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
 from pyrofed.results.inference_data import Variable, plate_axes, to_arviz
-from pyrofed.results.leave_one_out import ClientScores, Loo, leave_rows_out
-from pyrofed.results.questions import AskLoo
+from pyrofed.results.leave_one_out import ClientScores, LeaveOneOut, Loo, leave_rows_out
 from pyrofed.results.result import Result
 from pyrofed.results.row_groups import Settings, export_clients, export_data
 from pyrofed.results.summaries import noted, summarise
@@ -52,15 +51,17 @@ class Posterior(Result):
                 draws |= context.reported_local(client, context.local_draws(client))
             return self._in_dtype(draws)
 
-    def loo(self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0) -> Loo:
-        """The leave-one-out score (PSIS-LOO) of the fitted clients. Only totals leave a client."""
-        if isinstance(clients, Remote):
-            with self._scope(seed):
-                question = AskLoo(self._context(draws, seed).theta, self._record.temperature)
-            totals = clients.ask(question, self._prior)
-        else:
-            totals = [client.totals() for client in client_scores([self], clients, draws, seed)]
-        loo = sum_trees(totals).of_model(0)
+    def loo(
+        self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0, distributed: bool = False
+    ) -> Loo:
+        """The leave-one-out score (PSIS-LOO) of the fitted clients. Only totals leave a client.
+
+        With ``distributed``, the ranks of a ``torchrun`` job share the clients, and every rank
+        must make this call.
+        """
+        with self._scope(seed):
+            question = LeaveOneOut(self._context(draws, seed), self._record.temperature, seed)
+        loo = ask(question, clients, distributed).of_model(0)
         warn_if_unreliable(loo)
         return loo
 

@@ -17,7 +17,7 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.model.validation.made_up import columns_of
 
 
-@record
+@record("Provenance")
 class Provenance:
     """Where a result came from. One that was saved by 0.1.0 knows only its release."""
 

@@ -45,7 +45,7 @@ class Score:
     calibration: pd.DataFrame = field(repr=False)
 
 
-@record
+@record("ScoreTotals")
 class ScoreTotals:
     #: The number of observations, and the sums of their log densities and of those squared.
     moments: Tensor

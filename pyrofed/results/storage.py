@@ -31,7 +31,7 @@ SWEPT_VALUES = 512
 SWEPT_NUMBERS = 2**16
 
 
-@record
+@record("SavedResult")
 class SavedResult:
     findings: FitRecord
     #: Site → its log densities on made-up arguments, at a few fixed points.

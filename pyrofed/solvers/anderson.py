@@ -11,7 +11,7 @@ from pyrofed.io.records import record
 DEPTH = 5
 
 
-@record
+@record("Mixing")
 class Anderson:
     """Recent natural parameters, and where a full step led from each. Leading axes are of one."""
 

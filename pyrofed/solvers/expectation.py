@@ -19,7 +19,7 @@ class Loss(Protocol):
         """Values (problems, draws) and gradients, at (problems or 1, draws, dim)."""
 
 
-@record
+@record("Expectation")
 class Expectation:
     """E[ℓ], E[∇ℓ] and E[∇²ℓ], the last in the form of the family's precision."""
 

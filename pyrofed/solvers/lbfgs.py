@@ -14,7 +14,7 @@ MAX_PAIRS = 200
 MAX_NUMBERS = 2_000_000
 
 
-@record
+@record("Secants")
 class LBFGS:
     """Steps and the changes in gradient over them, as (..., pairs, dim). Unused pairs are zero."""
 

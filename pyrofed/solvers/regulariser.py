@@ -10,7 +10,7 @@ from torch import Tensor
 from pyrofed.io.records import map_tensors, record
 
 
-@record
+@record("LowRank")
 class LowRank:
     """A weight on the nuclear norm of a matrix that lies in the vector from ``start`` on."""
 
@@ -27,7 +27,7 @@ class LowRank:
         return x[:, self.span].unflatten(1, self.shape).nan_to_num(0, 0, 0)
 
 
-@record
+@record("Regulariser")
 class Regulariser:
     """h(x) = Σ slope |x − loc| + ½ ridge x² + Σ radius ‖group‖ + nuclear norms, within a box.
 

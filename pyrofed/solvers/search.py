@@ -26,7 +26,7 @@ SLACK = 0.1
 MIN_FRACTION = 1e-7
 
 
-@record
+@record("Search")
 class Search:
     candidate: Gaussian
     best: Gaussian

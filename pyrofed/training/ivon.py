@@ -17,7 +17,7 @@ from pyrofed.io.records import record
 from pyrofed.training.optimisers import Quadratic, Rate, accumulate, add_scaled, debiased
 
 
-@record
+@record("IVON")
 class IVON:
     """Minimises E[weight · loss + penalty] − entropy, exactly as the paper's client does.
 
@@ -61,7 +61,7 @@ class IVON:
         accumulate(self.mean.addcdiv_, work, self.precision, lr)
 
 
-@record
+@record("AnchoredIVON")
 class AnchoredIVON:
     """IVON with squared gradients for its curvature, held near an anchor.
 

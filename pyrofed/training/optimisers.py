@@ -53,7 +53,7 @@ def debiased(beta: float, step: Tensor) -> Tensor:
     return (1 - beta) / (1 - beta ** (step + 1))
 
 
-@record
+@record("Quadratic")
 class Quadratic:
     """The term slope·θ + ½ curvature·θ² that a method adds to a client's mean loss."""
 
@@ -64,7 +64,7 @@ class Quadratic:
         return gradient.add_(self.slope).addcmul_(self.curvature, theta)
 
 
-@record
+@record("SGD")
 class SGD:
     mean: Tensor
     lr: Tensor
@@ -89,7 +89,7 @@ class SGD:
         return gradient if self.penalty is None else self.penalty.add_gradient(gradient, self.mean)
 
 
-@record
+@record("Adam")
 class Adam(SGD):
     """Adam (Kingma and Ba, 2015), started afresh in each round."""
 

@@ -12,7 +12,7 @@ from pyrofed.solvers.regulariser import Regulariser
 from pyrofed.training.optimisers import Rate
 
 
-@record
+@record("ProximalSGD")
 class ProximalSGD:
     """x̂ ← x̂ − a (∇f(x) + correction), and x ← prox_{(lead + j) a h}(x̂) after step j.
 

@@ -10,7 +10,7 @@ from study_tools import LASSO, MULTILEVEL, NAMES, Trial, assert_same_posterior, 
 
 import pyrofed
 from pyrofed import Rules, SiteError
-from pyrofed.federation.clients import Request
+from pyrofed.federation.clients import Envelope
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian
 from pyrofed.io.records import encode
 from pyrofed.methods.bayes_admm.multi_start import MultiStartRequest
@@ -225,7 +225,7 @@ def unit(*shape):
 
 
 DIAGONAL = DiagonalGaussian(torch.zeros(1, 3).double(), torch.ones(1, 3).double())
-ROUND = Request(1, None, (), Round(unit(1, 3), None, 0, 3))
+ROUND = Envelope(1, None, (), Round(unit(1, 3), None, 0, 3))
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,16 @@ from pyrofed.io.records import encodable, record
 from pyrofed.methods.bayes_admm.drift import Drift, runaway
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE, with_prior
 from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws
-from pyrofed.methods.protocol import Outcome, Progress, Server
-from pyrofed.methods.start_search import FromGoodStart
+from pyrofed.methods.protocol import (
+    BatchRequest,
+    Outcome,
+    Party,
+    Progress,
+    Server,
+    require_one_iterate,
+)
+from pyrofed.methods.stages import Method
+from pyrofed.methods.start_search import FromGoodStart, StartProposal
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.solvers.variational import MAX_EXACT_DIM, Subproblem, noise_for
 from pyrofed.support.limits import ALL_ROWS
@@ -29,8 +37,8 @@ from pyrofed.support.limits import ALL_ROWS
 EXACT = 1e-10
 
 
-@record
-class PointRound:
+@record("PointRound", added=["at_centre", "ahead"])
+class PointRound(BatchRequest):
     shared: Tensor
     seed: int
     clients: int
@@ -39,8 +47,18 @@ class PointRound:
     #: A point further along the estimate's drift, at which to take the loss as well.
     ahead: Tensor | None = None
 
+    def client_step(self, party: Party, state: Any) -> tuple[Any, PointReply]:
+        return party.method.client_step(party.likelihood, state, self)
 
-@record
+    def reply_form(self, server: Server) -> PointReply:
+        return server.method.reply_form(server, self)
+
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        return 1 if self.ahead is None else 2
+
+
+@record("PointReply")
 class PointReply:
     #: v_k + ρ θ_k.
     pull: Tensor
@@ -50,9 +68,9 @@ class PointReply:
     loss_ahead: Tensor | None = None
 
 
-@encodable
+@encodable("ADMM")
 @dataclass(frozen=True)
-class ADMM:
+class ADMM(Method):
     """Classical federated ADMM, for the MAP estimate (without a Jacobian, as in `AutoDelta`).
 
     Args:
@@ -64,9 +82,11 @@ class ADMM:
     tolerance: float = 1e-6
 
     point: ClassVar[bool] = True
-    needs: ClassVar[MemoryEstimate] = MemoryEstimate(
-        ALL_ROWS, lambda dim: of_draws(dim, dim <= MAX_EXACT_DIM)
-    )
+    request_types: ClassVar = (PointRound, StartProposal)
+
+    @property
+    def memory(self) -> MemoryEstimate:
+        return MemoryEstimate(ALL_ROWS, lambda dim: of_draws(dim, dim <= MAX_EXACT_DIM))
 
     def __post_init__(self) -> None:
         require_positive("rho", self.rho)

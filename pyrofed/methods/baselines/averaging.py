@@ -43,7 +43,7 @@ class PointTraining(LocalTraining):
         return group.train(OPTIMISERS[self.optimiser].at(start, lr, penalty)).mean
 
 
-@encodable
+@encodable("FedAvg")
 @dataclass(frozen=True, kw_only=True)
 class FedAvg(PointTraining):
     """FedAvg (McMahan et al., 2017): the mean of the clients' models, weighted by their rows.
@@ -71,7 +71,7 @@ class FedAvg(PointTraining):
         return _moved(old, turnout.total / turnout.rows)
 
 
-@encodable
+@encodable("FedProx")
 @dataclass(frozen=True, kw_only=True)
 class FedProx(FedAvg):
     """FedProx (Li et al., 2020): FedAvg on f_k(θ) + ½ μ ‖θ − θ_g‖²."""
@@ -87,7 +87,7 @@ class FedProx(FedAvg):
         return Quadratic(-curvature * request.loc, curvature)
 
 
-@encodable
+@encodable("FedDyn")
 @dataclass(frozen=True, kw_only=True)
 class FedDyn(FedAvg):
     """FedDyn (Acar et al., 2021), with each client's loss weighted by its rows.

@@ -20,7 +20,7 @@ from pyrofed.training.curvature import gauss_newton
 from pyrofed.training.trainer import Group
 
 
-@encodable
+@encodable("FedLap")
 @dataclass(frozen=True, kw_only=True)
 class FedLap(PointTraining):
     """FedLap (Swaroop et al., 2025). Every precision is the prior's, so it finds the MAP estimate.
@@ -72,7 +72,7 @@ class FedLap(PointTraining):
         return old.shared.precision
 
 
-@encodable
+@encodable("FedLapCov")
 @dataclass(frozen=True, kw_only=True)
 class FedLapCov(FedLap):
     """FedLap-Cov (Swaroop et al., 2025): a diagonal Laplace posterior, by Gauss-Newton curvature.

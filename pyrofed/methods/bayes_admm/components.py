@@ -46,7 +46,7 @@ def find_twins(layout: Layout, at_centre: Expectation) -> Tensor:
     return twins | alone if spectrum[0] < -1e-6 * spectrum[-1] else alone
 
 
-@record
+@record("Tie")
 class Tie:
     """A stiff quadratic penalty on the differences between twins."""
 

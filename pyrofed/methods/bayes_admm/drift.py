@@ -20,7 +20,7 @@ LOOK_AHEAD = 30
 NOTABLE = 0.05
 
 
-@record
+@record("Drift")
 class Drift:
     rounds: int = 0
     #: The estimates after the last three rounds whose numbers were powers of two.

@@ -46,7 +46,7 @@ NEAR = 2.0
 UNBOUNDED = 1e18
 
 
-@record
+@record("GuardedMemory")
 class GuardedMemory:
     search: Search
     #: The search as it stood before its candidate gave way to a bolder proposal.
@@ -137,9 +137,9 @@ class Guarded:
     def _outcome(self, server: Server, memory: GuardedMemory) -> Outcome:
         search, rounds = memory.search, len(memory.objectives)
         if rounds > 1 and search.remaining <= self.tolerance:  # so short a step needs no check
-            return Outcome(search.candidate, converged=True, probe=memory.probe)
+            return Outcome(search.candidate, converged=True, joint=memory.probe)
         if self._at_floor(memory, server.integrates):
-            return Outcome(search.best, converged=True, probe=memory.probe)
+            return Outcome(search.best, converged=True, joint=memory.probe)
         failure = None
         if search.best.scale.max() > UNBOUNDED:
             site = server.prior.shared.site_at(int(search.best.scale.argmax()))

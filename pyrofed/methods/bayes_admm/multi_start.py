@@ -25,7 +25,7 @@ from pyrofed.methods.bayes_admm.components import Tie, TiedPrior, declares_mixtu
 from pyrofed.methods.bayes_admm.guarded import NEAR, Guarded, GuardedMemory
 from pyrofed.methods.bayes_admm.rounds import Reply, Round, expectation_form
 from pyrofed.methods.memory_estimate import LOSS_NUMBERS
-from pyrofed.methods.protocol import Outcome, Progress, Server
+from pyrofed.methods.protocol import BatchRequest, Outcome, Party, Progress, Server, require_due
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.priors.prior import Prior
 from pyrofed.solvers.expectation import Expectation, Loss, from_draws
@@ -42,8 +42,8 @@ MAX_LAPS = 14
 BOLDEST, SHYEST = 0.02, 0.2
 
 
-@record
-class MultiStartRequest:
+@record("Lap")
+class MultiStartRequest(BatchRequest):
     """The server's request: expectations under each of several Gaussians."""
 
     candidates: Gaussian
@@ -53,19 +53,26 @@ class MultiStartRequest:
     def noise(self) -> Tensor:
         return noise_for(self.candidates, self.seed, rough=True)
 
-    def has_dim(self, dim: int) -> bool:
-        """Whether it is a request that a race in this dimension could make."""
+    def client_step(self, party: Party, state: Any) -> tuple[None, Expectation]:
+        return None, _expect(party.likelihood.losses(), self) * (1 / party.method.temperature)
+
+    def reply_form(self, server: Server) -> Expectation:
+        return map_tensors(lambda tensor: tensor[None], expectation_form(self.candidates))
+
+    def evaluations(self, server: Server) -> int:
+        dim = server.dim
         form = FullGaussian(torch.zeros(STARTS, dim), torch.zeros(STARTS, dim, dim))
-        return same_form(self.candidates, form)
+        require_due(server.method.has_several_starts(dim) and same_form(self.candidates, form))
+        return STARTS * len(self.noise)
 
 
-@record
+@record("Locating")
 class Locating:
     guarded: GuardedMemory
     tie: Tie
 
 
-@record
+@record("Racing")
 class Racing:
     search: Search
     starts: Gaussian
@@ -84,17 +91,12 @@ class Restarts:
         return self.guarded.start(server)
 
     def client_step(
-        self, likelihood: Likelihood, dual: Natural | None, request: Round | MultiStartRequest
-    ) -> tuple[Natural | None, Reply | Expectation]:
-        if isinstance(request, MultiStartRequest):
-            return None, _expect(likelihood.losses(), request) * (1 / self.guarded.temperature)
+        self, likelihood: Likelihood, dual: Natural | None, request: Round
+    ) -> tuple[Natural | None, Reply]:
         return self.guarded.client_step(likelihood, None if request.ball else dual, request)
 
-    def reply_form(self, server: Server, request: Round | MultiStartRequest) -> Reply | Expectation:
-        if isinstance(request, Round):
-            return self.guarded.reply_form(server, request)
-        form = expectation_form(request.candidates)
-        return map_tensors(lambda tensor: tensor[None], form)
+    def reply_form(self, server: Server, request: Round) -> Reply:
+        return self.guarded.reply_form(server, request)
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         if isinstance(progress.memory, Racing):

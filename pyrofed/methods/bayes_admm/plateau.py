@@ -16,7 +16,7 @@ from pyrofed.gaussians.families import Gaussian
 from pyrofed.io.records import record
 from pyrofed.methods.bayes_admm.drift import NOTABLE, Drift, flat_values, runaway
 from pyrofed.methods.bayes_admm.rounds import Round
-from pyrofed.methods.protocol import Progress, Server, Stage
+from pyrofed.methods.protocol import Progress, Server
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.priors.prior import Prior
 
@@ -30,7 +30,7 @@ LEVEL, WALL = 1.0, 100.0
 PATIENCE = 100
 
 
-@record
+@record("Drifting")
 class Drifting:
     #: The method's own.
     memory: Any
@@ -39,7 +39,7 @@ class Drifting:
 
 @dataclass(frozen=True)
 class WatchingForPlateau:
-    method: Stage
+    method: Any
 
     def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
         state, reply = self.method.client_step(likelihood, state, request)

@@ -12,7 +12,14 @@ from torch import Tensor
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import derive_seed, normals
 from pyrofed.io.records import for_each, map_tensors, record
-from pyrofed.methods.protocol import Progress, Server
+from pyrofed.methods.protocol import (
+    BatchRequest,
+    Party,
+    Progress,
+    Server,
+    require_due,
+    require_one_iterate,
+)
 from pyrofed.solvers.expectation import Expectation, of_quadratic
 from pyrofed.solvers.search import Search
 from pyrofed.solvers.variational import Subproblem, noise_for
@@ -24,7 +31,7 @@ BALL_RADIUS = 1e-7
 EDGE_STEEPNESS = 3.0
 
 
-@record
+@record("Extras")
 class Extras:
     """What few fits need in a request."""
 
@@ -36,8 +43,8 @@ class Extras:
     strides: tuple[Tensor, ...] = ()
 
 
-@record
-class Round:
+@record("Round", added=["extras"])
+class Round(BatchRequest):
     """The server's request. Gaussians have a leading axis of one."""
 
     #: q_g.
@@ -49,12 +56,23 @@ class Round:
     #: Where to evaluate and start solving while q_g is still the prior, whose draws overflow.
     ball: Gaussian | None = None
 
-    # Without an annotation, this is no field.
-    extras = Extras()
+    extras: Extras = Extras()
 
     def given(self, **extras: Any) -> Round:
-        changed = replace(self.extras, **extras)
-        return ExtendedRound(self.shared, self.penalty, self.seed, self.clients, self.ball, changed)
+        return replace(self, extras=replace(self.extras, **extras))
+
+    def client_step(self, party: Party, state: Any) -> tuple[Any, Reply]:
+        return party.method.client_step(party.likelihood, state, self)
+
+    def reply_form(self, server: Server) -> Reply:
+        return server.method.reply_form(server, self)
+
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        # A full guide draws out more than the diagonal one to which a site may have consented.
+        require_due(type(self.shared) is server.method.family(server.dim))
+        ahead = self.reply_form(server).losses_ahead
+        return len(noise_for(self.shared, self.seed)) + (0 if ahead is None else ahead.numel())
 
     @property
     def start(self) -> Gaussian:
@@ -71,14 +89,7 @@ class Round:
         return math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
 
 
-@record
-class ExtendedRound(Round):
-    """A record of its own, since a stored study's pending `Round` must encode as it did."""
-
-    extras: Extras = Extras()
-
-
-@record
+@record("Reply", added=["losses_ahead"])
 class Reply:
     #: Of the client's loss, under the request's ``start``.
     expectation: Expectation

@@ -11,21 +11,24 @@ from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian
 from pyrofed.io.records import encodable
 from pyrofed.methods.bayes_admm.fixed_penalty import FixedPenalty
 from pyrofed.methods.bayes_admm.guarded import Guarded
-from pyrofed.methods.bayes_admm.multi_start import MAX_DIM, Restarts
+from pyrofed.methods.bayes_admm.multi_start import MAX_DIM, MultiStartRequest, Restarts
 from pyrofed.methods.bayes_admm.plateau import WatchingForPlateau
-from pyrofed.methods.bayes_admm.rounds import FirstRound
+from pyrofed.methods.bayes_admm.rounds import FirstRound, Round
+from pyrofed.methods.correction.importance import Correction
 from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws
 from pyrofed.methods.protocol import Progress, Server
-from pyrofed.methods.start_search import FromGoodStart
+from pyrofed.methods.stages import Method, Rounds, Stage
+from pyrofed.methods.start_search import FromGoodStart, StartProposal
 from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.solvers.variational import draw_count
 from pyrofed.support.limits import ALL_ROWS, FULL_GUIDE
 
 Guide = Literal["auto", "full", "diagonal", "isotropic"]
 
 
-@encodable
+@encodable("BayesADMM")
 @dataclass(frozen=True)
-class BayesADMM:
+class BayesADMM(Method):
     """Bayesian-ADMM (Möllenhoff et al., 2026): variational inference on data that is never pooled.
 
     The target is the Gaussian q, over the unconstrained shared sites, that minimises
@@ -54,6 +57,7 @@ class BayesADMM:
     correct: bool = True
 
     point: ClassVar[bool] = False
+    request_types: ClassVar = (Round, MultiStartRequest, StartProposal)
 
     def __post_init__(self) -> None:
         require(
@@ -76,11 +80,27 @@ class BayesADMM:
         return FAMILIES[self.guide]
 
     @property
-    def needs(self) -> MemoryEstimate:
+    def memory(self) -> MemoryEstimate:
         return MemoryEstimate(
             FULL_GUIDE if self.guide == "full" else ALL_ROWS,
             lambda dim: of_draws(dim, self.family(dim) is FullGaussian),
         )
+
+    @property
+    def takes_few_rounds(self) -> bool:
+        return self.rho is None and self.guide in ("auto", "full")
+
+    def evaluations_per_round(self, dim: int) -> int:
+        return draw_count(dim, self.family(dim) is FullGaussian)
+
+    def temperature_for(self, rows: int, dim: int) -> float:
+        return self.temperature
+
+    def stages(self, rounds: int | None) -> list[Stage]:
+        return [Rounds(rounds), Correction(self.family)] if self.correct else [Rounds(rounds)]
+
+    def has_several_starts(self, dim: int) -> bool:
+        return self.rho is None and self.family(dim) is FullGaussian and dim <= MAX_DIM
 
     def schedule(self, dim: int) -> Restarts | Guarded | FixedPenalty:
         family = self.family(dim)
@@ -88,7 +108,7 @@ class BayesADMM:
             # Without correlations in the metric, a short step can still be far from the optimum.
             default = 0.05 if family is FullGaussian else 0.002
             guarded = Guarded(family, self.temperature, self.tolerance or default)
-            return Restarts(guarded) if family is FullGaussian and dim <= MAX_DIM else guarded
+            return Restarts(guarded) if self.has_several_starts(dim) else guarded
         return FixedPenalty(
             family,
             self.rho,
@@ -121,7 +141,7 @@ class BayesADMM:
         return self._stage(server.prior.shared.dim).server_step(server, progress, total)
 
 
-@encodable
+@encodable("PVI")
 @dataclass(frozen=True)
 class PVI(BayesADMM):
     """Partitioned variational inference: ρ = 1 and α = 1, with updates damped by ``damping``."""
@@ -134,7 +154,7 @@ class PVI(BayesADMM):
     correct: bool = False
 
 
-@encodable
+@encodable("BregmanADMM")
 @dataclass(frozen=True)
 class BregmanADMM(BayesADMM):
     """Bregman-ADMM: the dual follows differences of E[T] instead of natural parameters."""

@@ -26,7 +26,7 @@ WIDENING = 1.25
 INTEGRAL_LIMIT = 0.3
 
 
-@record
+@record("Corrected")
 class Corrected:
     #: Weighted draws, or None where the Gaussian stands.
     draws: Tensor | None

@@ -7,14 +7,17 @@ Draws from all exchanges are pooled, weighted as draws from the mixture of all t
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian, Gaussian
 from pyrofed.gaussians.noise import derive_seed
-from pyrofed.io.records import record
+from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.correction import surrogate
 from pyrofed.methods.correction.diagnostics import (
@@ -26,8 +29,16 @@ from pyrofed.methods.correction.diagnostics import (
     gaps,
 )
 from pyrofed.methods.correction.proposals import Mixture, adapt
-from pyrofed.methods.protocol import JointAtDraws, Progress, Server
-from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.methods.protocol import (
+    BatchRequest,
+    JointAtDraws,
+    Party,
+    Progress,
+    Request,
+    Server,
+    require_due,
+)
+from pyrofed.methods.stages import CORRECTION, Figures, FitState, History, Stage
 from pyrofed.model.runs.supports import base_support, declared_support
 
 #: From this many rows on, draws are dear, and a Gaussian that fits well is trusted without any.
@@ -50,20 +61,37 @@ DEAR = 2500
 PILOT_SHARE = 0.4
 
 
-@record
-class Draws:
+@record("Draws")
+class Draws(BatchRequest):
+    """Asks for the loss at each of these draws."""
+
     theta: Tensor
     clients: int
 
+    def client_step(self, party: Party, state: None) -> tuple[None, DrawsReply]:
+        loss = party.likelihood.losses(INTEGRAL_TOLERANCE / 2 / self.clients)
+        losses = loss.values(self.theta[None]) / party.method.temperature
+        return None, DrawsReply(losses, loss.errors())
 
-@record
+    def reply_form(self, server: Server) -> DrawsReply:
+        return DrawsReply(torch.zeros(1, len(self.theta)), torch.zeros(1, 2))
+
+    def evaluations(self, server: Server) -> int:
+        require_due(self.theta.dim() == 2 and self.theta.shape[1] == server.dim)
+        return len(self.theta)
+
+    def title(self, number: int) -> str:
+        return f"exchange {number} (the correction)"
+
+
+@record("DrawsReply")
 class DrawsReply:
     losses: Tensor
     #: How much the error of the client's integrals varies between draws, and how large it is.
     error: Tensor
 
 
-@record
+@record("Pool")
 class Pool:
     guide: FullGaussian
     proposals: Mixture
@@ -76,12 +104,42 @@ class Pool:
     reserve: Mixture | None = None
 
 
-@record
-class Correction:
-    temperature: float = 1.0
+@dataclass(frozen=True)
+class Correction(Stage):
+    """It follows a fit that has converged on a full Gaussian."""
 
-    def start(self, server: Server, guide: Gaussian, probe: JointAtDraws | None) -> Progress:
-        assert isinstance(guide, FullGaussian)
+    #: The shared dimension → the method's family of guides.
+    family: Callable[[int], type[Gaussian]]
+
+    name = CORRECTION
+    builds_on = (CORRECTION,)
+
+    def begin(self, server: Server, state: FitState) -> FitState:
+        outcome = state.method.outcome
+        if state.correction or not outcome.converged or self.family(server.dim) is not FullGaussian:
+            return state
+        guide = map_tensors(itemgetter(0), outcome.gaussian)
+        return replace(state, correction=self.start(server, guide, outcome.joint))
+
+    def pending(self, server: Server, state: FitState, history: History) -> Progress | None:
+        return state.correction if state.correction and state.correction.request else None
+
+    def receive(
+        self, server: Server, state: FitState, sent: Progress, total: Any, history: History
+    ) -> tuple[FitState, Figures]:
+        progress = self.server_step(server, sent, total)
+        return replace(state, correction=progress), progress.figures
+
+    def request_types(self) -> tuple[type[Request], ...]:
+        return (Draws,)
+
+    def most_exchanges(self) -> int:
+        return MAX_EXCHANGES
+
+    def most_evaluations(self, dim: int) -> int:
+        return MAX_EXCHANGES * MAX_DRAWS if self.family(dim) is FullGaussian else 0
+
+    def start(self, server: Server, guide: FullGaussian, probe: JointAtDraws | None) -> Progress:
         misfit = 1.0
         if probe is not None:
             found = gaps(guide, probe.draws, probe.log_joint)
@@ -99,15 +157,6 @@ class Correction:
             counts = 2 * (proposal.counts * share / 2).ceil().long()
             pool = replace(pool, proposals=replace(proposal, counts=counts), reserve=proposal)
         return Progress(_request(server, pool.proposals, 0), None, pool, {})
-
-    def client_step(
-        self, likelihood: Likelihood, state: None, request: Draws
-    ) -> tuple[None, DrawsReply]:
-        loss = likelihood.losses(INTEGRAL_TOLERANCE / 2 / request.clients)
-        return None, DrawsReply(loss.values(request.theta[None]) / self.temperature, loss.errors())
-
-    def reply_form(self, server: Server, request: Draws) -> DrawsReply:
-        return DrawsReply(torch.zeros(1, len(request.theta)), torch.zeros(1, 2))
 
     def server_step(self, server: Server, progress: Progress, total: DrawsReply) -> Progress:
         pool, fresh = progress.memory, progress.request.theta

@@ -17,7 +17,7 @@ MAX_COMPONENTS = 6
 EM_STEPS = 6
 
 
-@record
+@record("Mixture")
 class Mixture:
     #: (components,): each one's number of draws.
     counts: Tensor

@@ -24,7 +24,7 @@ SHARPNESS_PERIOD = 10
 FIRST_RENEWAL = 8
 
 
-@record
+@record("AnnealingState")
 class AnnealingState:
     backoff: Backoff
     #: The rounds of local steps so far, and since the last start.

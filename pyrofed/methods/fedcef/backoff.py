@@ -12,7 +12,7 @@ from pyrofed.io.records import record
 from pyrofed.methods.minibatch.loss_monitor import tolerable
 
 
-@record
+@record("Backoff")
 class Backoff:
     """Objectives are per row. None is one that is not known yet."""
 

@@ -33,7 +33,7 @@ class Compressor:
     selects: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        encodable(cls)
+        encodable(cls.__name__)(cls)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())

@@ -31,7 +31,7 @@ WORTHWHILE = 0.1
 _ADVICE = "The posterior may have no mode, or the model a kink other than a Laplace prior"
 
 
-@record
+@record("LineSearchState")
 class LineSearchState:
     rounds: int
     schedule: MeasurementSchedule

@@ -17,6 +17,7 @@ from pyrofed.methods.fedcef.compressors import Compressor, Quantise, receive
 from pyrofed.methods.fedcef.penalties import FAR
 from pyrofed.methods.fedcef.regularisers import Laplace
 from pyrofed.methods.fedcef.state import Totals
+from pyrofed.methods.protocol import Party, Request, Server
 
 #: `RoundTotals` as (1, 7), and then what the payload stands for.
 Reply = tuple[Tensor, ...]
@@ -40,7 +41,7 @@ class Task(IntEnum):
     BLOCK = 5
 
 
-@record
+@record("StartingPoint")
 class StartingPoint:
     """What a fit's first request adds, and that of each restart."""
 
@@ -49,8 +50,8 @@ class StartingPoint:
     point: bytes
 
 
-@record
-class RoundRequest:
+@record("RoundRequest")
+class RoundRequest(Request):
     task: Task
     seed: int
     #: The server step b. At zero, z stays where it is.
@@ -85,7 +86,16 @@ class RoundRequest:
     def compressor(self, usual: Compressor) -> Compressor:
         return Quantise(8) if self.task == Task.COARSE_GRADIENT else usual
 
-    def reply_form(self) -> Reply:
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[bytes]]:
+        return party.method.client_step(party.likelihood, state, self)
+
+    def evaluations(self, server: Server) -> int:
+        return server.method.evaluations(server, self)
+
+    def reply_form(self, server: Server) -> Reply:
+        return self._zeros()
+
+    def _zeros(self) -> Reply:
         shapes: list[tuple[int, ...]] = [] if self.task == Task.SHARPNESS else [(self.dim,)]
         if self.task == Task.BLOCK:
             size = len(self.positions)
@@ -94,11 +104,11 @@ class RoundRequest:
         payload = [torch.zeros(1, *shape, dtype=dtype, device="cpu") for shape in shapes]
         return torch.zeros(1, 7, dtype=torch.float64, device="cpu"), *payload
 
-    def expand(self, message: Any, compressor: Compressor) -> Reply:
+    def expand(self, method: Any, message: Any) -> Reply:
         """The reply that a client's message stands for."""
         wire.check(isinstance(message, bytes), "it is not a string of bytes")
         if not message:
-            reply = self.reply_form()
+            reply = self._zeros()
             reply[0][0, 0] = 1
             return reply
         head, payload = wire.split(message, _FIGURES.size)
@@ -106,7 +116,7 @@ class RoundRequest:
         is_sound = math.isfinite(loss + error + bend + surprise) and min(error, surprise) >= 0
         wire.check(is_sound, "a figure is out of range")
         figures = [0, len(message), loss, error, error**2, bend, surprise]
-        parts = (part[None] for part in self._read_payload(payload, compressor))
+        parts = (part[None] for part in self._read_payload(payload, method.uplink_compressor))
         return torch.tensor([figures], dtype=torch.float64, device="cpu"), *parts
 
     def _read_payload(self, payload: bytes, compressor: Compressor) -> list[Tensor]:
@@ -122,7 +132,7 @@ class RoundRequest:
         return [receive(self.compressor(compressor), payload, self.dim, self.dtype)]
 
 
-@record
+@record("RoundTotals")
 class RoundTotals:
     """The sums of the clients' figures, which are weighted so that the sums are per row."""
 

@@ -7,31 +7,28 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from pyrofed.io.records import record, retire
-from pyrofed.methods.fedcef.compressors import Compressor
+from pyrofed.methods.protocol import Party, Request, Server
 
 _READY = b"ready"
 
 
-@record
-class Handover:
+@record("Handover")
+class Handover(Request):
     """Stands in for a request that 0.1.0 left pending. Clients only acknowledge it."""
 
-    def evaluations(self, dim: int) -> int:
-        return 0
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[bytes]]:
+        return state, [_READY] * len(party)
 
-    def answer(self, likelihood: Any) -> list[bytes]:
-        return [_READY] * len(likelihood)
-
-    def reply_form(self) -> tuple[Tensor]:
-        return (torch.zeros(1, 0, device="cpu"),)
-
-    def expand(self, message: Any, compressor: Compressor) -> Any:
+    def expand(self, method: Any, message: Any) -> Any:
         # A site may inspect what it sent before. The coordinator refuses this text as a reply.
-        return self.reply_form() if message == _READY else "unknown, since release 0.1.0 wrote it"
+        return () if message == _READY else "unknown, since release 0.1.0 wrote it"
+
+    def reply_form(self, server: Server) -> tuple[()]:
+        return ()
+
+    def evaluations(self, server: Server) -> int:
+        return 0
 
 
 retire("Move", "Steps", stand_in=Handover())

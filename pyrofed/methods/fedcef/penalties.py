@@ -52,7 +52,7 @@ def _spread(values: Numbers, shape: tuple[int, ...]) -> Tensor:
     raise SettingsError(f"a setting has the shape {tuple(tensor.shape)}, but the site {shape}")
 
 
-@encodable
+@encodable("L1")
 @dataclass(frozen=True)
 class L1(Penalty):
     """weight × Σ |x|, as a Laplace prior with scale 1 / weight has it.
@@ -70,7 +70,7 @@ class L1(Penalty):
         return {"slope": _spread(self.weight, shape)}
 
 
-@encodable
+@encodable("ElasticNet")
 @dataclass(frozen=True)
 class ElasticNet(Penalty):
     """l1 × Σ |x| + ½ l2 × Σ x².
@@ -91,7 +91,7 @@ class ElasticNet(Penalty):
         return {"slope": _spread(self.l1, shape), "ridge": _spread(self.l2, shape)}
 
 
-@encodable
+@encodable("GroupLasso")
 @dataclass(frozen=True)
 class GroupLasso(Penalty):
     """Σ weight × ‖group‖, which sets whole groups to zero.
@@ -125,7 +125,7 @@ class GroupLasso(Penalty):
         return {"group": group, "radius": radii[group]}
 
 
-@encodable
+@encodable("NuclearNorm")
 @dataclass(frozen=True)
 class NuclearNorm(Penalty):
     """weight × the sum of a matrix's singular values, which lowers its rank.
@@ -144,7 +144,7 @@ class NuclearNorm(Penalty):
         return {"nuclear": float(self.weight)}
 
 
-@encodable
+@encodable("Box")
 @dataclass(frozen=True)
 class Box(Penalty):
     """lower ≤ x ≤ upper. Unlike a constrained site, it lets entries lie exactly on a bound.

@@ -15,7 +15,7 @@ from pyrofed.solvers.regulariser import Regulariser
 RIDGE = 1e-14
 
 
-@record
+@record("Preconditioner")
 class Preconditioner:
     """Its tensors have a leading axis of one. The vectors that it takes are (count, dim)."""
 

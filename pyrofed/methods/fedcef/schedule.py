@@ -31,7 +31,7 @@ LEAST_GROWTH = 20
 GROWTH = 0.6
 
 
-@record
+@record("MeasurementSchedule")
 class MeasurementSchedule:
     #: The objective per row when the diagonal was last measured.
     objective: float = 0.0

@@ -22,10 +22,9 @@ from torch.distributions import constraints
 from pyrofed.gaussians.noise import normals
 from pyrofed.io.records import record
 from pyrofed.methods.fedcef import wire
-from pyrofed.methods.fedcef.compressors import Compressor
 from pyrofed.methods.fedcef.penalties import FAR
 from pyrofed.methods.fedcef.workers import INTEGRAL_TOLERANCE
-from pyrofed.methods.protocol import Server
+from pyrofed.methods.protocol import Party, Request, Server, require_due
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.supports import base_support
@@ -51,35 +50,38 @@ LEVEL_SHARE, LEVEL_NATS = 0.1, 1e-3
 NEGLIGIBLE = 1e-6
 
 
-@record
-class LineRequest:
+@record("LineRequest")
+class LineRequest(Request):
     """Asks for the loss on all rows at a point, and at `DISTANCES` along some directions."""
 
     dim: int
     point: bytes
     directions: tuple[bytes, ...]
 
-    def evaluations(self, dim: int) -> int:
-        is_due = self.dim == dim and 0 < len(self.directions) <= MOST_SINGLE_LINES + 4
-        wire.check(is_due, "it is not due")
+    def evaluations(self, server: Server) -> int:
+        require_due(self.dim == server.dim and 0 < len(self.directions) <= MOST_SINGLE_LINES + 4)
+        return self._points
+
+    @property
+    def _points(self) -> int:
         return len(self.directions) * (1 + 2 * len(DISTANCES))
 
     def read(self, vector: bytes) -> Tensor:
         return wire.unpack_vector(vector, self.dim, torch.float64).to(torch.get_default_device())
 
-    def answer(self, likelihood: Likelihood | Minibatches) -> list[bytes]:
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[bytes]]:
         ahead = torch.tensor(DISTANCES)
         distances = torch.cat([torch.zeros(1), ahead, -ahead])[:, None]
         lines = [self.read(self.point) + distances * self.read(d) for d in self.directions]
-        losses = torch.cat([_losses(likelihood, points) for points in lines], 1)
-        return [wire.pack_floats(row) for row in losses.nan_to_num(FAR, FAR, FAR).clamp(-FAR, FAR)]
+        losses = torch.cat([_losses(party.likelihood, points) for points in lines], 1)
+        return state, list(map(wire.pack_floats, losses.nan_to_num(FAR, FAR, FAR).clamp(-FAR, FAR)))
 
-    def expand(self, message: Any, compressor: Compressor) -> tuple[Tensor]:
+    def expand(self, method: Any, message: Any) -> tuple[Tensor]:
         wire.check(isinstance(message, bytes), "it is not a string of bytes")
-        return (wire.unpack_floats(message, self.evaluations(self.dim), torch.float64)[None],)
+        return (wire.unpack_floats(message, self._points, torch.float64)[None],)
 
-    def reply_form(self) -> tuple[Tensor]:
-        return (torch.zeros(1, self.evaluations(self.dim), dtype=torch.float64, device="cpu"),)
+    def reply_form(self, server: Server) -> tuple[Tensor]:
+        return (torch.zeros(1, self._points, dtype=torch.float64, device="cpu"),)
 
 
 def _losses(likelihood: Likelihood | Minibatches, points: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ def _losses(likelihood: Likelihood | Minibatches, points: Tensor) -> Tensor:
     return losses
 
 
-@record
+@record("Trajectory")
 class Trajectory:
     """Where a fit has been. Vectors are (1, dim)."""
 

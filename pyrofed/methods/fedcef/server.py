@@ -25,7 +25,7 @@ from pyrofed.model.runs.initial import initial_point
 from pyrofed.solvers.scales import filled
 
 
-@record
+@record("AcceptedRound")
 class AcceptedRound:
     """The server's state after a round, and what clients must hear to reach the same one."""
 
@@ -38,7 +38,7 @@ class AcceptedRound:
     block: bytes | None = None
 
 
-@record
+@record("ServerState")
 class ServerState:
     #: Where the pending request takes everyone.
     sent: SharedState

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pyrofed.errors import require, require_count, require_positive
 from pyrofed.io.records import encodable
-from pyrofed.methods.fedcef import client, curvature, wire
+from pyrofed.methods.fedcef import client, curvature
 from pyrofed.methods.fedcef.annealing import Annealing
 from pyrofed.methods.fedcef.compressors import Compressor, NoCompression, TopK, require_compressor
 from pyrofed.methods.fedcef.iteration import FedCEFIteration
@@ -18,7 +18,8 @@ from pyrofed.methods.fedcef.penalties import Penalties, pairs
 from pyrofed.methods.fedcef.separation import LineRequest
 from pyrofed.methods.fedcef.server import FedCEFServer
 from pyrofed.methods.fedcef.step_control import StepControl
-from pyrofed.methods.protocol import Progress, Server
+from pyrofed.methods.protocol import Progress, Server, require_due
+from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
 from pyrofed.training.minibatch.minibatches import Batching, Minibatches
 
 MAX_ROUNDS = 20_000
@@ -26,11 +27,9 @@ NETWORK_BATCH_SIZE = 32
 LOCAL_STEPS = 10
 MOMENTUM = 0.3
 
-Request = RoundRequest | LineRequest | Handover
-
 
 @dataclass(frozen=True, kw_only=True)
-class Proximal:
+class Proximal(Method):
     """A method that finds the mode by local proximal steps. `FedCEF` describes the settings."""
 
     penalties: Penalties | None = None
@@ -41,6 +40,7 @@ class Proximal:
     tolerance: float = 1e-7
 
     point: ClassVar[bool] = True
+    request_types: ClassVar = (RoundRequest, LineRequest, Handover)
 
     def __post_init__(self) -> None:
         list(pairs(self.penalties))
@@ -97,35 +97,27 @@ class Proximal:
     def start(self, server: Server) -> Progress:
         return self._server(server).start()
 
-    def evaluations(self, server: Server, request: Request) -> int:
-        """The points at which a request has a client's likelihood evaluated, apart from its steps.
+    def stages(self, rounds: int | None) -> list[Stage]:
+        return [Rounds(rounds), FinalCheck(self.check, is_rare=True)]
 
-        Raises:
-            ValueError: These settings would not send such a request.
-        """
-        dim = server.prior.shared.dim
-        if isinstance(request, LineRequest | Handover):
-            return request.evaluations(dim)
+    def evaluations_per_round(self, dim: int) -> int:
+        return dim + 2
+
+    def evaluations(self, server: Server, request: RoundRequest) -> int:
+        """Apart from those of the client's own steps."""
         tasks = self._server(server).control.tasks
-        is_due = isinstance(request, RoundRequest) and request.task in tasks and request.dim == dim
-        wire.check(is_due, "it is not due")
+        require_due(request.task in tasks and request.dim == server.dim)
         return curvature.evaluations(request)
 
-    def client_step(self, likelihood: Any, state: Any, request: Request) -> tuple[Any, list[bytes]]:
-        if not isinstance(request, RoundRequest):
-            return state, request.answer(likelihood)
+    def client_step(
+        self, likelihood: Any, state: Any, request: RoundRequest
+    ) -> tuple[Any, list[bytes]]:
         iteration = self.iteration(isinstance(likelihood, Minibatches))
         return client.answer(iteration, likelihood, state, request)
 
-    def expand(self, request: Request, message: Any) -> Reply:
-        return request.expand(message, self._compressor)
-
     @property
-    def _compressor(self) -> Compressor:
+    def uplink_compressor(self) -> Compressor:
         return NoCompression()
-
-    def reply_form(self, server: Server, request: Request) -> Reply:
-        return request.reply_form()
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
         if isinstance(progress.request, Handover):
@@ -138,7 +130,7 @@ class Proximal:
         return self._server(server).test_for_separation(progress)
 
 
-@encodable
+@encodable("FedCEF")
 @dataclass(frozen=True, kw_only=True)
 class FedCEF(Proximal):
     """FedCEF (Qiu et al., 2026): the posterior mode, with exact zeros, from compressed messages.
@@ -185,7 +177,7 @@ class FedCEF(Proximal):
         )
 
     @property
-    def _compressor(self) -> Compressor:
+    def uplink_compressor(self) -> Compressor:
         return self.compressor
 
     def iteration(self, is_noisy: bool) -> FedCEFIteration:
@@ -199,7 +191,7 @@ class FedCEF(Proximal):
         return replace(super()._server(server), sends_dense=self.downlink == "dense")
 
 
-@encodable
+@encodable("UncompressedFedCEF")
 @dataclass(frozen=True, kw_only=True)
 class UncompressedFedCEF(Proximal):
     """The paper's FedCEF without compression or momentum.
@@ -209,7 +201,7 @@ class UncompressedFedCEF(Proximal):
     """
 
 
-@encodable
+@encodable("FedCanon")
 @dataclass(frozen=True, kw_only=True)
 class FedCanon(Proximal):
     """FedCanon: local gradient steps with control variates, and one proximal step on the server.
@@ -222,7 +214,7 @@ class FedCanon(Proximal):
         return replace(super().iteration(is_noisy), local_prox=False)
 
 
-@encodable
+@encodable("FedDA")
 @dataclass(frozen=True, kw_only=True)
 class FedDA(Proximal):
     """Federated dual averaging (Yuan, Zaheer and Reddi, 2021), which averages before thresholding.

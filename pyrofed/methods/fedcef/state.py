@@ -15,7 +15,7 @@ from pyrofed.solvers.block_prox import BlockProblem, by_active_set
 from pyrofed.solvers.regulariser import Regulariser
 
 
-@record
+@record("Totals")
 class Totals:
     rows: int
     clients: int
@@ -25,7 +25,7 @@ class Totals:
     integrates: bool
 
 
-@record
+@record("ClientState")
 class ClientState:
     """c_k, v_k, and the client's own curvature H_k on the preconditioner's block."""
 
@@ -34,7 +34,7 @@ class ClientState:
     curvature: Tensor
 
 
-@record
+@record("SharedState")
 class SharedState:
     """What everyone holds alike, except that only the server knows c on the block.
 

@@ -46,7 +46,7 @@ FIRST_PROBE = 0.01
 LEAST_TEMPERED_PRECISION = 1.0
 
 
-@record
+@record("AnchoredState")
 class AnchoredState:
     dual: Tensor
     #: What the client has added to the server's total: (ρ_k S_k m_k + v_k, ρ_k S_k).
@@ -56,7 +56,7 @@ class AnchoredState:
     credit: Tensor
 
 
-@record
+@record("AnchoredReply")
 class AnchoredReply:
     #: In the client's part.
     change: Natural

@@ -23,7 +23,7 @@ from pyrofed.training.trainer import Group
 PRECISION_JITTER = 0.02
 
 
-@record
+@record("PaperState")
 class PaperState:
     dual: Natural
     #: What the client has added to the server's total: (1 − α) λ_k / K + α η_k.

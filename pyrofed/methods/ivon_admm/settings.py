@@ -21,7 +21,7 @@ from pyrofed.methods.protocol import Server
 from pyrofed.training.trainer import Group
 
 
-@encodable
+@encodable("IVONADMM")
 @dataclass(frozen=True, kw_only=True)
 class IVONADMM(LocalTraining):
     """Bayesian-ADMM with a diagonal guide, solved on minibatches by IVON (Möllenhoff et al., 2026).

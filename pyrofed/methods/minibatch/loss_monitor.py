@@ -18,7 +18,7 @@ MAX_BAD_ROUNDS = 12
 RECOVERY = 0.125
 
 
-@record
+@record("LastLoss")
 class LastLoss:
     """A client's mean loss at the server's last point, and 1 if it has had one."""
 
@@ -26,7 +26,7 @@ class LastLoss:
     known: Tensor
 
 
-@record
+@record("LossReport")
 class LossReport:
     """A client's part in the judgement. Every loss is multiplied by its number of rows."""
 
@@ -59,7 +59,7 @@ def tolerable(loss: Tensor) -> Tensor:
     return loss + loss.abs().clamp(min=1)
 
 
-@record
+@record("Watch")
 class LossMonitor:
     """The server's side. Losses are means over the rows of all clients that have taken part."""
 

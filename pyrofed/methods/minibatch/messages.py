@@ -11,9 +11,10 @@ from torch import Tensor
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.minibatch import loss_monitor as watch
+from pyrofed.methods.protocol import Party, Request, Server, require_one_iterate
 
 
-@record
+@record("Consensus")
 class Consensus:
     """The server's iterate. Vectors are (1, dim)."""
 
@@ -34,8 +35,21 @@ class Consensus:
         return self.shared if self.average is None else replace(self.shared, loc=self.average.loc)
 
 
-@record
-class TrainingRound:
+class _MinibatchRequest(Request):
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
+        state, reply = party.method.client_step(party.likelihood, state, self)
+        return state, [reply]
+
+    def reply_form(self, server: Server) -> Any:
+        return server.method.reply_form(server, self)
+
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        return 1
+
+
+@record("TrainingRound")
+class TrainingRound(_MinibatchRequest):
     """The server's request."""
 
     loc: Tensor
@@ -63,8 +77,8 @@ class TrainingRound:
         return DiagonalGaussian(self.loc, self.precision)
 
 
-@record
-class Check:
+@record("Check")
+class Check(_MinibatchRequest):
     """The request that ends a fit. No round has yet tried the point that it would return."""
 
     loc: Tensor
@@ -73,7 +87,7 @@ class Check:
     rows: int
 
 
-@record
+@record("Trained")
 class Trained:
     """What one round did to a group of clients."""
 
@@ -92,7 +106,7 @@ class RoundTotal:
     rows: float
 
 
-@record
+@record("Course")
 class TrainingState:
     """What the server remembers."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
@@ -24,7 +24,8 @@ from pyrofed.methods.minibatch.messages import (
     TrainingRound,
     TrainingState,
 )
-from pyrofed.methods.protocol import Outcome, Progress, Server
+from pyrofed.methods.protocol import Outcome, Progress, Server, over_clients
+from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
 from pyrofed.model.runs.initial import initial_point
 from pyrofed.training.epochs import Epochs
 from pyrofed.training.minibatch.minibatches import Batching, Minibatches
@@ -34,7 +35,7 @@ MAX_ROUNDS = 500
 
 
 @dataclass(frozen=True, kw_only=True)
-class LocalTraining(ABC):
+class LocalTraining(Method):
     """A method in which each round is some epochs of minibatch steps on each client.
 
     Args:
@@ -50,6 +51,7 @@ class LocalTraining(ABC):
     tolerance: float = 0.005
 
     point: ClassVar[bool] = True
+    request_types: ClassVar = (TrainingRound, Check)
     #: Whether clients count the prior in their losses. Otherwise the server does.
     prior_on_clients: ClassVar[bool] = False
 
@@ -100,8 +102,8 @@ class LocalTraining(ABC):
         """The schedule of the step size over rounds."""
         return 1.0
 
-    def temperature_for(self, rows: int, dim: int) -> float:
-        return 1.0
+    def stages(self, rounds: int | None) -> list[Stage]:
+        return [Rounds(rounds), FinalCheck(self.check)]
 
     @property
     def batching(self) -> Batching:
@@ -141,7 +143,7 @@ class LocalTraining(ABC):
             lanes = torch.tensor(group.positions)
             own, replies = self._group_step(group, map_tensors(itemgetter(lanes), state), request)
             map_tensors(lambda whole, part: whole.index_copy_(0, lanes, part), new_state, own)
-            return map_tensors(_over_clients, replies)
+            return over_clients(replies)
 
         with session.running(groups, self.simulates) as mapper:
             return new_state, sum_trees(mapper(advance, groups))
@@ -205,7 +207,7 @@ class LocalTraining(ABC):
         watched, consensus = course.watch, course.consensus
         figures = {"loss": watched.loss, "undone": watched.undone}
         temperature = self.temperature_for(server.rows, gaussian.dim)
-        outcome = Outcome(gaussian, watched.converged, temperature=temperature)
+        outcome = Outcome(gaussian, watched.converged)
         if watched.hopeless:
             failure = (
                 f"the loss blew up in {watched.undone_in_a_row} rounds in a row, although the "
@@ -238,13 +240,9 @@ class LocalTraining(ABC):
 
 def _excess(check: Check, group: Group) -> Tensor:
     loss, trusted = (group.losses(group.each(point)) for point in (check.loc, check.trusted))
-    return _over_clients(group.rows * (loss - watch.tolerable(trusted)))
+    return over_clients(group.rows * (loss - watch.tolerable(trusted)))
 
 
 def _in_training_dtype(server: Server, request: T) -> T:
     dtype = getattr(torch, server.prior.specification.dtype)
     return map_tensors(lambda tensor: tensor.to(dtype), request)
-
-
-def _over_clients(reply: Tensor) -> Tensor:
-    return reply if len(reply) == 1 else reply.sum(0, keepdim=True)

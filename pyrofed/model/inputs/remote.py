@@ -1,10 +1,11 @@
 """Clients whose rows are not at hand."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 
 class Remote(ABC):
     @abstractmethod
-    def ask(self, question: Any, about: Any = None) -> list[Any]:
-        """Each client's answer. ``about`` is the prior of the result that the question concerns."""
+    def reach(self, about: Any = None) -> AbstractContextManager[Any]:
+        """Its `Clients`. ``about`` is the prior of the result that they will be asked about."""

@@ -13,6 +13,7 @@ import torch
 from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.model.inputs.data import Arguments, Binder, Bound, Client, Model, listed_clients
+from pyrofed.model.runs.scope import GLOBAL_STATE
 
 #: A client costs about as much as this many rows more than it has.
 OVERHEAD_ROWS = 20
@@ -21,17 +22,19 @@ OVERHEAD_ROWS = 20
 class Roster:
     """Make it under the caller's default type and device, which functions that load then see."""
 
-    def __init__(self, model: Model, clients: Any) -> None:
-        self.model, self.clients = model, listed_clients(clients)
-        self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
+    def __init__(self, clients: Any) -> None:
+        self.clients = listed_clients(clients)
+        with GLOBAL_STATE:
+            self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
 
     @property
-    def models(self) -> list[Model]:
-        own = {id(c.model): c.model for c in self.clients.values() if callable(c.model)}
-        return [self.model, *own.values()]
+    def own_models(self) -> list[Model]:
+        return list(
+            {id(c.model): c.model for c in self.clients.values() if callable(c.model)}.values()
+        )
 
-    def loaders(self, constants: Arguments) -> dict[str, Callable[[], Bound]]:
-        binder = Binder(self.model, constants)
+    def loaders(self, model: Model, constants: Arguments) -> dict[str, Callable[[], Bound]]:
+        binder = Binder(model, constants)
         return {name: partial(self._bind, name, binder) for name in self.clients}
 
     def weights(self) -> list[float]:
@@ -41,9 +44,9 @@ class Roster:
         return [(count or average) + OVERHEAD_ROWS for count in rows]
 
     def _bind(self, name: str, binder: Binder) -> Bound:
-        return binder.bind(name, self._loaded(name))
+        return binder.bind(name, self.loaded(name))
 
-    def _loaded(self, name: str) -> Client:
+    def loaded(self, name: str) -> Client:
         if not callable(self.clients[name].data):
             return self.clients[name]
         with ExitStack() as stack:

@@ -31,7 +31,7 @@ SHIFTS = (0.0, *(sign * 2.0**power for power in range(-4, 20) for sign in (1, -1
 SHIFTINGS = 2
 
 
-@record
+@record("Conditional")
 class Conditional:
     """One level of a Gaussian on the forest: z = loc + root ε − gain (ancestors − their loc)."""
 
@@ -40,7 +40,7 @@ class Conditional:
     gain: Tensor
 
 
-@record
+@record("Iterate")
 class _Iterate:
     point: Blocks
     #: Conditionals whose ``loc`` is the full Newton step.

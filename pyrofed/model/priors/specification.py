@@ -19,7 +19,7 @@ from pyrofed.model.validation.fingerprint import Fingerprint, Landmarks
 from pyrofed.model.validation.reference_runs import mismatch
 
 
-@record
+@record("Specification")
 class Specification:
     """All that is needed, beside the model itself, to rebuild its prior."""
 

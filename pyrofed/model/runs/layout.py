@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrofed.io.records import record
 
 
-@record
+@record("Layout")
 class Layout:
     """Unconstrained shapes by site, in the order in which the vector holds them."""
 

@@ -22,7 +22,7 @@ from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.supports import centre, from_last
 
 
-@record
+@record("Program")
 class Program:
     """How to read a model's statements."""
 

@@ -42,7 +42,7 @@ RADII = (1e-2, 1e-5, 1e-8)
 MANY_SITES = 100
 
 
-@record
+@record("Report")
 class Report:
     """A client's reply in the set-up exchange. Its tensors come from made-up arguments."""
 

@@ -23,7 +23,7 @@ VARIANTS = ((2, 1.0, 1), (3, 0.0, 0), (5, 1000.0, 2))
 _DTYPES = {"float": torch.float64, "int": torch.int64, "bool": torch.bool}
 
 
-@record
+@record("Form")
 class Form:
     """All that a client reports about one argument."""
 

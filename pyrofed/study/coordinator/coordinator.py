@@ -12,8 +12,9 @@ from pyrofed.errors import DataError, ModelError, PyrofedError, require
 from pyrofed.federation.plan import Plan
 from pyrofed.io.records import encode, map_tensors
 from pyrofed.methods.bayes_admm.settings import BayesADMM
+from pyrofed.methods.protocol import Server
 from pyrofed.model.inputs.data import Model
-from pyrofed.model.priors.prior import Prior, agree_on_prior
+from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.client_setup import Report
 from pyrofed.results.storage import differing_site, fingerprint
@@ -61,21 +62,20 @@ class Coordinator:
         with self.correspondence() as correspondence:
             sites = RemoteClients(correspondence, self.folder.enrolment.terms.study)
             with isolated(plan.seed):
-                own = self._agree(sites.introductions(), plan, correspondence)
+                sites.server = self._agree(sites.introductions(), plan, correspondence)
+                own = sites.server.prior
                 if model is not self.model:
                     _require_same_model(model, own)
                 if fitted is not None:
                     _require_same_terms(fitted, own)
             yield sites
 
-    def _agree(self, sites: dict[str, Introduction], plan: Plan, asked: Exchanges) -> Prior:
+    def _agree(self, sites: dict[str, Introduction], plan: Plan, asked: Exchanges) -> Server:
         reports = {name: introduction.report for name, introduction in sites.items()}
         try:
             require_distinct_rows(sites)
             _require_same_arguments(reports)
-            return agree_on_prior(
-                self.model, plan.constants, reports, plan.local, plan.coupled_rows
-            )
+            return plan.server(self.model, reports)
         except PyrofedError:
             # So that a site can mend its file without a new study.
             asked.ledger.reopen()

@@ -125,8 +125,8 @@ class Exchanges:
         name, code = self.names[site], reply.payload.decode()
         self.ledger.fail(site, Failure(serial=reply.serial, code=code))
         return SiteError(
-            f"Site {name!r} cannot go on ({code}): {ERROR_CODES[code]}. The details stay at the site. "
-            "Once it has dealt with them, run the study again.",
+            f"Site {name!r} cannot go on ({code}): {ERROR_CODES[code]}. The details stay at the "
+            "site. Once it has dealt with them, run the study again.",
             code,
             name,
         )

@@ -5,26 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrofed.federation.clients import Received, Request, SetUp
-from pyrofed.io.records import encode, same_form, sum_trees, tensors_in
-from pyrofed.methods.correction.importance import Correction
-from pyrofed.methods.protocol import Compressing, Server, Stage
+from pyrofed.federation.clients import Envelope, SetUp
+from pyrofed.federation.totals import Total, add_up
+from pyrofed.io.records import T, encode, tensors_in
+from pyrofed.methods.protocol import Server
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated, released
 from pyrofed.model.validation.client_setup import Report
 from pyrofed.model.validation.made_up import Form
-from pyrofed.results.questions import Question
 from pyrofed.study.coordinator.exchanges import Exchanges, Inquiry
 from pyrofed.study.coordinator.ledger import OPENING_TITLE
 from pyrofed.study.protocol.checksums import Introduction
-from pyrofed.study.protocol.payloads import pack, refused_as_misshapen, require_shape, unpack
+from pyrofed.study.protocol.payloads import (
+    checked_reply,
+    pack,
+    refused_as_misshapen,
+    require_shape,
+    unpack,
+)
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
 
 #: The longest answer whose form is not known beforehand: a report, or an answer to a question.
@@ -36,6 +41,9 @@ BYTES_PER_NUMBER, SLACK_BYTES = 16, 2**14
 
 
 class RemoteClients:
+    #: The coordinator sets this once the sites' reports agree.
+    server: Server
+
     def __init__(self, correspondence: Exchanges, study: str) -> None:
         self._correspondence, self._study = correspondence, study
         self._sites = list(correspondence.names)
@@ -53,70 +61,51 @@ class RemoteClients:
         return {name: answer.report for name, answer in self.introductions().items()}
 
     def introductions(self) -> dict[str, Introduction]:
-        answers = self._ask(OPENING_TITLE, dict.fromkeys(self._sites, b""), _introduction)
-        names = self._correspondence.names.values()
-        return {name: answer for name, (answer, _) in zip(names, answers, strict=True)}
+        payloads = dict.fromkeys(self._sites, b"")
+        answers = self._ask(OPENING_TITLE, payloads, _introduction, LONGEST_REPORT, lasting=True)
+        return dict(zip(self._correspondence.names.values(), answers, strict=True))
 
-    def exchange(
-        self, stage: Stage, server: Server, request: Request, chosen: Sequence[int] | None
-    ) -> Received:
-        base = str(request.builds_on)
-        before = (None,) * len(self) if request.builds_on is None else self.states[base]
+    def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
+        request, method = envelope.body, self.server.method
+        before = envelope.base_state(self.states) or (None,) * len(self)
         taking_part = range(len(self)) if chosen is None else chosen
-        payload = cache(lambda builds_on: pack(replace(request, builds_on=builds_on)))
+        payload = cache(lambda builds_on: pack(replace(envelope, builds_on=builds_on)))
         payloads = {self._sites[position]: payload(before[position]) for position in taking_part}
-        form = stage.reply_form(server, request.body)
-        numbers = sum(tensor.numel() for tensor in tensors_in(form))
-        title = f"exchange {request.number}"
-        title += " (the correction)" if isinstance(stage, Correction) else ""
-        read, lengths = partial(_reply, stage, request.body, form), []
+        form = request.reply_form(self.server)
 
-        def replies() -> Iterator[Any]:
-            most = BYTES_PER_NUMBER * numbers + SLACK_BYTES
-            for reply, length in self._ask(title, payloads, read, most, lasting=False):
-                lengths.append(length)
-                yield reply
+        def read(message: Any) -> Total:
+            return Total(checked_reply(request, method, form, message), len(encode(message)))
 
-        total = sum_trees(replies())
-        after = tuple(request.number if i in taking_part else old for i, old in enumerate(before))
-        self.states = {base: before, str(request.number): after}
-        return Received(total, sum(lengths))
-
-    def ask(self, question: Question, factors: tuple[str, ...]) -> list[Any]:
-        def read(answer: Any) -> Any:
-            require_shape(question.is_answer(answer))
-            return answer
-
-        payloads = dict.fromkeys(self._sites, pack(Request(0, None, factors, question)))
-        return [answer for answer, _ in self._ask(f"`{question.name}`", payloads, read)]
+        title, lasting = request.title(envelope.number), request.question is not None
+        total = add_up(self._ask(title, payloads, read, _longest_reply(form), lasting))
+        after = tuple(envelope.number if i in taking_part else old for i, old in enumerate(before))
+        self.states = envelope.states_after(self.states, after)
+        return total
 
     def _ask(
         self,
         title: str,
         payloads: Mapping[int, bytes],
-        read: Callable[[Any], Any],
-        most: int = LONGEST_REPORT,
-        lasting: bool = True,
-    ) -> Iterator[tuple[Any, int]]:
-        """Each answer as ``read`` checks and gives it, with its encoded length."""
-
+        read: Callable[[Any], T],
+        most: int,
+        lasting: bool,
+    ) -> Iterator[T]:
+        """Each answer as ``read`` checks and gives it."""
         device = torch.get_default_device()
 
-        def opened(payload: bytes) -> tuple[Any, int]:
+        def opened(payload: bytes) -> T:
             with isolated(device=device), refused_as_misshapen():
-                answer = unpack(payload)
-                return read(answer), len(encode(answer))
+                return read(unpack(payload))
 
-        inquiry = Inquiry(title, payloads, most, opened, lasting)
         with released():  # a wait can take days
-            answers = self._correspondence.ask(inquiry)
+            answers = self._correspondence.ask(Inquiry(title, payloads, most, opened, lasting))
         return map(opened, answers)
 
 
-def _reply(stage: Stage, request: Any, form: Any, message: Any) -> Any:
-    reply = stage.expand(request, message) if isinstance(stage, Compressing) else message
-    require_shape(same_form(reply, form))
-    return reply
+def _longest_reply(form: Any) -> int:
+    if form is None:
+        return LONGEST_REPORT
+    return BYTES_PER_NUMBER * sum(tensor.numel() for tensor in tensors_in(form)) + SLACK_BYTES
 
 
 def _introduction(answer: Any) -> Introduction:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from pyrofed.errors import ModelError, require, require_count
+from pyrofed.federation.clients import Clients
 from pyrofed.federation.plan import Plan
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
-from pyrofed.methods.protocol import Method
+from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Model
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior, check_constants
 from pyrofed.model.runs.scope import isolated
-from pyrofed.results.questions import Question
 from pyrofed.study.coordinator.coordinator import Coordinator
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.status import Status, status_of
@@ -127,11 +128,9 @@ class Study(Remote):
     def __repr__(self) -> str:
         return f"Study({str(self.folder.path)!r}) of {len(self.invitations)} sites"
 
-    def ask(self, question: Question, about: Prior | None = None) -> list[Any]:
-        """Each site's answer. `describe` and `Posterior.loo` call this."""
-        model = self.model if about is None else about.model
-        with self.coordinator.sites(model, about) as sites, isolated():
-            return sites.ask(question, () if about is None else about.specification.factors)
+    def reach(self, about: Prior | None = None) -> AbstractContextManager[Clients]:
+        """The sites, ready for a question. `describe` and `Posterior.loo` call this."""
+        return self.coordinator.sites(self.model if about is None else about.model, about)
 
 
 def _standing_alone(file: ModelFile) -> bytes:

@@ -20,7 +20,7 @@ DIGITS = 10
 LEAST_BITS = 2 * 4 * DIGITS
 
 
-@record
+@record("Introduction")
 class Introduction:
     """A site's answer to the set-up. One without checksums sends its report alone."""
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import MessageError
-from pyrofed.io.records import decode, encode, flatten, map_tensors, tensors_in
+from pyrofed.io.records import decode, encode, flatten, map_tensors, same_form, tensors_in
+from pyrofed.methods.protocol import Request
 
 #: What the marks of an overflow stand for. Zero is a value that is as it stands.
 OVERFLOWS = (0.0, math.inf, -math.inf, math.nan)
@@ -71,3 +72,11 @@ def refused_as_misshapen() -> Iterator[None]:
 def require_shape(holds: bool) -> None:
     if not holds:
         raise MessageError("wrongly shaped", "its content is not of the form that is due")
+
+
+def checked_reply(request: Request, method: Any, form: Any, message: Any) -> Any:
+    """What a message stands for, if that has the ``form`` that the request gave."""
+    with refused_as_misshapen():
+        reply = request.expand(method, message)
+        require_shape(form is None or same_form(reply, form))
+    return reply

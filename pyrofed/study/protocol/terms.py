@@ -14,8 +14,6 @@ from pyrofed.federation.plan import Plan
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import flatten, unflatten
 from pyrofed.methods import catalogue  # noqa: F401 (it declares what a study may have to decode)
-from pyrofed.methods.bayes_admm.settings import BayesADMM
-from pyrofed.methods.correction.importance import MAX_EXCHANGES
 from pyrofed.model.inputs.data import Model, without_data
 from pyrofed.model.inputs.signature import Signature
 from pyrofed.model.runs.layout import Layout
@@ -24,7 +22,7 @@ from pyrofed.model.runs.scope import isolated
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation import made_up
 from pyrofed.model.validation.first_runs import check_spelling
-from pyrofed.study.protocol import evaluations
+from pyrofed.results.posterior import LOO_DRAWS
 from pyrofed.study.protocol.invitation import StudyNeeds, Terms
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.tables.model_file import ModelFile, file_hash, has_hash
@@ -44,7 +42,7 @@ def draw_up(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | No
             f"the method or `constants` holds something else. {error}."
         ) from None
     exchanges, dim = exchanges or _exchanges(plan, rounds), _least_parameters(file.model, plan)
-    points = evaluations.of_study(plan, dim, exchanges)
+    points = evaluations_needed(plan, dim, exchanges)
     return Terms(
         study=secrets.token_hex(16),
         model_sha256=file.sha256,
@@ -81,12 +79,16 @@ def read_plan(terms: Terms, device: torch.device | str | None = None) -> Plan:
 
 
 def _exchanges(plan: Plan, rounds: int | None) -> int:
-    method, usual = plan.method, Rules().max_exchanges
-    if rounds is not None:
-        closing = hasattr(method, "check") + (MAX_EXCHANGES if plan.correction else 0)
-        return 1 + rounds + closing + QUESTIONS
-    is_quick = type(method) is BayesADMM and method.rho is None and method.guide in ("auto", "full")
-    return usual if is_quick else MANY_EXCHANGES
+    if rounds is None:
+        return Rules().max_exchanges if plan.method.takes_few_rounds else MANY_EXCHANGES
+    closing = sum(stage.most_exchanges() for stage in plan.method.stages(rounds))
+    return 1 + rounds + closing + QUESTIONS
+
+
+def evaluations_needed(plan: Plan, dim: int, exchanges: int) -> int:
+    """Of a site's likelihood in so many exchanges, with one leave-one-out score."""
+    closing = sum(stage.most_evaluations(dim) for stage in plan.method.stages(None))
+    return exchanges * plan.method.evaluations_per_round(dim) + closing + LOO_DRAWS
 
 
 def _least_parameters(model: Model, plan: Plan) -> int:

@@ -12,24 +12,30 @@ from typing import Any
 import torch
 
 from pyrofed.errors import MessageError, SiteError
-from pyrofed.federation.clients import Request
+from pyrofed.federation.clients import Envelope
 from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
-from pyrofed.io.records import same_form
-from pyrofed.methods.correction.importance import Draws
-from pyrofed.methods.protocol import Compressing, Server
+from pyrofed.methods.protocol import Party
 from pyrofed.model.inputs.data import Model, bind_clients
-from pyrofed.model.priors.prior import Prior, agree_on_prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.active_rows import count_active
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.results.columns import Columns
-from pyrofed.results.questions import AskLoo, Question
-from pyrofed.study.protocol import evaluations
+from pyrofed.results.describing import SquaresRequest, SumsRequest
+from pyrofed.results.leave_one_out import LooRequest
 from pyrofed.study.protocol.checksums import checksums
-from pyrofed.study.protocol.payloads import refused_as_misshapen, require_shape, unpack
+from pyrofed.study.protocol.payloads import (
+    checked_reply,
+    refused_as_misshapen,
+    require_shape,
+    unpack,
+)
 from pyrofed.study.protocol.rules import Demand, Rules
+from pyrofed.study.protocol.terms import evaluations_needed
 from pyrofed.training.minibatch.minibatches import Minibatches
+
+#: What a site may be asked beside the fit.
+QUESTIONS = (SumsRequest, SquaresRequest, LooRequest)
 
 
 class SiteComputation:
@@ -46,29 +52,34 @@ class SiteComputation:
         #: What `read` and `answer` must run in.
         self.scope = partial(isolated, plan.seed, device)
         with self.scope():
-            bound = bind_clients(model, {name: data}, plan.constants)
-            self._bound, self.clients = bound[name], InProcess(bound)
+            party = Party(bind_clients(model, {name: data}, plan.constants), plan.method)
+            self._bound, self.clients = party.clients[name], InProcess(party)
             report = self.clients.set_up(plan.set_up)[name]
             self.identity = self.clients.identity()
-            prior = agree_on_prior(
-                model, plan.constants, {name: report}, report.matched, plan.coupled_rows
-            )
-        self._server = Server(prior, 1, report.rows, report.integrates, plan.seed)
+            # Another site's model may be the one that has the other local sites.
+            self._server = replace(plan, local=report.matched).server(model, {name: report})
+        prior = party.prior = self._server.prior
         # An observed site that made-up arguments do not give may be named after a row.
         public = {n: v for n, v in report.factors.items() if v is not None or n in prior.sites}
         self.report = replace(report, factors=public)
+        # Down any other axis, a sum could be that of one row.
+        party.columns = {name: Columns(self._bound.owner, self._by_row(), rules.min_rows)}
+        stages = plan.method.stages(None)
+        later = (kind for stage in stages for kind in stage.request_types())
+        self._allowed = {*plan.method.request_types, *later, *QUESTIONS}
 
     def checksums(self, study: str) -> tuple[str, ...]:
         return checksums(study, list(self._by_row().values()))
 
-    def read(self, payload: bytes) -> tuple[Request, int]:
+    def read(self, payload: bytes) -> tuple[Envelope, int]:
         """A checked request, and the number of points at which it has the likelihood evaluated."""
         with _as_failure(), refused_as_misshapen():
-            request = unpack(payload, overflows=False)
-            require_shape(isinstance(request, Request) and type(request.number) is int)
+            envelope = unpack(payload, overflows=False)
+            require_shape(isinstance(envelope, Envelope) and type(envelope.number) is int)
+            require_shape(type(envelope.body) in self._allowed)
             # Leaving out any other term would single out the rows that remain.
-            require_shape(all(self.report.factors[name] is not None for name in request.factors))
-            return request, evaluations.of_request(self._plan, self._server, request.body)
+            require_shape(all(self.report.factors[name] is not None for name in envelope.factors))
+            return envelope, envelope.body.evaluations(self._server)
 
     def demand(self, exchanges: int, counting: bool) -> Demand:
         """What the study asks of this site. ``counting`` the rows that take part has a cost."""
@@ -76,37 +87,24 @@ class SiteComputation:
         with self.scope():
             rows = count_active(self._bound, report) if counting else report.rows
         batches = 1
-        if batching is not None and isinstance(self.clients.likelihood, Minibatches):
+        if batching is not None and isinstance(self.clients.party.likelihood, Minibatches):
             batches = math.ceil(report.rows / batching.size)
-        needed = evaluations.of_study(self._plan, report.shared.dim, exchanges)
+        needed = evaluations_needed(self._plan, report.shared.dim, exchanges)
         return Demand(rows, rows // batches, report.shared.dim, exchanges, needed)
 
-    def answer(self, request: Request) -> Any:
-        body = request.body
-        if isinstance(body, Question):
-            return self._answer_question(body, request.factors)
-        if request.builds_on is not None and str(request.builds_on) not in self.clients.states:
+    def answer(self, envelope: Envelope) -> Any:
+        request = envelope.body
+        if request.question is not None:
+            self._rules.allow_question(request.question)
+        if envelope.builds_on is not None and str(envelope.builds_on) not in self.clients.states:
             raise SiteError("The request builds on a round that this site lacks.", "state-changed")
-        stage = self._plan.correction if isinstance(body, Draws) else self._plan.method
-        assert stage is not None
         with _as_failure(), refused_as_misshapen():
-            form = stage.reply_form(self._server, body)
-        reply = self.clients.step(stage, request)
-        if isinstance(stage, Compressing):
-            return reply[0]
+            form = request.reply_form(self._server)
+        (message,) = self.clients.answer(envelope)
         # So that no request, however it is shaped, draws out more than the method documents.
         with _as_failure():
-            require_shape(same_form(reply, form))
-        return reply
-
-    def _answer_question(self, question: Question, factors: tuple[str, ...]) -> Any:
-        self._rules.allow_question(question.name)
-        if isinstance(question, AskLoo):
-            own = self._server.prior
-            prior = Prior(own.model, replace(own.specification, factors=factors))
-            return question.answer(prior, self._bound)
-        # Down any other axis, a sum could be that of one row.
-        return question.answer(Columns(self._bound.owner, self._by_row(), self._rules.min_rows))
+            checked_reply(request, self._plan.method, form, message)
+        return message
 
     def _by_row(self) -> dict[str, Any]:
         rows = rows_of(self._bound, self.report.forms)

@@ -88,7 +88,7 @@ def _unpacked(invitation: Invitation, reply: Letter, request: bytes | None) -> A
         method: Any = read_plan(invitation.terms).method
     except FileError:
         return "unknown, since the model file defines the compressor. Use `pyrofed site --review`"
-    return method.expand(unpack(asked.payload).body, unpack(reply.payload))
+    return unpack(asked.payload).body.expand(method, unpack(reply.payload))
 
 
 def _lines(name: str, node: Any, most: int) -> Iterator[str]:

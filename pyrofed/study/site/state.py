@@ -25,7 +25,7 @@ from pyrofed.study.site.compute import SiteComputation
 SITE_STATE = Format("site state", version=1, mode=PRIVATE_FILE)
 
 
-@record
+@record("Answered")
 class Answered:
     serial: int
     #: The request's link and digest.
@@ -38,7 +38,7 @@ class Answered:
         return Letter(Kind.ANSWER, self.serial, self.request, self.answer)
 
 
-@record
+@record("SiteState")
 class SiteState:
     terms: str
     #: Of the data and the model.

@@ -42,7 +42,7 @@ NARROWEST = 32
 NETWORK_DIM = 1000
 
 
-@record
+@record("Batching")
 class Batching:
     """What a method asks of its minibatches."""
 

@@ -1,0 +1,41 @@
+"""The package's names are found by people and tools, though they are imported on use."""
+
+import inspect
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import pyrofed
+from pyrofed import public
+from pyrofed.support.extras import import_extra
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_star_import_and_completion_give_the_public_names():
+    names = {}
+    exec("from pyrofed import *", names)
+    del names["__builtins__"]
+    assert names == {name: getattr(public, name) for name in public.__all__}
+    assert dict(inspect.getmembers(pyrofed)) == names | {"__version__": pyrofed.__version__}
+
+
+@pytest.mark.parametrize("name", ["fitt", "fit.x", "__wrapped__", ""])
+def test_other_names_are_missing_in_the_usual_way(name):
+    assert not hasattr(pyrofed, name)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=re.escape('pip install ".[plot]"')):
+        import_extra("matplotlib.pyplot", "plot")
+
+
+def test_every_extra_that_the_code_names_exists():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    code = "".join(path.read_text("utf-8") for path in ROOT.glob("pyrofed/**/*.py"))
+    named = set(re.findall(r'import_extra\([^,()]+, "(\w+)"\)', code))
+    assert {"plot", "arviz"} <= named <= project["optional-dependencies"].keys()
