@@ -107,4 +107,4 @@ def test_a_set_of_local_sites_has_one_order_in_every_process():
 
 def test_clients_are_weighed_without_being_loaded():
     clients = [rows_of(0), pyrofed.Client(pytest.fail, rows=100), pytest.fail]
-    assert [w - OVERHEAD_ROWS for w in Roster(logistic, clients).weights()] == [40, 100, 70]
+    assert [w - OVERHEAD_ROWS for w in Roster(clients).weights()] == [40, 100, 70]
