@@ -145,12 +145,12 @@ def site_effects(
     posterior: Posterior, clients: Any, site: str, index: int | None = None, ax: Axes | None = None
 ) -> Axes:
     """Each client's value of a local site, in order. ``index`` picks an element of a vector."""
-    found: dict[str, np.ndarray] = {}
+    by_client: dict[str, np.ndarray] = {}
     for name, client in named_clients(clients).items():
         draws = posterior.sample(1000, given=client)
         values = draws[_known(site, draws)[0]]
-        found |= _quantiles({name: values if index is None else values[:, index]}, {})
-    ax = _intervals({"": dict(sorted(found.items(), key=lambda item: item[1][2]))}, ax)
+        by_client |= _quantiles({name: values if index is None else values[:, index]}, {})
+    ax = _intervals({"": dict(sorted(by_client.items(), key=lambda item: item[1][2]))}, ax)
     element = site if index is None else f"{site}[{index}]"
     ax.set_xlabel(_plain(f"{element}: {INTERVALS}"))
     return ax

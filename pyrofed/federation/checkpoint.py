@@ -16,7 +16,7 @@ from pyrofed.io.files import Format
 from pyrofed.io.records import record
 
 #: It holds clients' state, so only its owner may read it.
-CHECKPOINT = Format("checkpoint", version=1, mode=0o600)
+CHECKPOINT = Format("checkpoint", version=2, mode=0o600)
 
 
 @record("Snapshot")

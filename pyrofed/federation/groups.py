@@ -27,7 +27,7 @@ from pyrofed.model.validation.size import count_shared, with_few_rows
 
 #: The share of the room that the group at work may take. The rest is for those that wait.
 WORKING_SHARE = 0.25
-#: On a CPU, a group with larger workings than this is no faster.
+#: On a CPU, a group that needs more working memory than this is no faster.
 CPU_WORKING_BYTES = 2**27
 #: A client's tensors are held as they are, and again in the batches that evaluate them.
 DATA_COPIES = 2
@@ -39,7 +39,7 @@ class _Group:
     data_bytes: int
     #: None while the data is out of memory.
     loaded: InProcess | None
-    #: None while they are on the shelf.
+    #: None while they are in the temporary file.
     states: dict[str, Any] | None = field(default_factory=dict)
     #: What it holds between its turns.
     kept_bytes: int = 0
@@ -107,8 +107,8 @@ class Groups:
     def states(self) -> dict[str, Any]:
         if len(self._groups) == 1:
             return self._states_of(self._groups[0])
-        found = [(group.positions, self._states_of(group)) for group in self._groups]
-        return parts.join_states(found, len(self))
+        by_group = [(group.positions, self._states_of(group)) for group in self._groups]
+        return parts.join_states(by_group, len(self))
 
     @states.setter
     def states(self, states: dict[str, Any]) -> None:
@@ -117,18 +117,18 @@ class Groups:
             self._put_away(group)
 
     def identity(self) -> identity.Identity:
-        found = []
+        by_group = []
         for group in self._groups:
             with self._turn(group) as clients:
-                found.append((group.positions, clients.identity()))
-        return identity.combine(self.names, found)
+                by_group.append((group.positions, clients.identity()))
+        return identity.combine(self.names, by_group)
 
     @cached_property
-    def _shelf(self) -> memory.Shelf:
-        return memory.Shelf()
+    def _spill_file(self) -> memory.SpillFile:
+        return memory.SpillFile()
 
     def _states_of(self, group: _Group) -> dict[str, Any]:
-        return self._shelf.get(group.positions.start) if group.states is None else group.states
+        return self._spill_file.get(group.positions.start) if group.states is None else group.states
 
     @contextmanager
     def _turn(self, group: _Group) -> Iterator[InProcess]:
@@ -150,7 +150,10 @@ class Groups:
         return loaded
 
     def _put_away(self, group: _Group) -> None:
-        """Keep what there is room for. A lone group has to fit in any case."""
+        """After a group's turn, drop its data and write its state to disk unless there is room.
+
+        A group that holds all the clients stays in memory, since it must fit there for its turn.
+        """
         if len(group.positions) == len(self):
             return
         others = self._kept_bytes - group.kept_bytes
@@ -160,6 +163,6 @@ class Groups:
             group.loaded = None
         kept, state = group.data_bytes if group.loaded else 0, memory.bytes_in(group.states)
         if state and kept + state > free:
-            self._shelf.put(group.positions.start, group.states)
+            self._spill_file.put(group.positions.start, group.states)
             group.states, state = None, 0
         group.kept_bytes, self._kept_bytes = kept + state, others + kept + state

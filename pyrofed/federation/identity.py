@@ -23,7 +23,7 @@ Identity = dict[str, str | Tensor]
 NAMES, MODEL = "the list of clients", "the model or its constants"
 #: Distances from the prior's centre. At the second, not even raw-scale data overflows.
 RADII = (1e-2, 1e-6)
-#: The rows on which a model that takes minibatches is probed.
+#: The rows on which a model that takes minibatches is evaluated.
 SAMPLED_ROWS = 8
 
 
@@ -45,20 +45,20 @@ def identify(clients: dict[str, Bound], reports: Sequence[Report], sampled: bool
     pairs = list(zip(clients.values(), reports, strict=True))
     if sampled:
         pairs = [(_head(bound, report), report) for bound, report in pairs]
-    probes = torch.stack([_probe(pairs, radius) for radius in RADII], 1)
-    return {NAMES: repr(list(clients)), **hashes(clients.values()), MODEL: probes}
+    likelihoods = torch.stack([_log_likelihoods(pairs, radius) for radius in RADII], 1)
+    return {NAMES: repr(list(clients)), **hashes(clients.values()), MODEL: likelihoods}
 
 
 def combine(names: Sequence[str], parts: Sequence[Part]) -> Identity:
     """The identity of all clients, from those of parts of them."""
     own = {key: value for _, part in parts for key, value in part.items()}
-    probes = join([(positions, part[MODEL]) for positions, part in parts], len(names))
+    likelihoods = join([(positions, part[MODEL]) for positions, part in parts], len(names))
     del own[MODEL]
-    return own | {NAMES: repr(list(names)), MODEL: probes}
+    return own | {NAMES: repr(list(names)), MODEL: likelihoods}
 
 
 @torch.no_grad()
-def _probe(pairs: Sequence[tuple[Bound, Report]], radius: float) -> Tensor:
+def _log_likelihoods(pairs: Sequence[tuple[Bound, Report]], radius: float) -> Tensor:
     """Each client's log likelihood at one point, which shows changes that no hash would."""
     shared: dict[str, Tensor] = {}
     values = []

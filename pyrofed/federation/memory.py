@@ -50,7 +50,7 @@ def bytes_in(tree: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(tree))
 
 
-class Shelf:
+class SpillFile:
     """Trees in one temporary file, which has no name and goes when this does."""
 
     def __init__(self) -> None:

@@ -102,7 +102,7 @@ class Ranks:
             with self._deferring_interrupts():
                 yield
         except BaseException as error:
-            with suppress(BaseException):  # this rank's own error says the most
+            with suppress(BaseException):  # this rank's own error is the one to report
                 self._abort(error)
             raise
         finally:

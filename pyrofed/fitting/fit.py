@@ -159,10 +159,10 @@ def _coordinate(
 
 def _follow(share: Share, model: Model, plan: Plan) -> tuple[Posterior | Estimate, Ending]:
     """Serve the leading rank, and then take its result."""
-    findings, ending = share.ranks.serve(share)
-    findings = _with_constants(findings, plan.constants)
-    return result_of(Prior(model, findings.specification), findings), ending
+    fitted, ending = share.ranks.serve(share)
+    fitted = _with_constants(fitted, plan.constants)
+    return result_of(Prior(model, fitted.specification), fitted), ending
 
 
-def _with_constants(findings: FitRecord, constants: Arguments) -> FitRecord:
-    return replace(findings, specification=replace(findings.specification, constants=constants))
+def _with_constants(fitted: FitRecord, constants: Arguments) -> FitRecord:
+    return replace(fitted, specification=replace(fitted.specification, constants=constants))

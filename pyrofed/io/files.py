@@ -52,9 +52,9 @@ class Format:
         return unflatten(metadata["outline"], tensors)
 
     def _check_header(self, name: str, metadata: dict[str, str]) -> None:
-        found, version = metadata.get("format", ""), metadata.get("version", "")
-        if found != f"pyrofed {self.kind}" or not version.isdigit():
-            other = f"a {found}, " if found.startswith("pyrofed ") else ""
+        kind, version = metadata.get("format", ""), metadata.get("version", "")
+        if kind != f"pyrofed {self.kind}" or not version.isdigit():
+            other = f"a {kind}, " if kind.startswith("pyrofed ") else ""
             raise FileError(f"{name} is {other}not a pyrofed {self.kind}.")
         if int(version) > self.version:
             raise FileError(

@@ -148,9 +148,9 @@ def for_each(tree: T, count: int) -> T:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, tree)
-    return found
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, tree)
+    return tensors
 
 
 def same_form(tree: Any, form: Any) -> bool:

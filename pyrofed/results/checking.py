@@ -74,15 +74,15 @@ def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
 
 
 def influence_table(
-    context: Context, findings: FitRecord, clients: Mapping[str, Bound]
+    context: Context, fitted: FitRecord, clients: Mapping[str, Bound]
 ) -> pd.DataFrame:
-    """Take each client's natural gradient out of the total, and see what moves."""
+    """One Newton step for each client, on the pooled objective without that client's terms."""
     likelihood = context.likelihood(list(clients.values()))
-    q = map_tensors(lambda tensor: tensor[None], findings.gaussian)
+    q = map_tensors(lambda tensor: tensor[None], fitted.gaussian)
     loss, noise = likelihood.losses(INTEGRAL_TOLERANCE / len(clients)), noise_for(q, 0)
-    found = expect(loss, q, noise) * (1 / findings.temperature)
-    own, whole = found.natural(q), q.natural
-    if clients.keys() == findings.evaluators.keys():
+    expected = expect(loss, q, noise) * (1 / fitted.temperature)
+    own, whole = expected.natural(q), q.natural
+    if clients.keys() == fitted.evaluators.keys():
         # A total from these same draws cancels exactly where only one client has information.
         summed = map_tensors(lambda tensor: tensor.sum(0, keepdim=True), own)
         whole = summed + expect(context.prior, q, noise).natural(q)
@@ -92,7 +92,7 @@ def influence_table(
     shift, where = moves.abs().nan_to_num(torch.inf, torch.inf).max(1)
     columns = {
         "rows": [report.rows for report in likelihood.reports],
-        "information": (q.trace(q.whiten(found.curvature)) / q.dim).tolist(),
+        "information": (q.trace(q.whiten(expected.curvature)) / q.dim).tolist(),
         "shift": shift.tolist(),
         "site": [
             likelihood.shared.site_at(int(i)) if s.isfinite() else None

@@ -79,11 +79,11 @@ class Context:
     def likelihood(self, clients: list[Bound]) -> Likelihood:
         """The clients' likelihood, under the checks of a fit."""
         specification = self.prior.specification
-        found = survey(
+        checked = survey(
             clients, Program(self.program.local, self.program.point), specification.coupled_rows
         )
-        check_shapes(found.shared, specification.shared, clients[0].owner, "the fitted clients")
-        likelihood = Likelihood(found)
+        check_shapes(checked.shared, specification.shared, clients[0].owner, "the fitted clients")
+        likelihood = Likelihood(checked)
         likelihood.skip(specification.factors)
         return likelihood
 
@@ -152,7 +152,10 @@ class Context:
         return Simulation(self.program, data, names, self.draws, known, rows, kept, separate)
 
     def _separate_rows(self, data: Bound, count: int) -> Rows | None:
-        """A large model's draws are not kept, and would be made again for each stretch of rows."""
+        """The rows, if they may be predicted a stretch at a time.
+
+        That is not worth it for a large model, whose draws would be made again for each stretch.
+        """
         fitted = self.prior.specification
         if fitted.coupled_rows or self.program.local or not self._keeps_draws:
             return None

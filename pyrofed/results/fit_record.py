@@ -1,4 +1,4 @@
-"""What a fit found: all that a result holds beside the user's model."""
+"""The record of a fit: all that a result holds beside the user's model."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ UNKNOWN = "not recorded"
 
 
 def describe_result(path: FilePath) -> str:
-    findings: FitRecord = RESULT.read(path).findings
-    origin, specification = findings.provenance, findings.specification
+    fitted: FitRecord = RESULT.read(path).fitted
+    origin, specification = fitted.provenance, fitted.specification
     libraries = "".join(f", {name} {release}" for name, release in origin.libraries.items())
     arguments = [
         f"{key} ({', '.join(map(repr, names))})" if names else key
@@ -19,11 +19,11 @@ def describe_result(path: FilePath) -> str:
     ]
     facts = {
         "Result": "an estimate" if specification.program.point else "a posterior",
-        "Status": "converged" if findings.converged else f"not converged: {findings.stopped}",
+        "Status": "converged" if fitted.converged else f"not converged: {fitted.stopped}",
         "Fitted": origin.date or UNKNOWN,
         "Release": f"pyrofed {origin.release}{libraries}",
         "Seed": UNKNOWN if origin.seed is None else origin.seed,
-        "Method": findings.method,
+        "Method": fitted.method,
         "Model": origin.model or UNKNOWN,
     }
     if origin.model_file is not None:
@@ -36,6 +36,6 @@ def describe_result(path: FilePath) -> str:
         "Arguments": ", ".join(arguments),
         "Constants": ", ".join(specification.constants),
         "Local sites": ", ".join(specification.program.local),
-        "Clients": f"{len(findings.evaluators):,}, with {findings.rows:,} rows",
+        "Clients": f"{len(fitted.evaluators):,}, with {fitted.rows:,} rows",
     }
     return "\n".join(f"{name + ':':<19}{value}" for name, value in facts.items() if value != "")

@@ -201,16 +201,16 @@ class Posterior(Result):
 
     @property
     def notes(self) -> list[str]:
-        notes, found = super().notes, self._record
-        if not isinstance(found.gaussian, FullGaussian):
+        notes, fitted = super().notes, self._record
+        if not isinstance(fitted.gaussian, FullGaussian):
             notes.append(
-                f"Approximate: the guide is {found.gaussian.family}, so these intervals ignore "
+                f"Approximate: the guide is {fitted.gaussian.family}, so these intervals ignore "
                 "correlation and can be much too narrow."
             )
-        elif found.corrected is None:
+        elif fitted.corrected is None:
             notes.append("Approximate: this is the Gaussian, without the importance correction.")
-        elif found.corrected.doubt:
-            notes.append(f"Approximate: {found.corrected.doubt}.")
+        elif fitted.corrected.doubt:
+            notes.append(f"Approximate: {fitted.corrected.doubt}.")
         return notes
 
     def _correction(self) -> Corrected:
@@ -233,8 +233,8 @@ class Posterior(Result):
         return from_weighted(draws, log_weights, count, seed, shuffled)
 
 
-def result_of(prior: Prior, findings: FitRecord) -> Posterior | Estimate:
-    return (Estimate if prior.program.point else Posterior)(prior, findings)
+def result_of(prior: Prior, fitted: FitRecord) -> Posterior | Estimate:
+    return (Estimate if prior.program.point else Posterior)(prior, fitted)
 
 
 def client_scores(

@@ -97,15 +97,20 @@ class Ensemble(Distribution):
 
     @cached_property
     def _parts(self) -> list[Ensemble]:
-        """For very many rows: the ensembles of stretches of them, if those agree with this one."""
+        """The ensembles of stretches of rows, so that very many rows fit in the cache.
+
+        There are none unless the model runs on the stretches and gives the same densities.
+        """
         site, simulation = self._simulation.sites[self._name], self._simulation
         if self.batch_shape != (simulation.rows,):
             return []
-        with isolated(self._seed, self._device), suppress(Exception):
+        with isolated(self._seed, self._device), suppress(RuntimeError, ValueError):
             parts = [Ensemble(s, self._name, self._dtype, self._seed) for s in simulation.divided()]
             values = site.value.split([part._simulation.rows for part in parts])
-            found = torch.cat([p._example.log_prob(v) for p, v in zip(parts, values, strict=True)])
-            if torch.allclose(found, self._example.log_prob(site.value), 1e-9, 1e-12):
+            by_part = torch.cat(
+                [p._example.log_prob(v) for p, v in zip(parts, values, strict=True)]
+            )
+            if torch.allclose(by_part, self._example.log_prob(site.value), 1e-9, 1e-12):
                 return parts
         return []
 
@@ -152,19 +157,19 @@ class Ensemble(Distribution):
             if self.batch_shape in ((), (simulation.rows,)) and needs_integral(
                 simulation, simulation.rows, self._name
             ):
-                found = self._integrated(value)
+                log_density = self._integrated(value)
             elif not constraints.is_dependent(type(self._example).support):  # no draw moves it
-                found = log_mean(self._stretches(figure, size), simulation.draws)
-                found = _inside(self._example, value, found)
+                log_density = log_mean(self._stretches(figure, size), simulation.draws)
+                log_density = _inside(self._example, value, log_density)
             else:
                 parts = self._stretches(lambda fn: _inside(fn, value, figure(fn)), size)
-                found = log_mean(parts, simulation.draws)
+                log_density = log_mean(parts, simulation.draws)
         missing = (
             value.isnan().flatten(value.dim() - len(self.event_shape)).any(-1)
             if self.event_shape
             else value.isnan()
         )
-        return found.masked_fill(missing, math.nan).to(self._dtype)
+        return log_density.masked_fill(missing, math.nan).to(self._dtype)
 
     def _integrated(self, value: Tensor) -> Tensor:
         """The log density with each row's own latents integrated out, for each value in turn."""
@@ -174,7 +179,7 @@ class Ensemble(Distribution):
             (*self.batch_shape, *self.event_shape),
         )
         value = value.expand(torch.broadcast_shapes(value.shape, own))
-        found = []
+        by_value = []
         for one in value.reshape(-1, *own):
             inside = fn.support.check(one)
             valid = torch.where(
@@ -183,10 +188,10 @@ class Ensemble(Distribution):
                 simulation.sites[self._name].value,
             )
             parts = integrated(simulation, [self._name], simulation.rows, {self._name: valid})
-            found.append(
+            by_value.append(
                 log_mean(parts, simulation.draws).view(inside.shape).masked_fill(~inside, -math.inf)
             )
-        return torch.stack(found).view(value.shape[: value.dim() - len(self.event_shape)])
+        return torch.stack(by_value).view(value.shape[: value.dim() - len(self.event_shape)])
 
     def cdf(self, value: Tensor) -> Tensor:
         """The predictive probability of an outcome at or below ``value``, for each row."""

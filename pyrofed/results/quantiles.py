@@ -27,10 +27,10 @@ def quantile(predictive: Distribution, level: Any) -> Tensor:
     low, high = (torch.full(shape, end, dtype=torch.float64) for end in (start, REACH))
     for _ in range(HALVINGS):
         middle = (low + high) / 2
-        found = _cdf(predictive, middle.sinh())
-        above = found.to(level.device) >= level
+        levels = _cdf(predictive, middle.sinh())
+        above = levels.to(level.device) >= level
         low, high = torch.where(above, low, middle), torch.where(above, middle, high)
-    return high.sinh().to(found)
+    return high.sinh().to(levels)
 
 
 def _cdf(predictive: Distribution, value: Tensor) -> Tensor:

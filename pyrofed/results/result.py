@@ -36,8 +36,8 @@ SHOWN_DIM = 200
 
 
 class Result(ABC):
-    def __init__(self, prior: Prior, findings: FitRecord) -> None:
-        self._prior, self._record = prior, findings
+    def __init__(self, prior: Prior, fitted: FitRecord) -> None:
+        self._prior, self._record = prior, fitted
 
     @property
     def converged(self) -> bool:
@@ -67,10 +67,10 @@ class Result(ABC):
     @property
     def notes(self) -> list[str]:
         """What a reader of this result's figures must know."""
-        found = self._record
-        notes = [] if found.converged else [f"Not converged: {found.stopped}."]
-        if found.temperature != 1:
-            notes.append(f"Tempered: the log likelihood is divided by {found.temperature:g}.")
+        fitted = self._record
+        notes = [] if fitted.converged else [f"Not converged: {fitted.stopped}."]
+        if fitted.temperature != 1:
+            notes.append(f"Tempered: the log likelihood is divided by {fitted.temperature:g}.")
         return notes
 
     def predict(
@@ -199,14 +199,14 @@ class Result(ABC):
         return {k: v.to(self._dtype) if v.is_floating_point() else v for k, v in values.items()}
 
     def _headline(self) -> list[str]:
-        found = self._record
-        seconds = sum(row["seconds"] for row in found.history)
-        status = "converged" if found.converged else "not converged"
+        fitted = self._record
+        seconds = sum(row["seconds"] for row in fitted.history)
+        status = "converged" if fitted.converged else "not converged"
         lines = [
-            f"{type(self).__name__} from {len(found.evaluators):,} clients and {found.rows:,} "
-            f"rows: {status} after {len(found.history)} exchanges in {seconds:.2f} s."
+            f"{type(self).__name__} from {len(fitted.evaluators):,} clients and {fitted.rows:,} "
+            f"rows: {status} after {len(fitted.history)} exchanges in {seconds:.2f} s."
         ]
-        slow = dict.fromkeys(way for way in found.evaluators.values() if "(" in way or ";" in way)
+        slow = dict.fromkeys(way for way in fitted.evaluators.values() if "(" in way or ";" in way)
         return lines + [f"Evaluated {way}." for way in slow]
 
     def __repr__(self) -> str:

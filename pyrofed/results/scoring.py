@@ -232,10 +232,10 @@ def _bin(predicted: Tensor, outcome: Tensor, weights: Tensor) -> Tensor:
 
 
 def choose_outcome(simulation: Simulation, factors: tuple[str, ...], site: str | None) -> str:
-    found = {as_written(simulation, name): name for name in outcomes(simulation, factors)}
-    names = list(found)
+    by_name = {as_written(simulation, name): name for name in outcomes(simulation, factors)}
+    names = list(by_name)
     if site in names or (site is None and len(names) == 1):
-        return found[site or names[0]]
+        return by_name[site or names[0]]
     raise DataError(
         f"The outcomes that can be simulated on {simulation.bound.owner} are {names[:20]}. "
         "Name one as `site`."

@@ -1,4 +1,4 @@
-"""Saved results. A file holds findings and the model's fingerprint, but no code and no rows."""
+"""Saved results: a `FitRecord` and the fingerprint of the model, but no code and no rows."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ SWEPT_VALUES = 512
 SWEPT_NUMBERS = 2**16
 
 
-@record("SavedResult")
+@record("SavedResult", renamed={"fitted": "findings"})
 class SavedResult:
-    findings: FitRecord
+    fitted: FitRecord
     #: Site → its log densities on made-up arguments, at a few fixed points.
     fingerprint: dict[str, Tensor]
     #: The same while one argument at a time runs over a wide range. Format 1 has none.
     sweeps: dict[str, Tensor] | None = None
 
 
-def write_result(path: FilePath, prior: Prior, findings: FitRecord) -> None:
-    for name, value in findings.specification.constants.items():
+def write_result(path: FilePath, prior: Prior, fitted: FitRecord) -> None:
+    for name, value in fitted.specification.constants.items():
         try:
             flatten(value)
         except TypeError:
@@ -49,13 +49,13 @@ def write_result(path: FilePath, prior: Prior, findings: FitRecord) -> None:
                 f"Constant {name!r} is a {type(value).__name__}, which only pickle could save. "
                 "Use numbers, text and tensors, or bind it to the model with `functools.partial`."
             ) from None
-    RESULT.write(path, SavedResult(findings, fingerprint(prior), sweeps(prior)))
+    RESULT.write(path, SavedResult(fitted, fingerprint(prior), sweeps(prior)))
 
 
 def read_result(path: FilePath, model: Model) -> tuple[Prior, FitRecord]:
     saved: SavedResult = RESULT.read(path)
     specification, other = (
-        saved.findings.specification,
+        saved.fitted.specification,
         f"{str(path)!r} was fitted with another model",
     )
     if odd := [key for key in specification.forms if not key.isdigit() and not accepts(model, key)]:
@@ -69,13 +69,13 @@ def read_result(path: FilePath, model: Model) -> tuple[Prior, FitRecord]:
         site = differing_site(sweeps(prior), saved.sweeps)
     if site is not None:
         raise FileError(f"{other}: site {site!r} differs.")
-    if _has_other_prepare(model, saved.findings.provenance):
-        origin = saved.findings.provenance
+    if _has_other_prepare(model, saved.fitted.provenance):
+        origin = saved.fitted.provenance
         raise FileError(
             f"{other} file: its `prepare` differs, so the same table would mean something else. "
             f"Use the {origin.model_file} of {origin.date}, whose SHA-256 is {origin.model_sha256}."
         )
-    return prior, saved.findings
+    return prior, saved.fitted
 
 
 def _has_other_prepare(model: Model, fitted: Provenance) -> bool:
@@ -87,10 +87,10 @@ def _has_other_prepare(model: Model, fitted: Provenance) -> bool:
     return prepare_digest(tree) != fitted.prepare_sha256
 
 
-def differing_site(found: dict[str, Tensor], saved: dict[str, Tensor]) -> str | None:
+def differing_site(current: dict[str, Tensor], saved: dict[str, Tensor]) -> str | None:
     """The first site at which two fingerprints differ."""
-    for site in saved | found:
-        old, new = saved.get(site), found.get(site)
+    for site in saved | current:
+        old, new = saved.get(site), current.get(site)
         # The slack allows for a float32 constant that another machine rounds otherwise.
         if (
             old is None

@@ -126,12 +126,12 @@ def test_a_bad_budget_of_memory_is_refused(value, monkeypatch):
         CASES["guarded"].fit()
 
 
-def test_the_shelf_returns_the_last_tree_under_each_key():
-    shelf, expected = memory.Shelf(), {}
+def test_the_spill_file_returns_the_last_tree_under_each_key():
+    spill, expected = memory.SpillFile(), {}
     for step, size in enumerate([3, 5000, 1, 9000, 2, 700, 20_000, 4]):
         expected[step % 3] = torch.arange(size) + step
-        shelf.put(step % 3, expected[step % 3])
-        assert_close({key: shelf.get(key) for key in expected}, expected)
+        spill.put(step % 3, expected[step % 3])
+        assert_close({key: spill.get(key) for key in expected}, expected)
 
 
 @pytest.mark.parametrize(

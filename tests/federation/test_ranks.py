@@ -42,6 +42,16 @@ def test_every_rank_returns_the_one_process_answer(folder, name):
     assert all(means(other).equal(means(first)) for other in others)
 
 
+def test_questions_get_the_one_process_answer(folder):
+    result = results(folder, "questions")[0]
+    columns, loo = pyrofed.describe(loaders()), result.loo(loaders())
+    for rank in range(RANKS):
+        answers = json.loads((folder / f"answers {rank}.json").read_text())
+        # The same terms, added in another order.
+        assert answers["means"] == pytest.approx(list(columns["mean"]), abs=1e-12)
+        assert answers["elpd"] == pytest.approx(loo.elpd, rel=1e-10)
+
+
 def test_each_client_is_loaded_by_one_rank(folder):
     loads = [path.name.split()[1:] for path in folder.glob("loaded *")]
     assert sorted(int(k) for k, _ in loads) == list(range(len(SIZES)))

@@ -61,6 +61,15 @@ def in_a_round(act, rank, folder):
     return PLAIN.fit(method=Method())
 
 
+def questions(rank, folder):
+    result = PLAIN.fit()
+    columns = pyrofed.describe(loaders(), distributed=True)
+    loo = result.loo(loaders(), distributed=True)
+    answers = {"means": list(columns["mean"]), "elpd": loo.elpd}
+    (folder / f"answers {rank}.json").write_text(json.dumps(answers))
+    return result
+
+
 def run_out():
     raise MemoryError("no room")
 
@@ -69,6 +78,7 @@ SCENARIOS = {
     **{name: lambda *_, case=case: case.fit() for name, case in CASES.items()},
     "counting": counting,
     "resumed": resumed,
+    "questions": questions,
     "bad data": bad_data,
     "bad covariate": bad_covariate,
     "missing file": missing_file,

@@ -57,8 +57,8 @@ def number_observations(
     axes = {name: _row_axis(sites[name], shape, rows) for name, shape in shapes.items()}
     numbers, firsts, following = {}, {}, 0
     for name, shape in shapes.items():
-        if (found := axes[name]) is not None:
-            plate, axis = found
+        if (place := axes[name]) is not None:
+            plate, axis = place
             if plate not in firsts:
                 firsts[plate], following = following, following + rows
             numbers[name] = with_trailing(firsts[plate] + torch.arange(rows), -1 - axis).expand(
@@ -95,12 +95,12 @@ def depends_on(site: ModelSite, latent: ModelSite) -> bool:
 
 def per_row_latents(sites: Sites) -> set[str]:
     """The local sites that have a value for each observation of all that depend on them."""
-    found, observed = set(), with_role(sites, Role.OBSERVED).values()
+    per_row, observed = set(), with_role(sites, Role.OBSERVED).values()
     for name, latent in with_role(sites, Role.LOCAL).items():
         dependents = [site for site in observed if depends_on(site, latent)]
         if dependents and all(_pairs_off(site, latent) for site in dependents):
-            found.add(name)
-    return found
+            per_row.add(name)
+    return per_row
 
 
 def _pairs_off(site: ModelSite, latent: ModelSite) -> bool:

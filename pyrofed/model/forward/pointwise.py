@@ -35,15 +35,15 @@ def pointwise(
     if forest is None:
         stretches = theta.split(batch.draws_per_call())
         with torch.no_grad():
-            found = [_gather(batch(t[None], elementwise=True), numbers, count) for t in stretches]
+            parts = [_gather(batch(t[None], elementwise=True), numbers, count) for t in stretches]
     else:
         marginal = Marginal(batch, forest, part.start, TOLERANCE * len(batch))
         cells = _SoleCells(forest, numbers, weights.flatten())
-        found = [
+        parts = [
             cells.values(marginal, picked, count)
             for picked in pick_continuous(marginal, theta[None])
         ]
-    values = torch.cat(found, 1)[:-1].unflatten(0, (len(batch), -1))
+    values = torch.cat(parts, 1)[:-1].unflatten(0, (len(batch), -1))
     return (values if (weights == 1).all() else per_copy(values, weights[..., None])), weights
 
 

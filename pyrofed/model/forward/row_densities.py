@@ -29,10 +29,10 @@ STRETCH = 2**23
 
 def log_mean(parts: Iterable[Tensor], draws: int) -> Tensor:
     """The log of the mean density, from log densities that come in stretches of draws."""
-    found = torch.tensor(-math.inf)
+    log_sum = torch.tensor(-math.inf)
     for part in parts:
-        found = torch.logaddexp(found, part.logsumexp(0) if len(part) > 1 else part[0])
-    return found - math.log(draws)
+        log_sum = torch.logaddexp(log_sum, part.logsumexp(0) if len(part) > 1 else part[0])
+    return log_sum - math.log(draws)
 
 
 def row_densities(
@@ -52,7 +52,7 @@ def row_densities(
         numbers, (weights,) = weigh_observations([(sites, terms)], by_row)
     counted = torch.tensor(False)
 
-    def watched(parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    def noting_counted(parts: Iterable[Tensor]) -> Iterator[Tensor]:
         nonlocal counted
         for part in parts:
             counted = counted | (part != 0).any(0)
@@ -68,7 +68,7 @@ def row_densities(
             f"The outcomes of a row on {simulation.bound.owner} share a latent site but differ in "
             "weight, so they have no density as one observation or as several."
         )
-    densities = log_mean(watched(parts), simulation.draws)
+    densities = log_mean(noting_counted(parts), simulation.draws)
     weights = torch.ones_like(densities) if weights is None else weights
     return densities[counted], weights[counted]
 
@@ -139,7 +139,7 @@ def integrated(
             for part in simulation.map(lambda sites: {"theta": outer.pack(free(sites, held))})
         ]
     )
-    probe, start = (
+    typical, start = (
         outer.pack(free(simulation.sites, held)),
         inner.pack(free(simulation.sites, own))[None],
     )
@@ -153,7 +153,9 @@ def integrated(
         roles=(),
         names=(*own, *names),
     )
-    part = Packed(batch.measured(probe, start[0]), torch.zeros(1, dtype=torch.long), start, probe)
-    forest = find_forest(part.batch, probe, start)
+    part = Packed(
+        batch.measured(typical, start[0]), torch.zeros(1, dtype=torch.long), start, typical
+    )
+    forest = find_forest(part.batch, typical, start)
     for stretch in theta.split(max(1, STRETCH // rows)):
         yield pointwise(part, forest, rows, stretch, owners or {})[0][0].mT

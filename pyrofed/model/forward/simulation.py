@@ -26,6 +26,7 @@ from pyrofed.model.runs.lenient import ComparisonWatch, Lenient
 from pyrofed.model.runs.program import Program, Sites, blamed_on, total, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import ModelSite, Role
+from pyrofed.support.logs import log
 
 Values = dict[str, Tensor]
 
@@ -34,7 +35,7 @@ _FILLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "ber
 
 
 class _FreshNoise(TorchFunctionMode):
-    """Samplers fill a new buffer in place, which vmap allows only if the buffer is batched."""
+    """Lets samplers run under vmap. They fill a new buffer in place, so it must be batched too."""
 
     def __init__(self, batched: Tensor) -> None:
         super().__init__()
@@ -131,7 +132,7 @@ class _Forward(Messenger):
 
 
 def _tilted(sites: Sites, fresh: set[str]) -> str | None:
-    """A lone factor beside the outcomes that depends on a local site which is drawn afresh."""
+    """A factor that is part of the prior of a local site in ``fresh``, which drawing would miss."""
     observed = with_role(sites, Role.OBSERVED).values()
     shapes = {site.log_prob().shape for site in observed if fresh and not is_factor(site)}
     for site in observed if shapes else ():
@@ -225,7 +226,7 @@ class Simulation:
         return self._evaluators[0]
 
     def divided(self) -> list[Simulation]:
-        """The same on stretches of rows, if they are so many that few draws fit in a call."""
+        """One simulation for each stretch of rows. There are none unless the rows are very many."""
         if self.separate is None or self.rows <= 2 * STRETCH_ROWS:
             return []
         stretches = (
@@ -259,8 +260,8 @@ class Simulation:
         for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial.size, size))):
             known = self.known(draws)
             with blamed_on(self.bound.owner), torch.no_grad():
-                found = self._stretch(read, known, until)
-            yield found
+                values = self._stretch(read, known, until)
+            yield values
 
     def values(self, names: Sequence[str], dtype: torch.dtype = torch.float64) -> Values:
         """Site → (draws, *shape)."""
@@ -287,7 +288,8 @@ class Simulation:
 
             try:
                 return evaluator.map(one, (0,), randomness="different")(known)
-            except Exception:
+            except Exception as error:
                 if not evaluator.over_draws:
                     raise
+                log.debug("Draws could not be batched (%s).", type(error).__name__)
                 self._evaluators.pop(0)
