@@ -1,15 +1,19 @@
-"""Agreeing on a start, if the density cannot be computed at the prior's centre.
+"""The search for a start, if the density cannot be computed at the prior's centre.
 
-The server names a point. Each client whose density is not sound there searches for a move that
-mends it, and the server takes the mean of those moves. Once no client moves, the method begins
-afresh from that point. A fit whose first round is finite never gets here.
+The server names a point. Each client whose density fails there searches for a move that mends it,
+and the server takes the mean of those moves. Once no client moves, the method begins afresh from
+that point. A fit whose first round is finite never gets here.
+
+To use it, a method wraps its server step in a `StartSearch` and lists `StartProposal` among its
+requests. Its first reply must show the failure, as `marked_if_unsound` does for plain tensors.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +22,18 @@ from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.protocol import BatchRequest, Party, Progress, Server, require_one_iterate
 from pyrofed.model.marginal.likelihood import Likelihood
 
+T = TypeVar("T")
+#: As `Method.server_step`. A part that acts on the server's side wraps one, and is one itself.
+ServerStep = Callable[[Server, Progress, Any], Progress]
+
+#: Each costs an exchange, and clients that still disagree after so many are unlikely to agree.
 MAX_PROPOSALS = 12
 
 
 @record("StartProposal")
 class StartProposal(BatchRequest):
+    """Asks whether this point will do as a start. It clears the clients' state."""
+
     #: (1, dim).
     point: Tensor
 
@@ -42,62 +53,56 @@ class StartProposal(BatchRequest):
 class StartReply:
     #: Towards the client's own best fit, or zero if the point will do.
     move: Tensor
-    #: 1 if the client moves.
+    #: 1 if the client objects to the point, and so moves.
     objects: Tensor
 
 
 @record("Proposing")
 class Proposing:
     #: The method as it stood before its first round.
-    opening: Progress
+    first: Progress
     proposals: int = 1
 
 
-class Opening(Protocol):
-    """What the search must know of a method's first round."""
+def marked_if_unsound(reply: T, likelihood: Likelihood) -> T:
+    """A reply at the prior's centre, as NaN if the set-up showed that the density fails there.
 
-    def is_at_centre(self, request: Any) -> bool:
-        """Whether a request is for a first round, at the prior's centre."""
-
-    def is_finite(self, total: Any) -> bool: ...
-
-    def moved_to(self, server: Server, opening: Progress, point: Tensor) -> Progress: ...
+    A density that is invalid or has been rounded to zero can otherwise still look finite.
+    """
+    if likelihood.is_central:
+        return reply
+    return map_tensors(lambda tensor: torch.full_like(tensor, math.nan), reply)
 
 
 @dataclass(frozen=True)
-class FromGoodStart:
-    method: Any
-    opening: Opening
+class StartSearch:
+    """It never looks inside the method's own requests or replies."""
 
-    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
-        state, reply = self.method.client_step(likelihood, state, request)
-        if self.opening.is_at_centre(request) and not likelihood.is_central:
-            # A density that is invalid or saturated can still look finite.
-            reply = map_tensors(lambda tensor: torch.full_like(tensor, math.nan), reply)
-        return state, reply
+    step: ServerStep
+    #: Whether an exchange, given its total, was a first round that failed at the prior's centre.
+    failed_at_centre: Callable[[Progress, Any], bool]
+    #: That first round, moved to a point of shape (1, dim).
+    start_at: Callable[[Server, Progress, Tensor], Progress]
 
-    def reply_form(self, server: Server, request: Any) -> Any:
-        return self.method.reply_form(server, request)
-
-    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+    def __call__(self, server: Server, progress: Progress, total: Any) -> Progress:
         if isinstance(progress.memory, Proposing):
             return self._propose(server, progress.request.point, progress.memory, total)
-        if self.opening.is_at_centre(progress.request) and not self.opening.is_finite(total):
+        if self.failed_at_centre(progress, total):
             request = StartProposal(server.prior.centre[None])
             return Progress(request, progress.outcome, Proposing(progress), {})
-        return self.method.server_step(server, progress, total)
+        return self.step(server, progress, total)
 
     def _propose(
         self, server: Server, point: Tensor, memory: Proposing, total: StartReply
     ) -> Progress:
-        opening = memory.opening
+        first = memory.first
         if not total.objects:
-            return self.opening.moved_to(server, opening, point)
+            return self.start_at(server, first, point)
         if not total.move.isfinite().all() or memory.proposals == MAX_PROPOSALS:
             failure = (
                 "no values of the shared sites were found at which every client's log density is "
                 "finite. Centre the priors on values that could have given all the data"
             )
-            return Progress(None, replace(opening.outcome, failure=failure), None, {})
+            return Progress(None, replace(first.outcome, failure=failure), None, {})
         request = StartProposal(point + total.move / total.objects)
-        return Progress(request, opening.outcome, Proposing(opening, memory.proposals + 1), {})
+        return Progress(request, first.outcome, Proposing(first, memory.proposals + 1), {})

@@ -1,7 +1,8 @@
-"""A guarded natural-gradient search for the Gaussian that minimises E[ℓ] − entropy.
+"""A natural-gradient line search for the Gaussian that minimises E[ℓ] − entropy.
 
-The search is a pure state machine: it names a candidate, and is told the expectations under
-it. A client steps it in a loop, over a leading axis of problems. The server steps it once a round.
+The search names a candidate, and is told the expectations of ℓ under it. It accepts or rejects the
+candidate, and names the next. A client steps it in a loop, over a leading axis of problems. The
+server steps it once a round.
 """
 
 from __future__ import annotations
@@ -20,111 +21,137 @@ from pyrofed.solvers.lbfgs import LBFGS
 #: The most that one step may divide or multiply a precision by. This is the trust region.
 WIDEN = 100.0
 NARROW = 1e8
-#: A candidate that is worse by fewer nats is still taken if it is nearer to stationary,
+#: Along slightly negative curvature, a step multiplies the precision by at most this.
+GENTLE_WIDENING = 0.5
+#: Until an objective is finite, each candidate has this many times the last one's precision.
+SHRINK = 1e4
+#: A candidate that is worse by fewer nats is still accepted if it is nearer to stationary,
 #: since numerical integrals make values and gradients disagree slightly.
 SLACK = 0.1
+#: Relative to the objective, a change that is only rounding.
+ROUNDING = 1e-13
+#: A search has stalled when its step is this small a part of a full one.
 MIN_FRACTION = 1e-7
+#: After a rejection, the step is multiplied by a factor within these bounds.
+BACKTRACKING = (0.1, 0.5)
+#: After an acceptance, a shortened step is multiplied by this, up to a full one.
+RECOVERY = 3
+#: Down the wall of an exponential, a full Newton step leaves 1/e of the slope, however far there
+#: is to go. Steps are doubled while they leave over this share of a slope of so many nats.
+WALL_SHARE = 0.3
+WALL_SLOPE = 10
 
 
-@record("Search")
+@record("Search", renamed={"objective": "slope", "accepted": "taken", "lbfgs": "secants"})
 class Search:
     candidate: Gaussian
     best: Gaussian
-    #: Under ``best``. Its value is the objective, which is infinite until a candidate is taken.
-    slope: Expectation
+    #: Under ``best``: the objective's value, which is infinite until a candidate is accepted, and
+    #: the expected gradient and curvature of ℓ.
+    objective: Expectation
     #: The length of the step that remains from ``best``, in its own standard deviations.
     remaining: Tensor
     #: The part of that step that leads to ``candidate``.
     fraction: Tensor
     #: Whether the last candidate became ``best``.
-    taken: Tensor
+    accepted: Tensor
     #: What is known of the curvature that a diagonal or isotropic precision leaves out.
-    secants: LBFGS | None
+    lbfgs: LBFGS | None
     #: Whether to minimise ℓ at the mean. The precision is then only Newton's matrix.
     point: bool = False
 
     @classmethod
     def start(cls, q: Gaussian, point: bool = False) -> Search:
-        unknown = torch.full(q.loc.shape[:-1], math.inf)
-        slope = Expectation(unknown, torch.zeros_like(q.loc), q.precision)
-        secants = None if isinstance(q, FullGaussian) else LBFGS.empty(q.loc)
-        return cls(q, q, slope, unknown, torch.ones_like(unknown), unknown < 0, secants, point)
+        infinite = torch.full(q.loc.shape[:-1], math.inf)
+        return cls(
+            candidate=q,
+            best=q,
+            objective=Expectation(infinite, torch.zeros_like(q.loc), q.precision),
+            remaining=infinite,
+            fraction=torch.ones_like(infinite),
+            accepted=torch.zeros_like(infinite, dtype=torch.bool),
+            lbfgs=None if isinstance(q, FullGaussian) else LBFGS.empty(q.loc),
+            point=point,
+        )
 
     @property
     def stalled(self) -> Tensor:
-        # Far below a large count, a full step is so long that even this fraction of it overflows.
+        # A full step can be so long that even this fraction of it overflows, as for huge counts.
         return self.fraction * self.remaining.clamp(min=1) < MIN_FRACTION
 
-    def advance(self, found: Expectation, active: Tensor | None = None) -> Search:
-        """Take or reject the candidate, given the expectations under it, and name the next."""
-        q, point = self.candidate, self.point
-        found = Expectation(
-            found.value - (0 if point else q.entropy), found.gradient, found.curvature
-        )
-        usable = found.finite & q.valid & (True if active is None else active)
-        residual = _residual(q, found, point)
-        worse = found.value - self.slope.value
-        slack = (0 if point else SLACK) + 1e-13 * found.value.abs()
-        nearer = residual < _residual(self.best, self.slope, point)
-        taken = usable & ((worse < 0) | ((worse < slack) & nearer))
-        secants = self.secants
-        if secants is not None:
-            known = taken & self.slope.value.isfinite()
-            secants = secants.extended(
-                q.loc - self.best.loc, found.gradient - self.slope.gradient, known
-            )
-        best, slope = choose(taken, (q, found), (self.best, self.slope))
-        fraction = self._next_fraction(taken, found)
+    def advance(self, of_loss: Expectation, active: Tensor | None = None) -> Search:
+        """Accept or reject the candidate, given ℓ's expectations under it, and name the next."""
+        q = self.candidate
+        value = of_loss.value if self.point else of_loss.value - q.entropy
+        trial = Expectation(value, of_loss.gradient, of_loss.curvature)
+        accepted = self._is_improvement(trial) & (True if active is None else active)
+        lbfgs = self.lbfgs
+        if lbfgs is not None:
+            is_known = accepted & self.objective.value.isfinite()
+            change = trial.gradient - self.objective.gradient
+            lbfgs = lbfgs.extended(q.loc - self.best.loc, change, is_known)
+        best, objective = choose(accepted, (q, trial), (self.best, self.objective))
+        fraction = self._next_fraction(accepted, trial)
         if active is not None:
             fraction = torch.where(active, fraction, self.fraction)
-        candidate, length = _step(best, slope, fraction, secants)
-        remaining = torch.maximum(_residual(best, slope, point), length)
-        # Until something is finite there is no slope to follow: try a smaller ball.
-        started = slope.value.isfinite()
-        candidate = choose(started, candidate, type(q)(q.loc, q.precision * 1e4))
-        remaining = torch.where(started, remaining, math.inf)
-        return Search(candidate, best, slope, remaining, fraction, taken, secants, point)
+        candidate, length = _step(best, objective, fraction, lbfgs)
+        remaining = torch.maximum(_gradient_length(best, objective, self.point), length)
+        # Until something is finite there is no gradient to follow, so try a narrower Gaussian.
+        has_begun = objective.value.isfinite()
+        candidate = choose(has_begun, candidate, type(q)(q.loc, q.precision * SHRINK))
+        remaining = torch.where(has_begun, remaining, math.inf)
+        return Search(candidate, best, objective, remaining, fraction, accepted, lbfgs, self.point)
 
-    def _next_fraction(self, taken: Tensor, found: Expectation) -> Tensor:
+    def _is_improvement(self, trial: Expectation) -> Tensor:
+        rise = trial.value - self.objective.value
+        slack = (0 if self.point else SLACK) + ROUNDING * trial.value.abs()
+        length = _gradient_length(self.candidate, trial, self.point)
+        is_nearer = length < _gradient_length(self.best, self.objective, self.point)
+        return trial.finite & self.candidate.valid & ((rise < 0) | ((rise < slack) & is_nearer))
+
+    def _next_fraction(self, accepted: Tensor, trial: Expectation) -> Tensor:
         move = self.candidate.loc - self.best.loc
-        before, after = ((e.gradient * move).sum(-1) for e in (self.slope, found))
-        # Down the wall of an exponential, full steps are all equally short: lengthen them.
-        creeping = (before < -10) & (after < 0.3**self.fraction * before) & (self.fraction >= 1)
-        creeping &= self.secants is None
-        longer = torch.where(creeping, 2 * self.fraction, (3 * self.fraction).clamp(max=1))
-        # Otherwise go to the minimum of the parabola through what is known, within bounds.
-        parabola = -before / (2 * (found.value - self.slope.value - before))
-        shorter = self.fraction * parabola.nan_to_num(0.0).clamp(0.1, 0.5)
-        shorter = torch.where(self.fraction > 1, 1.0, shorter)
-        return torch.where(taken, longer, torch.where(self.slope.value.isfinite(), shorter, 1.0))
+        slope_before = (self.objective.gradient * move).sum(-1)
+        slope_after = (trial.gradient * move).sum(-1)
+        on_wall = (slope_before < -WALL_SLOPE) & (self.fraction >= 1) & (self.lbfgs is None)
+        on_wall &= slope_after < WALL_SHARE**self.fraction * slope_before
+        longer = torch.where(on_wall, 2 * self.fraction, (RECOVERY * self.fraction).clamp(max=1))
+        # After a rejection, go to the minimum of the parabola through what is known.
+        parabola = -slope_before / (2 * (trial.value - self.objective.value - slope_before))
+        shorter = self.fraction * parabola.nan_to_num(0.0).clamp(*BACKTRACKING)
+        shorter = torch.where((self.fraction > 1) | ~self.objective.value.isfinite(), 1.0, shorter)
+        return torch.where(accepted, longer, shorter)
 
 
-def _residual(q: Gaussian, slope: Expectation, point: bool) -> Tensor:
+def _gradient_length(q: Gaussian, objective: Expectation, point: bool) -> Tensor:
     """The length of the natural gradient in the Fisher metric."""
-    squared = q.whiten_gradient(slope.gradient).square().sum(-1)
+    squared = q.whiten_gradient(objective.gradient).square().sum(-1)
     if not point:
-        squared = squared + q.entries(q.whiten(slope.curvature - q.precision)).square().sum(-1) / 2
+        of_precision = q.entries(q.whiten(objective.curvature - q.precision))
+        squared = squared + of_precision.square().sum(-1) / 2
     return squared.sqrt()
 
 
 def _step(
-    q: Gaussian, slope: Expectation, fraction: Tensor, secants: LBFGS | None
+    q: Gaussian, objective: Expectation, fraction: Tensor, lbfgs: LBFGS | None
 ) -> tuple[Gaussian, Tensor]:
     """Newton's step, made safe where curvature is negative or slight, and its full length."""
-    values, rebuild = q.spectrum(q.whiten(slope.curvature))
-    # Along negative curvature, step downhill as far as its size suggests, and widen gently.
-    stiffness = values.abs().clamp(min=1 / WIDEN)
-    precision = torch.where(values > 0, stiffness.clamp(max=NARROW), stiffness.clamp(max=0.5))
-    precision = torch.where(values < -1, stiffness.clamp(max=NARROW), precision)
+    eigenvalues, rebuild = q.spectrum(q.whiten(objective.curvature))
+    # Along negative curvature, step downhill as far as its size suggests.
+    stiffness = eigenvalues.abs().clamp(min=1 / WIDEN)
+    is_clear = (eigenvalues > 0) | (eigenvalues < -1)
+    factors = torch.where(
+        is_clear, stiffness.clamp(max=NARROW), stiffness.clamp(max=GENTLE_WIDENING)
+    )
     inverse = rebuild(1 / stiffness)
 
     def solve(gradient: Tensor) -> Tensor:
         return q.colour(q.times(inverse, q.whiten_gradient(gradient)))
 
-    move = solve(slope.gradient) if secants is None else secants.solve(slope.gradient, solve)
+    move = solve(objective.gradient) if lbfgs is None else lbfgs.solve(objective.gradient, solve)
     length = (move * q.times(q.precision, move)).sum(-1).abs().sqrt()
-    width = q.unwhiten(rebuild(precision ** fraction.clamp(max=1)[..., None]))
-    return type(q)(q.loc - fraction[..., None] * move, width), length
+    precision = q.unwhiten(rebuild(factors ** fraction.clamp(max=1)[..., None]))
+    return type(q)(q.loc - fraction[..., None] * move, precision), length
 
 
 def minimise(

@@ -1,8 +1,9 @@
-"""The subproblem that clients and the server both solve."""
+"""The variational subproblem that clients and the server both solve, and its fixed draws."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -11,18 +12,55 @@ from pyrofed.gaussians.noise import balanced_normals, derive_seed
 from pyrofed.solvers.expectation import Expectation, Loss, at_mean, expect, of_quadratic
 from pyrofed.solvers.search import Search, minimise
 
-#: Above this dimension, guides without correlation use a fixed number of draws.
+#: Up to this dimension every guide has enough draws to be exact for a quadratic loss. Above it,
+#: guides without correlation use a fixed number.
 MAX_EXACT_DIM = 256
+FIXED_DRAWS = 128
+LEAST_DRAWS = 32
+DRAWS_PER_DIM = 4
+#: A search that ends further from stationary, in standard deviations, has not met a minimum.
+UNSOLVED = 0.5
+#: L-BFGS is allowed this many steps for each that Newton's method is.
+LBFGS_STEPS = 5
 
 
 def draw_count(dim: int, is_full: bool) -> int:
-    return max(32, 4 * dim) if is_full or dim <= MAX_EXACT_DIM else 128
+    if is_full or dim <= MAX_EXACT_DIM:
+        return max(LEAST_DRAWS, DRAWS_PER_DIM * dim)
+    return FIXED_DRAWS
 
 
 def noise_for(q: Gaussian, seed: int, rough: bool = False) -> Tensor:
-    """The standard draws behind every expectation of a fit, or a ``rough`` half as many."""
+    """The standard normal draws behind every expectation of a fit. ``rough`` halves them."""
     count = draw_count(q.dim, isinstance(q, FullGaussian))
-    return balanced_normals(count // (1 + rough), q.dim, derive_seed(seed, "expectations"))
+    return balanced_normals(
+        count // 2 if rough else count, q.dim, derive_seed(seed, "expectations")
+    )
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Where the search for a `Subproblem`'s minimum ended."""
+
+    search: Search
+    base: Natural
+
+    @property
+    def gaussian(self) -> Gaussian:
+        return self.search.best
+
+    @property
+    def is_minimum(self) -> Tensor:
+        return self.search.remaining < UNSOLVED
+
+    def loss_expectation(self) -> Expectation:
+        """The weighted loss's own part of the objective there."""
+        rest = self.search.objective + of_quadratic(self.base, self.gaussian) * -1
+        return replace(rest, value=rest.value + self.gaussian.entropy)
+
+
+#: A `Subproblem`'s weight and base → its solution, for a loss that the solver holds.
+Solver = Callable[[float, Natural], Solution]
 
 
 @dataclass(frozen=True)
@@ -40,16 +78,17 @@ class Subproblem:
 
     def solve(
         self, start: Gaussian, tolerance: float, max_steps: int, known: Expectation | None = None
-    ) -> Search:
+    ) -> Solution:
         """``known`` is `of_loss` at the start, if the caller has it already."""
 
-        def objective(q: Gaussian, found: Expectation) -> Expectation:
-            return found * self.weight + of_quadratic(self.base, q, self.point)
+        def objective(q: Gaussian, of_loss: Expectation) -> Expectation:
+            return of_loss * self.weight + of_quadratic(self.base, q, self.point)
 
         search = Search.start(start, self.point)
         if known is not None:
             search = search.advance(objective(start, known))
-        steps = max_steps * (1 if isinstance(start, FullGaussian) else 5)
-        return minimise(
+        steps = max_steps if isinstance(start, FullGaussian) else max_steps * LBFGS_STEPS
+        search = minimise(
             lambda q, active: objective(q, self.of_loss(q, active)), search, tolerance, steps
         )
+        return Solution(search, self.base)

@@ -3,6 +3,8 @@
 client   θ_k = argmin ℓ_k(θ) + v_kᵀθ + (ρ/2) ‖θ − θ_g‖²
 dual     v_k ← v_k + ρ (θ_k − θ_g)
 server   θ_g = argmin ℓ_0(θ) − Σ v_kᵀθ + (ρ/2) Σ ‖θ − θ_k‖²
+
+θ_g is `shared`, θ_k is `local`, v_k is `dual`, and ℓ_0 is minus the log prior.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from pyrofed.errors import require_positive
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
 from pyrofed.io.records import encodable, record
 from pyrofed.methods.bayes_admm.drift import Drift, runaway
-from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE, with_prior
+from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws
 from pyrofed.methods.protocol import (
     BatchRequest,
@@ -29,12 +31,13 @@ from pyrofed.methods.protocol import (
     require_one_iterate,
 )
 from pyrofed.methods.stages import Method
-from pyrofed.methods.start_search import FromGoodStart, StartProposal
-from pyrofed.model.marginal.likelihood import Likelihood
+from pyrofed.methods.start_search import StartProposal, StartSearch, marked_if_unsound
 from pyrofed.solvers.variational import MAX_EXACT_DIM, Subproblem, noise_for
 from pyrofed.support.limits import ALL_ROWS
 
+#: Subproblems are solved to this accuracy, within so many steps.
 EXACT = 1e-10
+MAX_STEPS = 100
 
 
 @record("PointRound", added=["at_centre", "ahead"])
@@ -47,11 +50,29 @@ class PointRound(BatchRequest):
     #: A point further along the estimate's drift, at which to take the loss as well.
     ahead: Tensor | None = None
 
-    def client_step(self, party: Party, state: Any) -> tuple[Any, PointReply]:
-        return party.method.client_step(party.likelihood, state, self)
+    def client_step(self, party: Party, dual: Tensor | None) -> tuple[Tensor, PointReply]:
+        """The client and dual steps."""
+        rho = party.method.rho
+        shared = self.shared.expand(len(party.likelihood), -1)
+        dual = torch.zeros_like(shared) if dual is None else dual
+        start = _as_gaussian(shared, rho)
+        base = Natural(rho * shared - dual, start.precision)
+        loss = party.likelihood.losses(INTEGRAL_TOLERANCE / self.clients)
+        problem = Subproblem(loss, 1.0, base, noise_for(start, self.seed), point=True)
+        at_shared = problem.of_loss(start)
+        local = problem.solve(start, EXACT, MAX_STEPS, known=at_shared).gaussian.loc
+        dual = dual + rho * (local - shared)
+        reply = PointReply(
+            pull=dual + rho * local,
+            gap=(local - shared).square().sum(-1),
+            loss=at_shared.value,
+            loss_ahead=None if self.ahead is None else loss.values(self.ahead[None])[:, 0],
+        )
+        return dual, marked_if_unsound(reply, party.likelihood) if self.at_centre else reply
 
     def reply_form(self, server: Server) -> PointReply:
-        return server.method.reply_form(server, self)
+        ahead = None if self.ahead is None else torch.zeros(1)
+        return PointReply(self.shared, torch.zeros(1), torch.zeros(1), ahead)
 
     def evaluations(self, server: Server) -> int:
         require_one_iterate(self, server.dim)
@@ -64,6 +85,7 @@ class PointReply:
     pull: Tensor
     #: ‖θ_k − θ_g‖².
     gap: Tensor
+    #: At θ_g.
     loss: Tensor
     loss_ahead: Tensor | None = None
 
@@ -98,83 +120,51 @@ class ADMM(Method):
     def start(self, server: Server) -> Progress:
         centre = server.prior.centre[None]
         request = PointRound(centre, server.seed, server.clients, at_centre=True)
-        return Progress(request, Outcome(_ball(centre, 1.0)), None, {})
-
-    @property
-    def _stage(self) -> FromGoodStart:
-        steps = _Steps(self.rho, self.tolerance)
-        return FromGoodStart(steps, steps)
-
-    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
-        return self._stage.client_step(likelihood, state, request)
-
-    def reply_form(self, server: Server, request: Any) -> Any:
-        return self._stage.reply_form(server, request)
+        return Progress(request, Outcome(_as_gaussian(centre, 1.0)), None, {})
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        return self._stage.server_step(server, progress, total)
+        return StartSearch(self._advance, _failed_at_centre, _start_at)(server, progress, total)
 
+    def _advance(self, server: Server, progress: Progress, total: PointReply) -> Progress:
+        """The server step, and whether to stop."""
+        sent = progress.request.shared
+        start = _as_gaussian(sent, self.rho * server.clients)
+        base = Natural(total.pull, start.precision)
+        problem = Subproblem(server.prior, 1.0, base, noise_for(start, server.seed), point=True)
+        shared = problem.solve(start, EXACT, MAX_STEPS).gaussian.loc
+        estimate = _as_gaussian(shared, 1.0)
 
-@dataclass(frozen=True)
-class _Steps:
-    rho: float
-    tolerance: float
-
-    def client_step(
-        self, likelihood: Likelihood, dual: Tensor | None, request: PointRound
-    ) -> tuple[Tensor, PointReply]:
-        shared = request.shared.expand(len(likelihood), -1)
-        dual = torch.zeros_like(shared) if dual is None else dual
-        start = _ball(shared, self.rho)
-        base = Natural(self.rho * shared - dual, start.precision)
-        loss = likelihood.losses(INTEGRAL_TOLERANCE / request.clients)
-        problem = Subproblem(loss, 1.0, base, noise_for(start, request.seed), point=True)
-        found = problem.of_loss(start)
-        local = problem.solve(start, EXACT, max_steps=100, known=found).best.loc
-        dual = dual + self.rho * (local - shared)
-        ahead = None if request.ahead is None else loss.values(request.ahead[None])[:, 0]
-        gap = (local - shared).square().sum(-1)
-        return dual, PointReply(dual + self.rho * local, gap, found.value, ahead)
-
-    def reply_form(self, server: Server, request: PointRound) -> PointReply:
-        ahead = None if request.ahead is None else torch.zeros(1)
-        return PointReply(request.shared, torch.zeros(1), torch.zeros(1), ahead)
-
-    def server_step(self, server: Server, progress: Progress, total: PointReply) -> Progress:
-        sent, drift = progress.request.shared, progress.memory or Drift()
-        start = _ball(sent, self.rho * server.clients)
-        shared = with_prior(
-            server, Natural(total.pull, start.precision), start, 1.0, EXACT, point=True
-        ).best.loc
         # Gaps are gradients divided by ρ, so a large ρ makes them small far from the answer.
         gap = max(1.0, self.rho) * ((total.gap / server.clients).sqrt() + (shared - sent).norm())
         remaining = float(gap / (1 + shared.norm()))
+        is_settled = remaining <= self.tolerance
         objective = float(total.loss + server.prior.values(sent[None]))
         figures = {"objective": objective, "remaining": remaining}
         if total.loss_ahead is not None and total.loss_ahead <= total.loss:
             failure = runaway(server.prior, progress.request.ahead - sent)
-            return Progress(None, Outcome(_ball(shared, 1.0), failure=failure), None, figures)
-        drift, is_settled = drift.after(shared), remaining <= self.tolerance
-        if is_settled and not math.isfinite(objective):  # a client with no density cannot pull
+            return Progress(None, Outcome(estimate, failure=failure), None, figures)
+        if is_settled and not math.isfinite(objective):  # such a client leaves θ_k at θ_g
             failure = "the estimate has come to rest where a client's log density is not finite"
-            return Progress(None, Outcome(_ball(shared, 1.0), failure=failure), None, figures)
-        is_due = drift.is_marked or (is_settled and total.loss_ahead is None)
-        ahead = drift.ahead(server.prior, shared) if is_due else None
-        outcome = Outcome(_ball(shared, 1.0), converged=is_settled and ahead is None)
+            return Progress(None, Outcome(estimate, failure=failure), None, figures)
+
+        # An estimate that may be running off to infinity is tested before it counts as converged.
+        drift = (progress.memory or Drift()).after(shared)
+        is_test_due = drift.is_marked or (is_settled and total.loss_ahead is None)
+        ahead = drift.ahead(server.prior, shared) if is_test_due else None
+        outcome = Outcome(estimate, converged=is_settled and ahead is None)
         request = PointRound(shared, server.seed, server.clients, ahead=ahead)
         return Progress(None if outcome.converged else request, outcome, drift, figures)
 
-    def is_at_centre(self, request: PointRound) -> bool:
-        return request.at_centre
 
-    def is_finite(self, total: PointReply) -> bool:
-        return bool(total.loss.isfinite())
-
-    def moved_to(self, server: Server, opening: Progress, point: Tensor) -> Progress:
-        return replace(opening, request=replace(opening.request, shared=point, at_centre=False))
+def _failed_at_centre(progress: Progress, total: PointReply) -> bool:
+    return progress.request.at_centre and not total.loss.isfinite()
 
 
-def _ball(loc: Tensor, precision: float) -> Gaussian:
-    """Its family decides between Newton's method and L-BFGS."""
+def _start_at(server: Server, first: Progress, point: Tensor) -> Progress:
+    return replace(first, request=PointRound(point, server.seed, server.clients))
+
+
+def _as_gaussian(loc: Tensor, precision: float) -> Gaussian:
+    """A point as the solver takes it. The family decides between Newton's method and L-BFGS."""
     family = FullGaussian if loc.shape[-1] <= MAX_EXACT_DIM else DiagonalGaussian
     return family.independent(loc, torch.full_like(loc, precision**-0.5))

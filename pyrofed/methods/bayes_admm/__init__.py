@@ -1,1 +1,11 @@
-"""Bayesian-ADMM on all of a client's rows."""
+"""Bayesian-ADMM. The paper's steps are in `bayes_admm`, and `settings` joins them to the parts.
+
+rounds            What the server sends, and how clients answer it.
+first_round       Where a fit begins.
+schedule          Which penalty ρ each round has. The paper's is fixed.
+natural_gradient  The default schedule: ρ = 1, and then natural-gradient steps with a line search.
+stopping          When the default schedule has converged or failed.
+soft_edges        For a density that drops straight to zero.
+multi_start       For a mixture, which `components` recognises.
+plateau           For a posterior that a flat prior leaves improper. It follows the mean's `drift`.
+"""

@@ -1,184 +1,165 @@
-"""The messages of the ADMM family, and the steps that its members have in common."""
+"""The request of a round of Bayesian-ADMM, how clients answer it, and their reply."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
-from pyrofed.gaussians.noise import derive_seed, normals
+from pyrofed.gaussians.families import Gaussian, Natural
 from pyrofed.io.records import for_each, map_tensors, record
-from pyrofed.methods.protocol import (
-    BatchRequest,
-    Party,
-    Progress,
-    Server,
-    require_due,
-    require_one_iterate,
-)
-from pyrofed.solvers.expectation import Expectation, of_quadratic
-from pyrofed.solvers.search import Search
-from pyrofed.solvers.variational import Subproblem, noise_for
+from pyrofed.methods.bayes_admm import soft_edges
+from pyrofed.methods.bayes_admm.first_round import widened
+from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, require_one_iterate
+from pyrofed.methods.start_search import marked_if_unsound
+from pyrofed.solvers.expectation import Expectation, Loss, from_draws
+from pyrofed.solvers.variational import Solution, Solver, Subproblem, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
 INTEGRAL_TOLERANCE = 0.05
-#: The first evaluation lies this near the prior's centre, where raw-scale data cannot overflow.
-BALL_RADIUS = 1e-7
-EDGE_STEEPNESS = 3.0
+#: The test for a plateau takes the loss at these multiples of each of at most so many strides.
+MULTIPLES = (1.0, 3.0, -3.0)
+MAX_STRIDES = 8
 
 
-@record("Extras")
-class Extras:
-    """What few fits need in a request."""
+@dataclass(frozen=True)
+class Accuracy:
+    """How closely subproblems are solved: the step that may remain, in standard deviations."""
 
-    #: Whether the ball lies at a start that the clients agreed on, and not at the prior's centre.
-    agreed: bool = False
-    #: The rows of all clients, if hard edges are to be softened.
-    rows: int | None = None
-    #: Steps along which to take the loss as well; see `plateau`.
-    strides: tuple[Tensor, ...] = ()
+    client: float
+    #: Numerical integrals over local sites leave noise in a client's gradient.
+    client_with_integrals: float
+    client_steps: int
+    server: float
+    #: Of the Gaussian nearest to the prior, which is the first q_g.
+    prior: float
+    #: If so, solutions only steer a search that the server checks. A client then reports its loss
+    #: at each draw, and not whether it found a minimum, and the first round takes fewer draws.
+    is_rough: bool
 
 
-@record("Round", added=["extras"])
+@record("Reply", added=["losses_ahead"])
+class Reply:
+    #: Of ℓ_k / τ, under the Gaussian that the request has `evaluated`.
+    expectation: Expectation
+    #: The client's term in the server step, if it solved its subproblem.
+    contribution: Natural | None = None
+    #: The loss at each of the draws behind ``expectation``.
+    values: Tensor | None = None
+    #: 1 if the client could find no minimum of its subproblem.
+    unsolved: Tensor | None = None
+    #: The loss at the request's `points_ahead`.
+    losses_ahead: Tensor | None = None
+
+
+@record("Round", added=["has_agreed_start", "soft_edge_rows", "strides"])
 class Round(BatchRequest):
     """The server's request. Gaussians have a leading axis of one."""
 
     #: q_g.
     shared: Gaussian
-    #: ρ. With None, clients only evaluate: the limit of an infinite penalty.
+    #: ρ. None is infinity: clients only evaluate.
     penalty: float | None
     seed: int
     clients: int
-    #: Where to evaluate and start solving while q_g is still the prior, whose draws overflow.
+    #: Only in the first round, when q_g is the prior and its draws can overflow: a very narrow
+    #: Gaussian at the start, under which clients evaluate instead.
     ball: Gaussian | None = None
-
-    extras: Extras = Extras()
-
-    def given(self, **extras: Any) -> Round:
-        return replace(self, extras=replace(self.extras, **extras))
-
-    def client_step(self, party: Party, state: Any) -> tuple[Any, Reply]:
-        return party.method.client_step(party.likelihood, state, self)
-
-    def reply_form(self, server: Server) -> Reply:
-        return server.method.reply_form(server, self)
-
-    def evaluations(self, server: Server) -> int:
-        require_one_iterate(self, server.dim)
-        # A full guide draws out more than the diagonal one to which a site may have consented.
-        require_due(type(self.shared) is server.method.family(server.dim))
-        ahead = self.reply_form(server).losses_ahead
-        return len(noise_for(self.shared, self.seed)) + (0 if ahead is None else ahead.numel())
+    #: Whether the ball lies at a point from the search for a start, and not at the prior's centre.
+    has_agreed_start: bool = False
+    #: The rows of all clients, if hard edges are to be softened. See `soft_edges`.
+    soft_edge_rows: int | None = None
+    #: Steps from the mean, along which to take the loss as well. See `plateau`.
+    strides: tuple[Tensor, ...] = ()
 
     @property
-    def start(self) -> Gaussian:
+    def evaluated(self) -> Gaussian:
         return self.ball or self.shared
 
     @property
-    def steepness(self) -> float:
-        """Of a hard edge. One row beyond it must push back harder than all the others pull."""
-        return EDGE_STEEPNESS * (self.extras.rows or math.inf)
+    def is_at_centre(self) -> bool:
+        return self.ball is not None and not self.has_agreed_start
 
-    @property
-    def integral_tolerance(self) -> float:
-        """One client's share. The first round is too far from the answer for accuracy to pay."""
-        return math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
+    def noise(self, accuracy: Accuracy) -> Tensor:
+        return noise_for(self.evaluated, self.seed, accuracy.is_rough and self.ball is not None)
 
+    def points_ahead(self) -> Tensor:
+        """(1, points, dim): the mean, and then `MULTIPLES` of each stride from it."""
+        strides = self.strides[:MAX_STRIDES]
+        steps = (torch.tensor(MULTIPLES)[:, None] * stride for stride in strides)
+        return (self.shared.loc + torch.cat([torch.zeros_like(strides[0]), *steps]))[None]
 
-@record("Reply", added=["losses_ahead"])
-class Reply:
-    #: Of the client's loss, under the request's ``start``.
-    expectation: Expectation
-    #: The client's natural parameter in the server's update, if it solved for one.
-    contribution: Natural | None = None
-    #: The loss at each of the draws behind ``expectation``.
-    values: Tensor | None = None
-    #: 1 if the client's subproblem had no solution that it could find.
-    unsolved: Tensor | None = None
-    #: At a few points along the request's ``strides``.
-    losses_ahead: Tensor | None = None
+    def client_step(self, party: Party, dual: Natural | None) -> tuple[Natural | None, Reply]:
+        """Evaluate the loss under q_g. At a finite ρ, take the client and dual steps as well."""
+        likelihood = party.likelihood
+        schedule = party.method.schedule(self.shared.dim)
+        iteration, accuracy = schedule.iteration, schedule.accuracy
+        # The first round is too far from the answer for accurate integrals to be worth their cost.
+        integral_tolerance = math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
+        loss = likelihood.losses(integral_tolerance, soft_edges.steepness(self.soft_edge_rows))
+        noise = self.noise(accuracy)
+        values, gradients = loss.gradients(self.evaluated.draws(noise))
+        expectation = from_draws(self.evaluated, noise, values, gradients)
+        weight = 1 / iteration.temperature
+        reply = Reply(expectation * weight, values=values * weight if accuracy.is_rough else None)
 
+        if self.penalty is None:
+            dual = None
+        else:
+            shared = for_each(self.shared, len(likelihood))
+            if dual is None or self.ball:  # a first round that is repeated starts afresh too
+                dual = map_tensors(torch.zeros_like, shared.natural)
+            integrates = any(report.integrates for report in likelihood.reports)
+            solve = self._solver(loss, expectation, accuracy, integrates)
+            local = iteration.client_step(solve, shared, dual, self.penalty)
+            dual = iteration.dual_step(dual, local, shared, self.penalty)
+            reply = replace(
+                reply,
+                contribution=iteration.contribution(local, dual, self.penalty, self.clients),
+                unsolved=None if accuracy.is_rough else (~local.is_minimum).double(),
+            )
 
-def dual_weight(given: float | None, penalty: float, clients: int) -> float:
-    """α, the weight of the duals against the clients' mean. The default is the paper's."""
-    return given or 1 / (1 + penalty * clients)
+        if self.strides:
+            reply = replace(reply, losses_ahead=likelihood.losses().values(self.points_ahead()))
+        return dual, marked_if_unsound(reply, likelihood) if self.is_at_centre else reply
+
+    def _solver(
+        self, loss: Loss, expectation: Expectation, accuracy: Accuracy, integrates: bool
+    ) -> Solver:
+        """It goes on from where the clients have just taken this ``expectation``."""
+        tolerance = accuracy.client_with_integrals if integrates else accuracy.client
+
+        def solve(weight: float, base: Natural) -> Solution:
+            problem = Subproblem(loss, weight, base, self.noise(accuracy))
+            if self.ball:
+                start = widened(self.ball, expectation * weight, self.seed)
+                return problem.solve(start, tolerance, accuracy.client_steps)
+            start = for_each(self.shared, len(expectation.value))
+            return problem.solve(start, tolerance, accuracy.client_steps, known=expectation)
+
+        return solve
+
+    def reply_form(self, server: Server) -> Reply:
+        accuracy = server.method.schedule(server.dim).accuracy
+        return Reply(
+            expectation=expectation_form(self.shared),
+            contribution=None if self.penalty is None else self.shared.natural,
+            values=torch.zeros(1, len(self.noise(accuracy))) if accuracy.is_rough else None,
+            unsolved=None if accuracy.is_rough else torch.zeros(1),
+            losses_ahead=torch.zeros(self.points_ahead().shape[:2]) if self.strides else None,
+        )
+
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        schedule = server.method.schedule(server.dim)
+        # A full guide reveals more than the diagonal one to which a site may have consented.
+        require_due(type(self.shared) is schedule.family and self.penalty in schedule.penalties)
+        ahead = self.points_ahead().shape[1] if self.strides else 0
+        return len(noise_for(self.shared, self.seed)) + ahead
 
 
 def expectation_form(q: Gaussian) -> Expectation:
     """The shapes of one client's expectations under ``q``."""
     return Expectation(torch.zeros(len(q.loc)), q.loc, q.precision)
-
-
-def zero_like(natural: Natural) -> Natural:
-    return map_tensors(torch.zeros_like, natural)
-
-
-def opening(server: Server, family: type[Gaussian], penalty: float, tolerance: float) -> Round:
-    """The first request: the Gaussian nearest to the prior, and a small ball at its centre."""
-    centre = server.prior.centre[None]
-    start = family.independent(centre, torch.full_like(centre, 0.3))
-    proper, flat = server.prior.proper()
-    wide = family.independent(centre, flat[None].rsqrt())
-    problem = Subproblem(proper, 1.0, wide.natural, noise_for(start, server.seed))
-    shared = problem.solve(start, tolerance, max_steps=30).best
-    ball = family.independent(centre, BALL_RADIUS * shared.scale.clamp(max=1))
-    return Round(shared, penalty, server.seed, server.clients, ball)
-
-
-class FirstRound:
-    """How `FromGoodStart` reads the first round, and moves it."""
-
-    def is_at_centre(self, request: object) -> bool:
-        return isinstance(request, Round) and request.ball is not None and not request.extras.agreed
-
-    def is_finite(self, total: Reply) -> bool:
-        return bool(total.expectation.finite)
-
-    def moved_to(self, server: Server, opening: Progress, point: Tensor) -> Progress:
-        request = replace(opening.request, ball=replace(opening.request.ball, loc=point))
-        return replace(opening, request=request.given(agreed=True, rows=server.rows))
-
-
-def grown(request: Round, found: Expectation) -> Gaussian:
-    """Where to search from, given a loss's derivatives in the ball: as wide as they allow."""
-    ball = request.start
-    curvature = found.curvature
-    if isinstance(ball, FullGaussian):
-        curvature = curvature.diagonal(dim1=-2, dim2=-1)
-    widest = 0.3 * ball.scale / BALL_RADIUS
-    radius = (curvature.abs().nan_to_num(0.0) * ball.dim + widest**-2).rsqrt()
-    # Off centre, since a model that is symmetric about its prior's centre has a saddle there.
-    offset = normals(ball.loc.shape, derive_seed(request.seed, "start"))
-    return ball.independent(ball.loc + 0.3 * radius * offset, radius)
-
-
-def with_prior(
-    server: Server,
-    total: Natural,
-    start: Gaussian,
-    weight: float,
-    tolerance: float,
-    point: bool = False,
-) -> Search:
-    """The server's update: the member that minimises E[weight ℓ₀ − ⟨total, T⟩] − entropy."""
-    problem = Subproblem(server.prior, weight, total, noise_for(start, server.seed), point)
-    return problem.solve(start, tolerance, max_steps=100)
-
-
-def solve_locally(
-    problem: Subproblem, request: Round, found: Expectation, tolerance: float, max_steps: int
-) -> Search:
-    """Each client's subproblem. ``found`` is its loss's expectation under the request's start."""
-    if request.ball:
-        return problem.solve(grown(request, found * problem.weight), tolerance, max_steps)
-    return problem.solve(for_each(request.shared, len(found.value)), tolerance, max_steps, found)
-
-
-def loss_at_solution(search: Search, base: Natural) -> Expectation:
-    """The loss's own part of the slope at a subproblem's solution."""
-    rest = search.slope + of_quadratic(base, search.best) * -1
-    return replace(rest, value=rest.value + search.best.entropy)

@@ -7,23 +7,36 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from pyrofed.errors import require, require_positive
-from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian
+from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian, Natural
 from pyrofed.io.records import encodable
-from pyrofed.methods.bayes_admm.fixed_penalty import FixedPenalty
-from pyrofed.methods.bayes_admm.guarded import Guarded
-from pyrofed.methods.bayes_admm.multi_start import MAX_DIM, MultiStartRequest, Restarts
-from pyrofed.methods.bayes_admm.plateau import WatchingForPlateau
-from pyrofed.methods.bayes_admm.rounds import FirstRound, Round
+from pyrofed.methods.bayes_admm.bayes_admm import Iteration
+from pyrofed.methods.bayes_admm.multi_start import MAX_DIM, MultiStart, MultiStartRequest
+from pyrofed.methods.bayes_admm.natural_gradient import NaturalGradientVI, convex_gap
+from pyrofed.methods.bayes_admm.plateau import PlateauTest
+from pyrofed.methods.bayes_admm.rounds import Round
+from pyrofed.methods.bayes_admm.schedule import FixedPenalty, PenaltySchedule
 from pyrofed.methods.correction.importance import Correction
 from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws
 from pyrofed.methods.protocol import Progress, Server
 from pyrofed.methods.stages import Method, Rounds, Stage
-from pyrofed.methods.start_search import FromGoodStart, StartProposal
-from pyrofed.model.marginal.likelihood import Likelihood
-from pyrofed.solvers.variational import draw_count
+from pyrofed.methods.start_search import ServerStep, StartProposal, StartSearch
+from pyrofed.solvers.variational import Solution, draw_count
 from pyrofed.support.limits import ALL_ROWS, FULL_GUIDE
 
 Guide = Literal["auto", "full", "diagonal", "isotropic"]
+
+
+@dataclass(frozen=True)
+class Effort:
+    #: The default, in posterior standard deviations.
+    tolerance: float
+    max_rounds: int
+
+
+#: A full guide's natural-gradient step is Newton's, so its length is the distance that is left.
+NEWTON = Effort(tolerance=0.05, max_rounds=300)
+#: Any other step can be short while the optimum is still far away.
+GRADUAL = Effort(tolerance=0.002, max_rounds=1000)
 
 
 @encodable("BayesADMM")
@@ -100,45 +113,35 @@ class BayesADMM(Method):
         return [Rounds(rounds), Correction(self.family)] if self.correct else [Rounds(rounds)]
 
     def has_several_starts(self, dim: int) -> bool:
-        return self.rho is None and self.family(dim) is FullGaussian and dim <= MAX_DIM
+        return self._effort(dim) is NEWTON and dim <= MAX_DIM
 
-    def schedule(self, dim: int) -> Restarts | Guarded | FixedPenalty:
-        family = self.family(dim)
-        if self.rho is None:
-            # Without correlations in the metric, a short step can still be far from the optimum.
-            default = 0.05 if family is FullGaussian else 0.002
-            guarded = Guarded(family, self.temperature, self.tolerance or default)
-            return Restarts(guarded) if self.has_several_starts(dim) else guarded
-        return FixedPenalty(
-            family,
-            self.rho,
-            self.damping,
-            self.server_weight,
-            self.temperature,
-            self.tolerance or 0.002,
-        )
+    def _effort(self, dim: int) -> Effort:
+        return NEWTON if self.rho is None and self.family(dim) is FullGaussian else GRADUAL
+
+    def _iteration(self) -> Iteration:
+        return Iteration(self.damping, self.server_weight, self.temperature)
+
+    def schedule(self, dim: int) -> PenaltySchedule:
+        tolerance = self.tolerance or self._effort(dim).tolerance
+        if self.rho is not None:
+            return FixedPenalty(self._iteration(), self.family(dim), tolerance, (self.rho,))
+        iteration = replace(self._iteration(), server_weight=1.0, gap=convex_gap)
+        return NaturalGradientVI(iteration, self.family(dim), tolerance)
 
     def max_rounds(self, server: Server) -> int:
-        return (
-            300
-            if self.rho is None and self.family(server.prior.shared.dim) is FullGaussian
-            else 1000
-        )
-
-    def _stage(self, dim: int) -> FromGoodStart:
-        return FromGoodStart(WatchingForPlateau(self.schedule(dim)), FirstRound())
+        return self._effort(server.dim).max_rounds
 
     def start(self, server: Server) -> Progress:
-        return self.schedule(server.prior.shared.dim).start(server)
-
-    def client_step(self, likelihood: Likelihood, state: Any, request: Any) -> tuple[Any, Any]:
-        return self._stage(likelihood.shared.dim).client_step(likelihood, state, request)
-
-    def reply_form(self, server: Server, request: Any) -> Any:
-        return self._stage(server.prior.shared.dim).reply_form(server, request)
+        return self.schedule(server.dim).start(server)
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        return self._stage(server.prior.shared.dim).server_step(server, progress, total)
+        schedule = self.schedule(server.dim)
+        step: ServerStep = schedule.advance
+        if self.has_several_starts(server.dim):
+            step = MultiStart(step)
+        step = PlateauTest(step)
+        step = StartSearch(step, schedule.failed_at_centre, schedule.start_at)
+        return step(server, progress, total)
 
 
 @encodable("PVI")
@@ -168,7 +171,9 @@ class BregmanADMM(BayesADMM):
         require_positive("rho", self.rho)
         super().__post_init__()
 
-    def schedule(self, dim: int) -> FixedPenalty:
-        fixed = super().schedule(dim)
-        assert isinstance(fixed, FixedPenalty)
-        return replace(fixed, coordinates=lambda q: q.moments())
+    def _iteration(self) -> Iteration:
+        return replace(super()._iteration(), gap=_moment_gap)
+
+
+def _moment_gap(local: Solution, shared: Gaussian) -> Natural:
+    return local.gaussian.moments() - shared.moments()

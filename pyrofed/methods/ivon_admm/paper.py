@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.io.records import record
-from pyrofed.methods.bayes_admm.rounds import dual_weight
+from pyrofed.methods.bayes_admm.bayes_admm import dual_weight
 from pyrofed.methods.ivon_admm.defaults import PROBES, START_PRECISION, step_size
 from pyrofed.methods.ivon_admm.diagonal import advanced, cavity, from_prior, prior_slope
 from pyrofed.methods.minibatch.messages import Consensus, RoundTotal, Trained, TrainingRound

@@ -1,0 +1,49 @@
+"""Where a fit begins. q_g is then the prior, whose draws can overflow a likelihood.
+
+So clients first evaluate under the *ball*, a very narrow Gaussian at the prior's centre. The
+curvature that they find there says how wide a Gaussian their search can safely start from.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.gaussians.noise import derive_seed, normals
+from pyrofed.methods.protocol import Server
+from pyrofed.solvers.expectation import Expectation
+from pyrofed.solvers.variational import Subproblem, noise_for
+
+#: The ball's standard deviation, at most. So near the centre, not even raw-scale data overflows.
+BALL_RADIUS = 1e-7
+#: The greatest standard deviation that a search starts from. Over it, a log scale is nearly linear.
+START_SCALE = 0.3
+#: How far off centre a search starts, in its standard deviations. A model that is symmetric about
+#: its prior's centre has a saddle point there.
+START_OFFSET = 0.3
+PRIOR_STEPS = 30
+
+
+def nearest_to_prior(server: Server, family: type[Gaussian], tolerance: float) -> Gaussian:
+    """The first q_g. It is very wide where the prior is flat."""
+    centre = server.prior.centre[None]
+    start = family.independent(centre, torch.full_like(centre, START_SCALE))
+    proper, flat_precision = server.prior.proper()
+    wide = family.independent(centre, flat_precision[None].rsqrt())
+    problem = Subproblem(proper, 1.0, wide.natural, noise_for(start, server.seed))
+    return problem.solve(start, tolerance, PRIOR_STEPS).gaussian
+
+
+def ball_at_centre(server: Server, prior: Gaussian) -> Gaussian:
+    return prior.independent(server.prior.centre[None], BALL_RADIUS * prior.scale.clamp(max=1))
+
+
+def widened(ball: Gaussian, in_ball: Expectation, seed: int) -> Gaussian:
+    """Where a search starts: as wide as a loss's curvature in the ball allows."""
+    curvature = in_ball.curvature
+    if isinstance(ball, FullGaussian):
+        curvature = curvature.diagonal(dim1=-2, dim2=-1)
+    widest = START_SCALE * ball.scale / BALL_RADIUS
+    scale = (curvature.abs().nan_to_num(0.0) * ball.dim + widest**-2).rsqrt()
+    offset = normals(ball.loc.shape, derive_seed(seed, "start"))
+    return ball.independent(ball.loc + START_OFFSET * scale * offset, scale)
