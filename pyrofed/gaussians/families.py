@@ -1,12 +1,14 @@
 """Full, diagonal and isotropic Gaussians. Every operation is batched over leading axes.
 
 With mean m and precision S the natural parameter is (S m, S), paired with the statistic
-T(θ) = (θ, −½ θθᵀ). A *whitened* quantity is one in the coordinates ε of θ = m + R ε.
+T(θ) = (θ, −½ θθᵀ). R is a root of the covariance, R Rᵀ = S⁻¹. A *whitened* quantity is one in the
+coordinates ε of θ = m + R ε, in which the Gaussian is a standard normal.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from typing import ClassVar, Self
@@ -35,7 +37,7 @@ class Natural:
 
 
 @record("Gaussian")
-class Gaussian:
+class Gaussian(ABC):
     """A member of one of the three families. A precision that is not positive gives NaN."""
 
     loc: Tensor
@@ -44,9 +46,9 @@ class Gaussian:
     family: ClassVar[str]
 
     @classmethod
+    @abstractmethod
     def independent(cls, loc: Tensor, scale: Tensor) -> Self:
         """The member nearest to independent coordinates with these standard deviations."""
-        raise NotImplementedError
 
     @classmethod
     def from_natural(cls, natural: Natural) -> Self:
@@ -54,58 +56,59 @@ class Gaussian:
         return cls(centred.colour(centred.whiten_gradient(natural.shift)), natural.precision)
 
     @staticmethod
+    @abstractmethod
     def times(precision: Tensor, vector: Tensor) -> Tensor:
         """The product of one of this family's matrices and a vector."""
-        raise NotImplementedError
 
+    @abstractmethod
     def draws(self, noise: Tensor) -> Tensor:
         """m + R ε for each row of ``noise``, as (..., draws, dim)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def colour(self, whitened: Tensor) -> Tensor:
         """R ε: a whitened step in the original coordinates."""
-        raise NotImplementedError
 
+    @abstractmethod
     def whiten_gradient(self, gradient: Tensor) -> Tensor:
         """Rᵀ g."""
-        raise NotImplementedError
 
+    @abstractmethod
     def whiten(self, curvature: Tensor) -> Tensor:
         """Rᵀ V R."""
-        raise NotImplementedError
 
+    @abstractmethod
     def unwhiten(self, whitened: Tensor) -> Tensor:
         """The inverse of `whiten`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
         """E[∇²f] from the gradients of f at ``draws(noise)``, by Stein's identity."""
-        raise NotImplementedError
 
+    @abstractmethod
     def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """A whitened matrix's eigenvalues, and a function that rebuilds it from new ones."""
-        raise NotImplementedError
 
+    @abstractmethod
     def entries(self, whitened: Tensor) -> Tensor:
         """A whitened matrix as a vector whose length is the matrix's Frobenius norm."""
-        raise NotImplementedError
 
+    @abstractmethod
     def trace(self, whitened: Tensor) -> Tensor:
-        raise NotImplementedError
+        """Of a whitened matrix."""
 
+    @abstractmethod
     def moments(self) -> Natural:
         """E[T(θ)], laid out as a natural parameter."""
-        raise NotImplementedError
 
     @property
+    @abstractmethod
     def half_log_det(self) -> Tensor:
         """½ log det S."""
-        raise NotImplementedError
 
     @property
+    @abstractmethod
     def scale(self) -> Tensor:
         """The marginal standard deviations."""
-        raise NotImplementedError
 
     @property
     def dim(self) -> int:
@@ -184,6 +187,7 @@ class FullGaussian(Gaussian):
         return self.unwhiten(product.triu() + product.triu(1).mT)
 
     def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        # The decomposition raises on an overflow. The search rejects such a step by its value.
         values, vectors = torch.linalg.eigh(whitened.nan_to_num(0.0, 0.0, 0.0).clamp(-1e150, 1e150))
         return values, lambda new: (vectors * new[..., None, :]) @ vectors.mT
 
@@ -214,7 +218,7 @@ class DiagonalGaussian(Gaussian):
 
     @staticmethod
     def pool(diagonal: Tensor) -> Tensor:
-        """Project a diagonal matrix on this family's."""
+        """The nearest precision of this family's form to a diagonal matrix."""
         return diagonal
 
     @classmethod

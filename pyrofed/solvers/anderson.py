@@ -8,7 +8,10 @@ from torch import Tensor
 from pyrofed.gaussians.families import Gaussian, Natural
 from pyrofed.io.records import record
 
+#: The steps that are mixed. Older ones were taken too far away to describe the objective here.
 DEPTH = 5
+#: Steps that are collinear to within this are not told apart, which keeps the weights moderate.
+COLLINEAR = 1e-4
 
 
 @record("Mixing")
@@ -27,7 +30,7 @@ class Anderson:
             return None
         steps = [_whitened(q, t - p) for p, t in zip(self.points, self.targets, strict=True)]
         changes = torch.stack([steps[-1] - step for step in steps[:-1]], 1)
-        weights = torch.linalg.pinv(changes, rtol=1e-4) @ steps[-1]
+        weights = torch.linalg.pinv(changes, rtol=COLLINEAR) @ steps[-1]
         mixed = self.targets[-1]
         for weight, target in zip(weights.tolist(), self.targets, strict=False):
             mixed = mixed - (self.targets[-1] - target) * weight

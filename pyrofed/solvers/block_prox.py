@@ -1,4 +1,8 @@
-"""The proximal map of a regulariser under a full metric: the problem, and its separable case."""
+"""The proximal map of a regulariser h in a metric that is a full matrix, as in proximal Newton.
+
+It has no closed form. Here is the problem, and an active-set method for an h that is a sum over
+single entries. `block_multipliers` solves it for any other h.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,15 @@ from torch import Tensor
 
 from pyrofed.solvers.regulariser import Regulariser
 
-#: A solve ends when what is left is this small a share of the whole move.
+#: A solve ends when its distance from the minimum is this small a share of the whole move.
 ACCURACY = 1e-3
 MOST_ITERATIONS = 100
-#: The shares of Newton's step that are tried.
+#: The line search halves Newton's step up to this many times.
 HALVINGS = 16
 #: Relative to a value, the least change that is more than rounding.
 ROUNDING = 1e-14
+#: A step to a kink is made longer by this factor, so that rounding cannot leave it short.
+OVERSHOOT = 1 + 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +40,7 @@ class BlockProblem:
 
     @cached_property
     def units(self) -> Tensor:
+        """The root of the metric's diagonal, made equal within each group."""
         return self.regulariser.levelled(self.metric.diagonal()[None]).sqrt()
 
     @cached_property
@@ -50,9 +57,11 @@ class BlockProblem:
         return length <= ACCURACY * self.length(x - self.origin) + rounding
 
     def gradient(self, x: Tensor) -> Tensor:
+        """Of the smooth part."""
         return self.slope + (x - self.origin) @ self.metric
 
     def descend(self, x: Tensor) -> Tensor:
+        """One proximal-gradient step."""
         return self.regulariser.prox(x - self.rate * self.gradient(x), self.rate)
 
     def values(self, x: Tensor) -> Tensor:
@@ -68,26 +77,32 @@ def by_active_set(problem: BlockProblem) -> tuple[Tensor, float]:
     pattern of kinks were final. Entries that would cross a kink stop on it, and are pinned there
     until the others are at their best.
     """
-    x, regulariser = problem.origin, problem.regulariser
+    x = problem.origin
+    regulariser = problem.regulariser
     pinned = torch.zeros_like(x, dtype=torch.bool)
     for _ in range(MOST_ITERATIONS):
         target = problem.descend(x).where(~pinned, x)
         step = _newton(problem, target - x, pinned | regulariser.on_kink(target))
-        crosses = _stopped(regulariser, x, target, x + step) != x + step
-        if problem.is_negligible(left := problem.length(step), x):
+        distance = problem.length(step)
+        if problem.is_negligible(distance, x):
             if not pinned.any():
                 return problem.descend(x + step), 0.0
             pinned = torch.zeros_like(pinned)
-        elif (turned := crosses & regulariser.on_kink(x) & ~pinned).any():
-            pinned = pinned | turned
+            continue
+        crosses = _stopped(regulariser, x, target, x + step) != x + step
+        crosses_at_once = crosses & regulariser.on_kink(x) & ~pinned
+        if crosses_at_once.any():
+            pinned = pinned | crosses_at_once
         else:
-            x, pinned = _search(problem, x, target, step, pinned)
-    return problem.descend(x), left
+            x, pinned = _line_search(problem, x, target, step, pinned)
+    return problem.descend(x), distance
 
 
 def _newton(problem: BlockProblem, residual: Tensor, is_fixed: Tensor) -> Tensor:
+    """Newton's step in the free entries. The fixed ones take their proximal-gradient step."""
     (free,) = (~is_fixed[0]).nonzero(as_tuple=True)
-    step, ridge = residual * is_fixed, problem.regulariser.ridge
+    step = residual * is_fixed
+    ridge = problem.regulariser.ridge
     ridge = torch.zeros_like(step) + (0 if ridge is None else ridge)
     pull = residual * (1 / problem.rate + ridge) - step @ problem.metric
     system = problem.metric[free][:, free] + torch.diag(ridge[0, free])
@@ -104,14 +119,14 @@ def _stopped(regulariser: Regulariser, x: Tensor, target: Tensor, trials: Tensor
     return regulariser.boxed(trials)
 
 
-def _search(
+def _line_search(
     problem: BlockProblem, x: Tensor, target: Tensor, step: Tensor, pinned: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The best of several shares of the step, and the entries that are pinned after it."""
     shares = [0.5 ** torch.arange(HALVINGS, dtype=x.dtype)]
     for kink in problem.regulariser.kinks():
         reached = (kink - x) / step
-        shares.append(reached.where(reached > 0, 1).min().clamp(max=1)[None] * (1 + 1e-9))
+        shares.append(reached.where(reached > 0, 1).min().clamp(max=1)[None] * OVERSHOOT)
     free = x + torch.cat(shares)[:, None] * step
     trials = _stopped(problem.regulariser, x, target, free)
     values = problem.values(torch.cat([trials, target]))

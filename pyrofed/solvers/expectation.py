@@ -10,13 +10,16 @@ from torch import Tensor
 from pyrofed.gaussians.families import Gaussian, Natural
 from pyrofed.io.records import map_tensors, record
 
-#: Without a variance, curvature is a central difference over this fraction of the width.
+#: For a point estimate, curvature is a central difference over this share of the Gaussian's width.
 POINT_RADIUS = 1e-4
 
 
 class Loss(Protocol):
     def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Values (problems, draws) and gradients, at (problems or 1, draws, dim)."""
+        """Values (problems, draws) and gradients, at (problems or 1, draws, dim).
+
+        The problems that are not ``active`` may be skipped.
+        """
 
 
 @record("Expectation")

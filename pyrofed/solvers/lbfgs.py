@@ -1,4 +1,4 @@
-"""L-BFGS memory, over a leading axis of problems."""
+"""L-BFGS, which learns a curvature from changes in the gradient, for many problems at once."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from pyrofed.io.records import record
 
+MIN_PAIRS = 8
 MAX_PAIRS = 200
+#: In few dimensions, more pairs than this for each would only keep an outdated curvature.
+PAIRS_PER_DIM = 6
 #: Numbers kept for each problem, which bounds the pairs in high dimension.
 MAX_NUMBERS = 2_000_000
 
@@ -27,20 +30,22 @@ class LBFGS:
         return cls(nothing, nothing)
 
     def extended(self, step: Tensor, change: Tensor, known: Tensor) -> LBFGS:
+        """With a new pair for each problem where it is ``known`` and shows positive curvature."""
         useful = (known & ((step * change).sum(-1) > 0))[..., None]
         if not useful.any():
             return self
-        keep = min(MAX_PAIRS, max(8, MAX_NUMBERS // step.shape[-1]), 8 + 6 * step.shape[-1])
+        dim = step.shape[-1]
+        keep = min(MAX_PAIRS, max(MIN_PAIRS, MAX_NUMBERS // dim), MIN_PAIRS + PAIRS_PER_DIM * dim)
 
-        def add(pairs: Tensor, new: Tensor) -> Tensor:
-            return torch.cat([pairs, torch.where(useful, new, 0.0)[..., None, :]], -2)[
-                ..., -keep:, :
-            ]
+        def add(old: Tensor, new: Tensor) -> Tensor:
+            joined = torch.cat([old, torch.where(useful, new, 0.0)[..., None, :]], -2)
+            return joined[..., -keep:, :]
 
         return LBFGS(add(self.steps, step), add(self.changes, change))
 
     def solve(self, gradient: Tensor, initial: Callable[[Tensor], Tensor]) -> Tensor:
-        """The quasi-Newton step. Each of L-BFGS's two loops is one triangular solve."""
+        """The inverse curvature times a gradient. ``initial`` is that product without any pairs."""
+        # Each of the two loops in the textbook's recursion is one triangular solve.
         products = self.steps @ self.changes.mT
         diagonal = products.diagonal(dim1=-2, dim2=-1)
         upper = products.triu() + torch.diag_embed((diagonal == 0).to(products.dtype))

@@ -1,4 +1,4 @@
-"""The part h of an objective that is not differentiated, but met by its proximal map."""
+"""A regulariser h: the part of an objective that has kinks, and is handled by its proximal map."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class LowRank:
         return slice(self.start, self.start + self.shape[0] * self.shape[1])
 
     def matrices(self, x: Tensor) -> Tensor:
-        # A decomposition raises on an overflow, which others must be left to notice.
+        # A decomposition raises on an overflow, which the caller will see in its loss anyway.
         return x[:, self.span].unflatten(1, self.shape).nan_to_num(0, 0, 0)
 
 
@@ -68,10 +68,12 @@ class Regulariser:
         """argmin h(y) + Σ (y − x)² / (2 step). Steps must be `levelled`. It may return ``x``."""
         if self.ridge is not None:
             shrinkage = 1 + step * self.ridge
-            x, step = x / shrinkage, step / shrinkage
+            x = x / shrinkage
+            step = step / shrinkage
         if self.slope is not None:
-            reach, offset = step * self.slope, x if self.loc is None else x - self.loc
-            x = offset - offset.clamp(-reach, reach)
+            threshold = step * self.slope
+            offset = x if self.loc is None else x - self.loc
+            x = offset - offset.clamp(-threshold, threshold)
             x = x if self.loc is None else x + self.loc
         if self.radius is not None:
             norms = self._group_sums(x.square()).sqrt().clamp(min=torch.finfo(x.dtype).tiny)
@@ -84,6 +86,7 @@ class Regulariser:
         return self.boxed(x)
 
     def boxed(self, x: Tensor) -> Tensor:
+        """The nearest points within the bounds."""
         return x if self.lower is None else x.clamp(self.lower, self.upper)
 
     def levelled(self, values: Tensor) -> Tensor:
@@ -98,20 +101,20 @@ class Regulariser:
 
     def kinks(self) -> list[Tensor]:
         """Where an entry's own terms are not smooth. NaN stands for nowhere."""
-        found = [bound for bound in (self.lower, self.upper) if bound is not None]
+        kinks = [bound for bound in (self.lower, self.upper) if bound is not None]
         if self.slope is not None:
             loc = torch.zeros_like(self.slope) if self.loc is None else self.loc
-            found.append(loc.where(self.slope > 0, torch.nan))
-        return found
+            kinks.append(loc.where(self.slope > 0, torch.nan))
+        return kinks
 
     def on_kink(self, x: Tensor) -> Tensor:
         """Which entries lie on a kink of their own, or in a group that is zero."""
-        found = torch.zeros_like(x, dtype=torch.bool)
+        is_on_kink = torch.zeros_like(x, dtype=torch.bool)
         for kink in self.kinks():
-            found |= x == kink
+            is_on_kink |= x == kink
         if self.radius is not None:
-            found |= (self._group_sums(x.abs()) == 0) & (self.radius > 0)
-        return found
+            is_on_kink |= (self._group_sums(x.abs()) == 0) & (self.radius > 0)
+        return is_on_kink
 
     def part(self, index: Tensor) -> Regulariser:
         """Of the entries at an ascending ``index``, which splits no group and no matrix."""

@@ -1,4 +1,7 @@
-"""Recognising a mixture, and holding its components together, from what the server knows."""
+"""Recognising a mixture from what the server knows, and tying its components together.
+
+*Twins* are coordinates that the likelihood treats alike, such as the means of two components.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,14 @@ from pyrofed.solvers.expectation import Expectation
 
 #: Tied coordinates differ by this share of their prior's standard deviation.
 TIGHTNESS = 1e-3
+#: Far from the data, the likelihood pushes components apart harder than any prior resists. So the
+#: tie is also this many times as stiff as the loss.
+STIFFER_THAN_LOSS = 100
+#: Twins' slopes agree up to rounding. Curvatures come from differences, and are less accurate.
+SLOPE_ERROR = 1e-7
+CURVATURE_ERROR = 1e-4
+#: An eigenvalue below minus this share of the largest is negative beyond rounding.
+NOT_CONVEX = 1e-6
 
 
 def declares_mixture(prior: Prior) -> bool:
@@ -32,18 +43,20 @@ def find_twins(layout: Layout, at_centre: Expectation) -> Tensor:
     coordinate of a site has a twin, and that the loss is not convex, since a regression on
     balanced data can have equal slopes by chance.
     """
-    slopes, curvature = at_centre.gradient[0], at_centre.curvature[0]
-    own, alone = curvature.diagonal(), torch.eye(layout.dim, dtype=torch.bool)
+    slopes = at_centre.gradient[0]
+    curvature = at_centre.curvature[0]
+    own = curvature.diagonal()
     site = torch.arange(len(layout.sizes)).repeat_interleave(torch.tensor(layout.sizes))
     same_site = site[:, None] == site
-    twins = same_site & torch.isclose(slopes[:, None], slopes, rtol=1e-7, atol=1e-7)
-    twins &= torch.isclose(own[:, None], own, rtol=1e-4, atol=0) & (own.abs() > 1e-4)
-    twins &= curvature.abs() > 1e-4 * own.abs()
+    twins = same_site & torch.isclose(slopes[:, None], slopes, rtol=SLOPE_ERROR, atol=SLOPE_ERROR)
+    twins &= torch.isclose(own[:, None], own, rtol=CURVATURE_ERROR, atol=0)
+    twins &= (own.abs() > CURVATURE_ERROR) & (curvature.abs() > CURVATURE_ERROR * own.abs())
     twins &= ~(same_site & (twins.sum(-1) < 2)).any(-1, keepdim=True)
+    itself = torch.eye(layout.dim, dtype=torch.bool)
     if not twins.any() or not at_centre.finite:
-        return alone
-    spectrum = torch.linalg.eigvalsh(curvature)
-    return twins | alone if spectrum[0] < -1e-6 * spectrum[-1] else alone
+        return itself
+    eigenvalues = torch.linalg.eigvalsh(curvature)
+    return twins | itself if eigenvalues[0] < -NOT_CONVEX * eigenvalues[-1] else itself
 
 
 @record("Tie")
@@ -58,14 +71,15 @@ class Tie:
     @classmethod
     def of(cls, twins: Tensor, prior: Gaussian, at_centre: Expectation) -> Tie:
         average = twins / twins.sum(-1)
-        # Far from the data, the likelihood pushes components apart harder than any prior resists.
-        stiffness = prior.precision[0] / TIGHTNESS**2 + 100 * at_centre.curvature[0].abs()
-        stiffness = stiffness.diagonal().nan_to_num(0.0, 0.0) @ average
+        of_loss = STIFFER_THAN_LOSS * at_centre.curvature[0].diagonal().abs()
+        stiffness = prior.precision[0].diagonal() / TIGHTNESS**2 + of_loss
+        stiffness = stiffness.nan_to_num(0.0, 0.0) @ average
         differences = torch.eye(len(twins)) - average
         return cls(average, differences * stiffness.sqrt())
 
     @property
     def is_void(self) -> bool:
+        """Whether there are no twins."""
         return bool((self.average.diagonal() == 1).all())
 
     def impose(self, q: Gaussian) -> Gaussian:

@@ -1,7 +1,7 @@
 """Telling an estimate that runs off to infinity from one that settles slowly.
 
 Under separation a coefficient grows with the log of the rounds: it moves equally far each time
-that they double. Such a drift is only a suspicion, which the loss far along it then decides.
+that they double. Such a drift proves nothing, so clients then take the loss far along it.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ class Drift:
 
     @property
     def is_marked(self) -> bool:
+        """Whether the last round's number was a power of two."""
         return self.rounds.bit_count() == 1
 
     def after(self, estimate: Tensor) -> Drift:
@@ -54,7 +55,7 @@ def flat_values(prior: Prior) -> Tensor:
 
 
 def runaway(prior: Prior, direction: Tensor) -> str:
-    """The reason to give for a fit that never ends in this direction."""
+    """The failure to report for an estimate that runs off in this direction."""
     moves = prior.shared.unpack(direction[0].abs() > NOTABLE * direction.abs().max())
     sites = ", ".join(repr(name) for name, move in moves.items() if move.any())
     return (

@@ -12,18 +12,34 @@ from pyrofed.gaussians.families import FullGaussian
 from pyrofed.io.records import record
 from pyrofed.solvers.psis import PARETO_LIMIT, effective_size, smooth
 
-#: A Gaussian whose log density is off by less (as a standard deviation, in nats) has quantiles
-#: within the Monte Carlo error that weighted draws would bring.
-NEGLIGIBLE_MISFIT = 0.06
-#: The fewest effective draws, and the least share of all draws, that count as right.
-ENOUGH = 400
-EFFICIENCY = 0.04
-#: With fewer effective draws the Gaussian is the better answer.
-USABLE = 50
-FEW_DIMENSIONS = 15
-WIDENING = 1.25
-#: Integrals whose error varies by more nats than this can bias a posterior noticeably.
-INTEGRAL_LIMIT = 0.3
+
+@dataclass(frozen=True)
+class Trust:
+    """What decides whether a result is kept, and whether it is flagged as approximate.
+
+    A *misfit* is the standard deviation of the error in a log density, in nats.
+    """
+
+    #: Below this, quantiles are within the Monte Carlo error that weighted draws would bring.
+    negligible_misfit: float = 0.06
+    #: So many effective draws give a mean to within 0.05 standard deviations.
+    enough_draws: int = 400
+    #: If a smaller share of the draws is effective, the proposal has missed the posterior's shape.
+    least_efficiency: float = 0.04
+    #: With fewer effective draws, the Gaussian is the better answer.
+    usable_draws: int = 50
+    #: Pareto k can be large though the weights are nearly equal. It counts only if one draw has
+    #: more than this share of the weight, which is that of one among 250 equal draws.
+    heavy_weight: float = 0.004
+    #: In up to so many dimensions, the proposal can follow a funnel or a ridge to its end.
+    few_dimensions: int = 15
+    #: In more, a posterior this many times as wide as the Gaussian may be wider still.
+    widening: float = 1.25
+    #: Integrals whose error varies by more nats than this can bias a posterior noticeably.
+    integral_error: float = 0.3
+
+
+TRUST = Trust()
 
 
 @record("Corrected")
@@ -67,6 +83,7 @@ class Weighted:
 
     @cached_property
     def size(self) -> float:
+        """The effective number of draws."""
         return float(effective_size(self._smoothed[0]).nan_to_num(0.0))
 
     @property
@@ -76,9 +93,10 @@ class Weighted:
     @property
     def weights_doubt(self) -> str | None:
         """What is wrong with the weights, which more draws might mend."""
-        # Pareto k misfires on nearly equal weights, so a small largest weight overrules it.
-        heavy = self.pareto_k > PARETO_LIMIT and self.ratios.softmax(0).max() > 0.004
-        if self.size >= max(ENOUGH, EFFICIENCY * len(self.theta)) and not heavy:
+        has_heavy_weight = self.ratios.softmax(0).max() > TRUST.heavy_weight
+        has_heavy_tail = self.pareto_k > PARETO_LIMIT and has_heavy_weight
+        enough = max(TRUST.enough_draws, TRUST.least_efficiency * len(self.theta))
+        if self.size >= enough and not has_heavy_tail:
             return None
         return (
             f"the importance weights stayed poor ({self.size:.0f} effective draws, Pareto k "
@@ -87,18 +105,14 @@ class Weighted:
         )
 
     @property
-    def reach_doubt(self) -> str | None:
-        """Weights cannot show a region that no draw has reached.
-
-        In a few dimensions the proposal follows a funnel or a ridge to its end. In many it
-        cannot, and the sign of one is a posterior that is much wider than the Gaussian.
-        """
+    def coverage_doubt(self) -> str | None:
+        """No weight can show a region that the draws missed. A wide posterior hints at one."""
         weights = self._smoothed[0].exp()
         sd = (weights @ (self.theta - weights @ self.theta).square()).sqrt()
         widening = float((sd / self.guide.scale).max())
         if (
-            self.guide.dim <= FEW_DIMENSIONS
-            or widening < WIDENING
+            self.guide.dim <= TRUST.few_dimensions
+            or widening < TRUST.widening
             or self.size > len(self.theta) / 2
         ):
             return None
@@ -110,22 +124,24 @@ class Weighted:
 
     def corrected(self, varying: float, constant: float) -> Corrected:
         """The arguments are the errors of integrals over local sites, as in `Marginal.error`."""
-        doubt = self.weights_doubt or self.reach_doubt
-        if doubt is None and varying > INTEGRAL_LIMIT:
+        doubt = self.weights_doubt or self.coverage_doubt
+        if doubt is None and varying > TRUST.integral_error:
             doubt = (
                 f"the integrals over local sites did not settle (their error is about "
                 f"{varying:.1f} nats), so those sites are far from Gaussian given the shared ones"
             )
         kept = self._smoothed[0].isfinite()
-        theta, log_weights = self.theta[kept], self._smoothed[0][kept]
+        theta = self.theta[kept]
+        log_weights = self._smoothed[0][kept]
         gap = gaps(self.guide, theta, self.log_joint[kept])
         mean = float(log_weights.exp() @ gap)
         misfit = float(log_weights.exp() @ (gap - mean).square()) ** 0.5
-        exact = self.size >= USABLE and misfit < NEGLIGIBLE_MISFIT / 3
+        exact = self.size >= TRUST.usable_draws and misfit < TRUST.negligible_misfit / 3
         value, error = evidence(self.ratios)
         if exact:  # the gaps then give a far better estimate than ratios to a Student-t
-            value, error = mean - misfit**2 / 2, misfit / math.sqrt(self.size / 2) + 1e-9
-        weighted = not exact and self.size >= USABLE
+            value = mean - misfit**2 / 2
+            error = misfit / math.sqrt(self.size / 2) + 1e-9
+        weighted = not exact and self.size >= TRUST.usable_draws
         return Corrected(
             theta if weighted else None,
             log_weights if weighted else None,

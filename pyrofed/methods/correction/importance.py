@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from operator import itemgetter
 from typing import Any
 
@@ -20,14 +21,7 @@ from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.correction import surrogate
-from pyrofed.methods.correction.diagnostics import (
-    NEGLIGIBLE_MISFIT,
-    USABLE,
-    Corrected,
-    Weighted,
-    evidence,
-    gaps,
-)
+from pyrofed.methods.correction.diagnostics import TRUST, Corrected, Weighted, evidence, gaps
 from pyrofed.methods.correction.proposals import Mixture, adapt
 from pyrofed.methods.protocol import (
     BatchRequest,
@@ -41,7 +35,7 @@ from pyrofed.methods.protocol import (
 from pyrofed.methods.stages import CORRECTION, Figures, FitState, History, Stage
 from pyrofed.model.runs.supports import base_support, declared_support
 
-#: From this many rows on, draws are dear, and a Gaussian that fits well is trusted without any.
+#: From this many rows on, draws are costly, and a Gaussian that fits well is trusted without any.
 MANY_ROWS = 2500
 #: A row under an integral over local sites costs about this many plain ones.
 INTEGRAL_COST = 8
@@ -51,13 +45,19 @@ SKEWED = 0.25
 BUDGETS = (3_000_000, 4_500_000)
 LEAST_AIMS = (1200, 2500)
 GREATEST_AIMS = (3000, 6000)
-#: A scale whose log has an sd above LOOSE gets draws of its own, up to MAX_NECKS scales.
-LOOSE = 0.2
-MAX_NECKS = 6
+#: The first exchange asks for this many times the aim, and this share of the aim is enough.
+SURPLUS = 1.25
+ENOUGH = 0.7
+#: A scale whose log has an sd above UNCERTAIN gets draws in its lower tail, up to so many scales.
+UNCERTAIN = 0.2
+MAX_LOWER_TAILS = 6
 MAX_EXCHANGES = 8
+#: If the draws are still not usable after so many exchanges, more will not help.
+PATIENCE = 4
 MAX_DRAWS = 8192
-#: From this cost in rows on, a surrogate is tried if it needs at most this share of the draws.
-DEAR = 2500
+#: From this cost in rows on, a surrogate is tried if its *pilot*, the draws that it is fitted to,
+#: is at most this share of the draws that it would save.
+COSTLY = 2500
 PILOT_SHARE = 0.4
 
 
@@ -91,8 +91,17 @@ class DrawsReply:
     error: Tensor
 
 
+class Phase(Enum):
+    #: A few draws are out, to which a surrogate will be fitted.
+    PILOT = auto()
+    #: Draws are added until enough of them are effective.
+    SAMPLING = auto()
+
+
 @record("Pool")
 class Pool:
+    """The draws so far, and the proposals that they and the outstanding ones come from."""
+
     guide: FullGaussian
     proposals: Mixture
     theta: Tensor
@@ -100,8 +109,12 @@ class Pool:
     exchanges: int
     #: In effective draws.
     aim: float
-    #: While a pilot for a surrogate is out: the proposal to go on with if that fails.
+    #: During a pilot: the proposal to go on with if the surrogate fails.
     reserve: Mixture | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return Phase.SAMPLING if self.reserve is None else Phase.PILOT
 
 
 @dataclass(frozen=True)
@@ -139,73 +152,84 @@ class Correction(Stage):
     def most_evaluations(self, dim: int) -> int:
         return MAX_EXCHANGES * MAX_DRAWS if self.family(dim) is FullGaussian else 0
 
-    def start(self, server: Server, guide: FullGaussian, probe: JointAtDraws | None) -> Progress:
+    def start(self, server: Server, guide: FullGaussian, joint: JointAtDraws | None) -> Progress:
         misfit = 1.0
-        if probe is not None:
-            found = gaps(guide, probe.draws, probe.log_joint)
-            misfit = float(found.std())
-            if misfit < NEGLIGIBLE_MISFIT and server.rows >= MANY_ROWS and not server.integrates:
-                return Progress(None, Corrected(None, None, *evidence(found)), None, {})
+        if joint is not None:
+            log_ratios = gaps(guide, joint.draws, joint.log_joint)
+            misfit = float(log_ratios.std())
+            fits_well = misfit < TRUST.negligible_misfit
+            if fits_well and server.rows >= MANY_ROWS and not server.integrates:
+                return Progress(None, Corrected(None, None, *evidence(log_ratios)), None, {})
         aim = _aim(server, misfit)
-        count = aim * 1.25 * math.exp(min(misfit**2, 0.5))
-        proposal = _with_necks(guide, _loose_scales(server, guide), min(count, MAX_DRAWS))
-        if probe is not None and not server.integrates:
-            proposal = _with_scouts(proposal, guide, probe.prior_precision)
+        count = aim * SURPLUS * math.exp(min(misfit**2, 0.5))
+        proposal = _with_lower_tails(guide, _uncertain_scales(server, guide), min(count, MAX_DRAWS))
+        if joint is not None and not server.integrates:
+            proposal = _with_wide_draws(proposal, guide, joint.prior_precision)
         pool = Pool(guide, proposal, torch.zeros(0, guide.dim), torch.zeros(0), 0, aim)
         share = surrogate.draws_needed(guide.dim) / count
-        if _cost(server) >= DEAR and share <= PILOT_SHARE and misfit < SKEWED:
+        if _cost(server) >= COSTLY and share <= PILOT_SHARE and misfit < SKEWED:
             counts = 2 * (proposal.counts * share / 2).ceil().long()
             pool = replace(pool, proposals=replace(proposal, counts=counts), reserve=proposal)
         return Progress(_request(server, pool.proposals, 0), None, pool, {})
 
     def server_step(self, server: Server, progress: Progress, total: DrawsReply) -> Progress:
-        pool, fresh = progress.memory, progress.request.theta
-        found = -(total.losses + server.prior.values(fresh[None]))[0]
+        pool: Pool = progress.memory
+        fresh = progress.request.theta
+        log_joint = -(total.losses + server.prior.values(fresh[None]))[0]
         # Far in the tails a density can overflow. Such a draw has no weight.
-        log_joint = torch.cat([pool.log_joint, found.nan_to_num(-math.inf, -math.inf, -math.inf)])
-        theta, exchanges = torch.cat([pool.theta, fresh]), pool.exchanges + 1
-        weighted = Weighted(
-            pool.guide, theta, log_joint, log_joint - pool.proposals.log_prob(theta)
+        log_joint = log_joint.nan_to_num(-math.inf, -math.inf, -math.inf)
+        pool = replace(
+            pool,
+            theta=torch.cat([pool.theta, fresh]),
+            log_joint=torch.cat([pool.log_joint, log_joint]),
+            exchanges=pool.exchanges + 1,
         )
-        if pool.reserve is not None:
-            pool = replace(pool, theta=theta, log_joint=log_joint, exchanges=exchanges)
-            return _after_pilot(server, pool, weighted, total.error[0].tolist())
-        result, size = weighted.corrected(*total.error[0].tolist()), weighted.size
-        figures = {"effective_size": size, "pareto_k": weighted.pareto_k}
-        done = size >= 0.7 * pool.aim and weighted.weights_doubt is None
-        hopeless = size == 0 or (exchanges >= 4 and size < USABLE)
-        if done or hopeless or exchanges == MAX_EXCHANGES:
-            return Progress(None, result, None, figures)
-        count = _even(min(MAX_DRAWS, len(theta) * max(1, pool.aim / size - 1)))
-        seed = derive_seed(server.seed, "adapt", exchanges)
-        proposal = adapt(pool.guide, theta, weighted.ratios, count, _df(pool.guide.dim), seed)
-        pool = Pool(pool.guide, pool.proposals + proposal, theta, log_joint, exchanges, pool.aim)
-        return Progress(_request(server, proposal, exchanges), result, pool, figures)
+        ratios = pool.log_joint - pool.proposals.log_prob(pool.theta)
+        weighted = Weighted(pool.guide, pool.theta, pool.log_joint, ratios)
+        step = _after_pilot if pool.phase is Phase.PILOT else _after_sampling
+        figures = {"effective_size": weighted.size, "pareto_k": weighted.pareto_k}
+        return replace(step(server, pool, weighted, total.error[0].tolist()), figures=figures)
 
 
 def _after_pilot(server: Server, pool: Pool, weighted: Weighted, errors: list[float]) -> Progress:
     assert pool.reserve is not None
-    free = Mixture.around(pool.guide, GREATEST_AIMS[-1], _df(pool.guide.dim))
-    found = surrogate.corrected(weighted, free, derive_seed(server.seed, "surrogate"), errors)
-    figures = {"effective_size": weighted.size, "pareto_k": weighted.pareto_k}
-    if found is not None:
-        return Progress(None, found, None, figures)
+    proposal = Mixture.around(pool.guide, GREATEST_AIMS[-1], _df(pool.guide.dim))
+    result = surrogate.corrected(weighted, proposal, derive_seed(server.seed, "surrogate"), errors)
+    if result is not None:
+        return Progress(None, result, None, {})
     request = _request(server, pool.reserve, pool.exchanges)
     pool = replace(pool, proposals=pool.proposals + pool.reserve, reserve=None)
-    return Progress(request, None, pool, figures)
+    return Progress(request, None, pool, {})
 
 
-def _loose_scales(server: Server, guide: FullGaussian) -> list[int]:
+def _after_sampling(
+    server: Server, pool: Pool, weighted: Weighted, errors: list[float]
+) -> Progress:
+    result = weighted.corrected(*errors)
+    size = weighted.size
+    is_done = size >= ENOUGH * pool.aim and weighted.weights_doubt is None
+    is_hopeless = size == 0 or (pool.exchanges >= PATIENCE and size < TRUST.usable_draws)
+    if is_done or is_hopeless or pool.exchanges == MAX_EXCHANGES:
+        return Progress(None, result, None, {})
+    count = _even(min(MAX_DRAWS, len(pool.theta) * max(1, pool.aim / size - 1)))
+    seed = derive_seed(server.seed, "adapt", pool.exchanges)
+    proposal = adapt(pool.guide, pool.theta, weighted.ratios, count, _df(pool.guide.dim), seed)
+    pool = replace(pool, proposals=pool.proposals + proposal)
+    return Progress(_request(server, proposal, pool.exchanges), result, pool, {})
+
+
+def _uncertain_scales(server: Server, guide: FullGaussian) -> list[int]:
     """The least certain coordinates that are the log of something positive, such as an sd."""
-    layout, sites = server.prior.shared, server.prior.sites
+    layout = server.prior.shared
+    sites = server.prior.sites
     supports = (base_support(declared_support(sites[name].message["fn"])) for name in layout.shapes)
     bounded = torch.tensor([hasattr(support, "lower_bound") for support in supports])
     widths = guide.scale * bounded.repeat_interleave(torch.tensor(layout.sizes))
-    widths, where = widths.topk(min(MAX_NECKS, guide.dim))
-    return where[widths > LOOSE].tolist()
+    widths, positions = widths.topk(min(MAX_LOWER_TAILS, guide.dim))
+    return positions[widths > UNCERTAIN].tolist()
 
 
-def _with_necks(guide: FullGaussian, scales: list[int], count: float) -> Mixture:
+def _with_lower_tails(guide: FullGaussian, scales: list[int], count: float) -> Mixture:
     """A Student-t around the guide, and a share of the draws far down each of these scales.
 
     A scale that may be near zero has a tail in its log that is long in that direction alone.
@@ -217,12 +241,12 @@ def _with_necks(guide: FullGaussian, scales: list[int], count: float) -> Mixture
         down = -guide.scale[j] * (torch.arange(guide.dim) == j)
         # The other coordinates follow only part of the way: near zero, a scale no longer matters.
         loc = guide.loc - 2 * covariance[j] / guide.scale[j] + 2 * down
-        neck = FullGaussian(loc, torch.linalg.inv(covariance + 6 * down.outer(down)))
-        proposal += Mixture.around(neck, _even(count * share / len(scales)), _df(guide.dim))
+        tail = FullGaussian(loc, torch.linalg.inv(covariance + 6 * down.outer(down)))
+        proposal += Mixture.around(tail, _even(count * share / len(scales)), _df(guide.dim))
     return proposal
 
 
-def _with_scouts(proposal: Mixture, guide: FullGaussian, prior_precision: Tensor) -> Mixture:
+def _with_wide_draws(proposal: Mixture, guide: FullGaussian, prior_precision: Tensor) -> Mixture:
     """Add a few far wider draws, which find nearby modes. In many dimensions they find nothing."""
     for width in (4, 16):
         if guide.dim * math.log(width) < 14:
@@ -236,12 +260,12 @@ def _cost(server: Server) -> int:
 
 
 def _aim(server: Server, misfit: float) -> float:
-    cost, skewed = _cost(server), misfit > SKEWED
-    return min(max(BUDGETS[skewed] / cost, LEAST_AIMS[skewed]), GREATEST_AIMS[skewed])
+    skewed = misfit > SKEWED
+    return min(max(BUDGETS[skewed] / _cost(server), LEAST_AIMS[skewed]), GREATEST_AIMS[skewed])
 
 
 def _df(dim: int) -> float:
-    """Heavy tails, but in high dimension not so heavy that draws miss the Gaussian's shell."""
+    """Degrees of freedom. In many dimensions, heavy tails would put most draws too far out."""
     return max(6, dim)
 
 

@@ -51,7 +51,9 @@ class Mixture:
         return torch.stack([((theta - loc) @ factor).square().sum(-1) for loc, factor in pairs])
 
     def log_joint(self, distances: Tensor) -> Tensor:
-        dim, df = self.shapes.dim, self.df
+        """(components, draws): each component's log density, plus the log of its share."""
+        dim = self.shapes.dim
+        df = self.df
         constant = ((df + dim) / 2).lgamma() - (df / 2).lgamma() - dim / 2 * (df * math.pi).log()
         constant = constant + self.shapes.half_log_det + (self.counts / self.counts.sum()).log()
         return constant[:, None] - (df + dim)[:, None] / 2 * (distances / df[:, None]).log1p()
@@ -68,38 +70,40 @@ def adapt(
     # Weights on too few draws are flattened, so that the proposal moves there in several steps.
     while effective_size(log_weights) < min(50 + 4 * dim, int(log_weights.isfinite().sum()) / 4):
         log_weights = 0.85 * log_weights
-    weights, size = log_weights.softmax(0), float(effective_size(log_weights))
-    white = (theta - guide.loc) @ guide.cholesky
+    weights = log_weights.softmax(0)
+    size = float(effective_size(log_weights))
+    whitened = (theta - guide.loc) @ guide.cholesky
     components = max(1, min(MAX_COMPONENTS, int(size / (10 + 3 * dim))))
-    memberships = _first_memberships(white, weights, components, seed)
+    memberships = _first_memberships(whitened, weights, components, seed)
     for _ in range(1 if components == 1 else EM_STEPS):
-        mixture = _maximise(white, weights * memberships + 1e-300, size, df)
-        memberships = mixture.log_joint(mixture.distances(white)).softmax(0)
+        mixture = _maximise(whitened, weights * memberships + 1e-300, size, df)
+        memberships = mixture.log_joint(mixture.distances(whitened)).softmax(0)
     # Small components lie in the tails, where draws are needed most.
     counts = 2 * ((mixture.counts + 1 / components) * count / 4).ceil().long()
-    loc, precision = mixture.shapes.loc, mixture.shapes.precision
-    return Mixture(
-        counts, FullGaussian(guide.loc + loc @ guide.root.mT, guide.unwhiten(precision)), mixture.df
-    )
+    loc = guide.loc + mixture.shapes.loc @ guide.root.mT
+    return Mixture(counts, FullGaussian(loc, guide.unwhiten(mixture.shapes.precision)), mixture.df)
 
 
-def _first_memberships(white: Tensor, weights: Tensor, components: int, seed: int) -> Tensor:
+def _first_memberships(whitened: Tensor, weights: Tensor, components: int, seed: int) -> Tensor:
     """Cluster along the two directions in which the draws spread most beyond the guide."""
-    spread, directions = torch.linalg.eigh((white.mT * weights) @ white)
+    spread, directions = torch.linalg.eigh((whitened.mT * weights) @ whitened)
     excess = (spread[-2:] - 1).clamp(min=0.01)
-    flat = white @ directions[:, -2:] * excess / spread[-2:].sqrt()
+    flat = whitened @ directions[:, -2:] * excess / spread[-2:].sqrt()
     order = flat[:, -1].argsort()
-    marks = (uniforms((1,), seed) + torch.arange(components)) / components
-    picks = order[torch.searchsorted(weights[order].cumsum(0), marks).clamp(max=len(white) - 1)]
+    quantiles = (uniforms((1,), seed) + torch.arange(components)) / components
+    picks = order[
+        torch.searchsorted(weights[order].cumsum(0), quantiles).clamp(max=len(whitened) - 1)
+    ]
     return (-2 * torch.cdist(flat[picks], flat).square() / excess[-1] ** 2).softmax(0)
 
 
-def _maximise(white: Tensor, shares: Tensor, size: float, df: float) -> Mixture:
-    """Each covariance leans on their average, and that on the guide's, as far as draws are few."""
-    mass, dim = shares.sum(1), white.shape[1]
-    loc = shares @ white / mass[:, None]
+def _maximise(whitened: Tensor, shares: Tensor, size: float, df: float) -> Mixture:
+    """The M step. With few draws, covariances shrink to their average, and that to the guide's."""
+    mass = shares.sum(1)
+    dim = whitened.shape[1]
+    loc = shares @ whitened / mass[:, None]
     own = torch.stack(
-        [((white - m).mT * s) @ (white - m) for m, s in zip(loc, shares, strict=True)]
+        [((whitened - m).mT * s) @ (whitened - m) for m, s in zip(loc, shares, strict=True)]
     )
 
     def shrunk(estimate: Tensor, draws: Tensor | float, fallback: Tensor) -> Tensor:

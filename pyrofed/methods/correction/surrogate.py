@@ -1,4 +1,4 @@
-"""A polynomial in place of a log joint density whose draws are dear.
+"""A polynomial in place of a log joint density that is costly to evaluate.
 
 Near a Gaussian, the log density is smooth, and a few draws determine it. The polynomial is used
 only if it predicts each of those from the others, and only where the Gaussian has its mass.
@@ -14,7 +14,7 @@ from scipy.special import chdtri
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.methods.correction.diagnostics import NEGLIGIBLE_MISFIT, Corrected, Weighted
+from pyrofed.methods.correction.diagnostics import TRUST, Corrected, Weighted
 from pyrofed.methods.correction.proposals import Mixture
 
 DRAWS_PER_TERM = 3
@@ -34,15 +34,17 @@ def draws_needed(dim: int) -> int:
 def corrected(
     exact: Weighted, proposal: Mixture, seed: int, errors: list[float]
 ) -> Corrected | None:
-    """The posterior from the proposal's draws, weighted without asking any client."""
-    guide, weights = exact.guide, exact.ratios.softmax(0)
+    """The posterior from the proposal's draws, weighted by the polynomial. None if it misfits."""
+    guide = exact.guide
+    weights = exact.ratios.softmax(0)
     inside = _inside(guide, exact.theta)
     if not exact.log_joint[inside].isfinite().all() or not weights[~inside].sum() <= MOST_OUTSIDE:
         return None
-    theta, log_joint = exact.theta[inside], exact.log_joint[inside]
+    theta = exact.theta[inside]
+    log_joint = exact.log_joint[inside]
     level = log_joint.max()
-    coefficients, missed = _regress(_terms(guide, theta), log_joint - level, weights[inside])
-    if not missed <= NEGLIGIBLE_MISFIT:
+    coefficients, misfit = _regress(_terms(guide, theta), log_joint - level, weights[inside])
+    if not misfit <= TRUST.negligible_misfit:
         return None
     fresh = proposal.draws(seed)
     predicted = level + _terms(guide, fresh) @ coefficients
@@ -50,9 +52,9 @@ def corrected(
     ratios = predicted - proposal.log_prob(fresh)
     if ratios.max() > (log_joint - proposal.log_prob(theta)).max() + MOST_EXCESS:
         return None
-    found = Weighted(guide, fresh, predicted, ratios).corrected(*errors)
-    error = math.hypot(found.log_evidence_se, missed / math.sqrt(len(theta) / 2))
-    return None if found.doubt else replace(found, log_evidence_se=error)
+    result = Weighted(guide, fresh, predicted, ratios).corrected(*errors)
+    error = math.hypot(result.log_evidence_se, misfit / math.sqrt(len(theta) / 2))
+    return None if result.doubt else replace(result, log_evidence_se=error)
 
 
 def _squared_radii(guide: FullGaussian, theta: Tensor) -> Tensor:
@@ -74,8 +76,9 @@ def _terms(guide: FullGaussian, theta: Tensor) -> Tensor:
 
 def _regress(terms: Tensor, values: Tensor, weights: Tensor) -> tuple[Tensor, float]:
     """Least squares, and the weighted root mean square of its leave-one-out errors."""
-    root = weights.pow(0.25)  # flattened, so that the tails have a say
+    root = weights.pow(0.25)  # flattened, so that draws in the tails count too
     solve = torch.linalg.pinv(root[:, None] * terms, rtol=1e-10) * root
-    coefficients, leverage = solve @ values, (terms * solve.T).sum(1)
-    missed = (values - terms @ coefficients) / (1 - leverage)
-    return coefficients, float((weights @ missed.square() / weights.sum()).sqrt())
+    coefficients = solve @ values
+    leverage = (terms * solve.T).sum(1)
+    errors = (values - terms @ coefficients) / (1 - leverage)
+    return coefficients, float((weights @ errors.square() / weights.sum()).sqrt())
