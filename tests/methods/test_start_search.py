@@ -1,5 +1,7 @@
 """Valid models whose density fails at the prior's centre, against sums over a grid."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,6 +11,8 @@ from scipy import special, stats
 
 import pyrofed
 from pyrofed.baselines import ADMM, PVI
+from pyrofed.methods.protocol import Progress
+from pyrofed.methods.start_search import StartReply, StartSearch
 
 RNG = np.random.default_rng(0)
 X, NOISE = RNG.normal(size=(2, 3, 50))
@@ -196,3 +200,20 @@ def test_huge_counts_leave_the_centre(rate):
     # At 1e12, rounding in the log density is 0.05 nats, which the weights feel as noise.
     assert abs(row["mean"].iloc[0] - np.log(counts.mean())) < 0.1 * sd
     assert row["sd"].iloc[0] == pytest.approx(sd, rel=0.1)
+
+
+def test_the_search_moves_by_the_mean_move_and_never_reads_a_methods_own_messages():
+    server = SimpleNamespace(prior=SimpleNamespace(centre=torch.zeros(2)))
+    search = StartSearch(
+        step=lambda server, progress, total: "the method's own step",
+        failed_at_centre=lambda progress, total: total == b"not finite",
+        start_at=lambda server, first, point: (first.request, point.tolist()),
+    )
+    first = Progress(b"request", None, None, {})
+    assert search(server, first, b"finite") == "the method's own step"
+    progress = search(server, first, b"not finite")
+    progress = search(
+        server, progress, StartReply(torch.tensor([[6.0, -2.0]]), torch.tensor([2.0]))
+    )
+    agreed = search(server, progress, StartReply(torch.zeros(1, 2), torch.zeros(1)))
+    assert agreed == (b"request", [[3.0, -1.0]])

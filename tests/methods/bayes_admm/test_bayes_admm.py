@@ -1,4 +1,4 @@
-"""The engine, against closed forms, textbook iterations and optimisation on pooled data."""
+"""Whole fits, against closed forms, textbook iterations and optimisation on pooled data."""
 
 import numpy as np
 import pyro
@@ -23,19 +23,19 @@ def sd_of(gaussian):
     )
 
 
-def assert_same_gaussian(found, loc, sd, tolerance):
-    assert ((found.loc - loc) / sd).abs().max() < tolerance
-    assert (sd_of(found) / sd).log().abs().max() < tolerance
+def assert_same_gaussian(gaussian, loc, sd, tolerance):
+    assert ((gaussian.loc - loc) / sd).abs().max() < tolerance
+    assert (sd_of(gaussian) / sd).log().abs().max() < tolerance
 
 
 @pytest.mark.parametrize("sizes", [(60,), (30, 30), (2, 8, 50)])
 def test_one_round_is_exact_on_conjugate_regression(sizes):
     data, exact = regression(correlation=0.8)
-    found = fit(linear, split(data, sizes), method=BayesADMM(rho=1 / len(sizes)), rounds=1)
+    result = fit(linear, split(data, sizes), method=BayesADMM(rho=1 / len(sizes)), rounds=1)
     # The loss is quadratic and ρ = 1/K, so only rounding is left.
-    assert_close(found.gaussian.loc, exact.mean, rtol=1e-9, atol=1e-11)
-    assert_close(found.gaussian.precision, exact.precision, rtol=1e-9, atol=1e-11)
-    assert list(found.history["stage"]) == ["set-up", "round"]
+    assert_close(result.gaussian.loc, exact.mean, rtol=1e-9, atol=1e-11)
+    assert_close(result.gaussian.precision, exact.precision, rtol=1e-9, atol=1e-11)
+    assert list(result.history["stage"]) == ["set-up", "round"]
 
 
 def quadratic_losses(clients):
@@ -53,12 +53,12 @@ def test_the_fixed_iteration_follows_the_papers_equations():
     losses = quadratic_losses(clients)
     prior = torch.eye(3, 4, dtype=F64) / 4
     shared, duals = prior, torch.zeros_like(losses)
-    for found in iterates:
+    for iterate in iterates:
         local = shared + (losses / tau - duals) / rho
         duals = duals + gamma * rho * (local - shared)
         shared = (1 - alpha) * local.mean(0) + alpha * (prior + duals.sum(0))
-        assert_close(found.precision, shared[:, :3])
-        assert_close(found.precision @ found.loc, shared[:, 3])
+        assert_close(iterate.precision, shared[:, :3])
+        assert_close(iterate.precision @ iterate.loc, shared[:, 3])
     assert len(iterates) == 4
 
 
@@ -73,7 +73,7 @@ def test_fixed_variance_iterates_are_textbook_admm():
     )
     # Consensus ADMM in its scaled form, with a ridge at the server.
     z, u, eye = torch.zeros(3, dtype=F64), torch.zeros(3, 3, dtype=F64), torch.eye(3, dtype=F64)
-    for found in iterates:
+    for iterate in iterates:
         x = torch.stack(
             [
                 torch.linalg.solve(
@@ -84,17 +84,17 @@ def test_fixed_variance_iterates_are_textbook_admm():
         )
         u = u + x - z
         z = rho * (x + u).sum(0) / (1 / 4 + 3 * rho)
-        assert_close(found, z)
+        assert_close(iterate, z)
     assert len(iterates) == 8
 
 
 def test_classical_admm_reaches_scikit_learns_estimate():
     data = logistic_data()
-    found = fit(logistic, split(data, (50, 150)), method=ADMM(rho=10.0))
+    result = fit(logistic, split(data, (50, 150)), method=ADMM(rho=10.0))
     pooled = LogisticRegression(C=4.0, fit_intercept=False, tol=1e-10).fit(data["x"], data["y"])
     # ADMM stops at a relative gap of 1e-6; the distance left is a small multiple of it.
-    assert_close(found.values["beta"], torch.tensor(pooled.coef_[0]), rtol=0, atol=1e-4)
-    assert isinstance(found, pyrofed.Estimate)
+    assert_close(result.values["beta"], torch.tensor(pooled.coef_[0]), rtol=0, atol=1e-4)
+    assert isinstance(result, pyrofed.Estimate)
 
 
 def pooled_optimum(data, guide):
@@ -132,9 +132,9 @@ def pooled_optimum(data, guide):
 @pytest.mark.parametrize("correlation", [0.0, 0.99])
 def test_each_guide_reaches_its_familys_optimum_on_pooled_data(guide, correlation):
     data = logistic_data(correlation=correlation)
-    found = fit(logistic, split(data, (5, 45, 150)), method=BayesADMM(guide))
+    result = fit(logistic, split(data, (5, 45, 150)), method=BayesADMM(guide))
     # 32 balanced draws get third and higher moments only roughly, which costs about 0.01 sd.
-    assert_same_gaussian(found.gaussian, *pooled_optimum(data, guide), 0.03)
+    assert_same_gaussian(result.gaussian, *pooled_optimum(data, guide), 0.03)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +149,9 @@ def test_each_guide_reaches_its_familys_optimum_on_pooled_data(guide, correlatio
 )
 def test_the_fixed_point_does_not_depend_on_the_penalty(method):
     data = logistic_data()
-    found = fit(logistic, split(data, (90, 110)), method=method)
+    result = fit(logistic, split(data, (90, 110)), method=method)
     assert_same_gaussian(
-        found.gaussian, *pooled_optimum(data, method.guide.replace("auto", "full")), 0.03
+        result.gaussian, *pooled_optimum(data, method.guide.replace("auto", "full")), 0.03
     )
 
 
@@ -176,12 +176,12 @@ def test_bregman_admm_moves_its_duals_by_differences_of_moments():
         1 / (1 + 2 * rho),
     )
     shared, duals = prior, torch.zeros_like(losses)
-    for found in iterates:
+    for iterate in iterates:
         local = shared + (losses - duals) / rho
         duals = duals + rho * (moments(local) - moments(shared))
         shared = (1 - alpha) * local.mean(0) + alpha * (prior + duals.sum(0))
-        assert_close(found.precision, shared[:, :3])
-        assert_close(found.precision @ found.loc, shared[:, 3])
+        assert_close(iterate.precision, shared[:, :3])
+        assert_close(iterate.precision @ iterate.loc, shared[:, 3])
     assert len(iterates) == 3
 
 
@@ -211,9 +211,9 @@ def test_the_answer_does_not_depend_on_a_predictors_units(guide):
 def test_the_prior_counts_once(clients):
     data, _ = regression(rows=1000)
     exact = Conjugate(data["x"], data["y"], 0.03)  # a prior that weighs as much as the data
-    found = fit(linear, split(data, (1000 // clients,) * clients), constants={"scale": 0.03})
+    result = fit(linear, split(data, (1000 // clients,) * clients), constants={"scale": 0.03})
     # The last Newton step is exact on a quadratic.
-    assert_same_gaussian(found.gaussian, exact.mean, exact.sd, 1e-6)
+    assert_same_gaussian(result.gaussian, exact.mean, exact.sd, 1e-6)
 
 
 def test_a_prior_that_is_not_gaussian_counts_once_under_the_fixed_iteration():
@@ -260,8 +260,8 @@ def test_a_laplace_prior_converges_despite_its_kink():
 
 def test_a_large_diagonal_guide_finds_the_mean_with_small_messages():
     data, exact = regression(rows=900, dim=300)
-    found = fit(linear, split(data, (300, 600)), method=BayesADMM("diagonal"))
+    result = fit(linear, split(data, (300, 600)), method=BayesADMM("diagonal"))
     # Antithetic draws keep the mean exact; 64 pairs leave the precisions some 10% off.
-    assert ((found.gaussian.loc - exact.mean) / exact.sd).abs().max() < 0.02
-    assert (found.gaussian.precision / exact.precision.diagonal()).log().abs().mean() < 0.1
-    assert found.history.query("stage == 'round'")["bytes_up"].max() < 2 * 8 * 300 * 6
+    assert ((result.gaussian.loc - exact.mean) / exact.sd).abs().max() < 0.02
+    assert (result.gaussian.precision / exact.precision.diagonal()).log().abs().mean() < 0.1
+    assert result.history.query("stage == 'round'")["bytes_up"].max() < 2 * 8 * 300 * 6

@@ -1,5 +1,8 @@
 """Mixtures reach their best optimum, in no more exchanges than a study allows."""
 
+import shutil
+from itertools import groupby
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,12 +10,13 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from problems import fit, randn, split
+from problems import fit, linear, randn, regression, split
 from sklearn.mixture import GaussianMixture
+from stepping import Stepper
 
 import pyrofed
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.methods.bayes_admm.multi_start import STARTS, MultiStartRequest
+from pyrofed.methods.bayes_admm.multi_start import STARTS, MultiStartRequest, Phase
 from pyrofed.methods.protocol import Party
 from pyrofed.model.runs.scope import isolated
 from pyrofed.solvers.variational import draw_count
@@ -74,14 +78,36 @@ def test_three_clusters_are_found_though_no_client_has_them_all(centres, seed):
     assert_is_the_best_optimum(fit(mixture(centres), clients, seed=seed), y, 3)
 
 
-def test_a_race_resumes_from_a_checkpoint(tmp_path):
+def test_a_multi_start_resumes_from_a_checkpoint(tmp_path):
     model, (_, clients) = mixture([0.0, 0.0]), clusters([-2.0, 2.0])
-    for rounds in (1, 5, None):  # while the components are tied, during the race, and after it
+    for rounds in (1, 5, 8, None):  # twice while locating, while comparing, and to the end
         resumed = fit(model, clients, rounds=rounds, checkpoint=tmp_path / "fit")
     assert torch.equal(resumed.gaussian.loc, fit(model, clients).gaussian.loc)
 
 
-def test_a_lap_evaluates_no_more_draws_at_once_than_a_round():
+@pytest.mark.parametrize(("phase", "rounds"), [("locating", 2), ("comparing", 8)])
+def test_a_multi_start_that_version_1_stored_goes_on(phase, rounds, tmp_path):
+    stored = Path(__file__).parents[2] / "data" / "bayes-admm-v1" / f"{phase}.safetensors"
+    y, clients = clusters([-2.0, 2.0])
+    seen = []
+    checkpoint = shutil.copy(stored, tmp_path)
+    posterior = fit(mixture([0.0, 0.0]), clients, checkpoint=checkpoint, callback=seen.append)
+    assert seen[0].rounds == rounds + 1
+    assert_is_the_best_optimum(posterior, y, 2)
+
+
+def phases(model, clients):
+    with isolated():
+        path = Stepper(model, clients, pyrofed.BayesADMM()).to_the_end()
+    return [phase for phase, _ in groupby(map(Phase.of, path[:-1]))]
+
+
+def test_a_mixture_passes_through_every_phase_and_a_regression_through_two():
+    assert phases(mixture([0.0, 0.0]), clusters([-2.0, 2.0])[1]) == list(Phase)
+    assert phases(linear, split(regression()[0], (30, 30))) == [Phase.RECOGNISING, Phase.SINGLE]
+
+
+def test_a_multi_start_evaluates_no_more_draws_at_once_than_a_round():
     dim, counts = 64, []
 
     def gradients(theta):
@@ -90,11 +116,13 @@ def test_a_lap_evaluates_no_more_draws_at_once_than_a_round():
 
     with isolated():
         loc = randn(STARTS, dim, seed=0)
-        lap = MultiStartRequest(FullGaussian.independent(loc, torch.ones_like(loc)), seed=0)
+        request = MultiStartRequest(FullGaussian.independent(loc, torch.ones_like(loc)), seed=0)
         likelihood = SimpleNamespace(losses=lambda: SimpleNamespace(gradients=gradients))
-        _, found = lap.client_step(Party(method=pyrofed.BayesADMM(), likelihood=likelihood), None)
+        _, reply = request.client_step(
+            Party(method=pyrofed.BayesADMM(), likelihood=likelihood), None
+        )
     assert max(counts) <= draw_count(dim, is_full=True)
-    torch.testing.assert_close(found.gradient[0], loc)  # exact, as the draws are antithetic
+    torch.testing.assert_close(reply.gradient[0], loc)  # exact, as the draws are antithetic
 
 
 def test_balanced_classes_are_not_taken_for_a_mixture(monkeypatch):
@@ -104,6 +132,6 @@ def test_balanced_classes_are_not_taken_for_a_mixture(monkeypatch):
             pyro.sample("label", dist.Categorical(logits=logits), obs=label)
 
     monkeypatch.setattr(
-        MultiStartRequest, "noise", property(lambda _: pytest.fail("There was a race."))
+        MultiStartRequest, "noise", property(lambda _: pytest.fail("There were several starts."))
     )
     assert fit(model, [torch.arange(3).repeat(10)] * 2).converged

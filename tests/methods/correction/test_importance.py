@@ -43,9 +43,9 @@ def test_a_skewed_posterior_and_its_evidence_match_the_gamma_poisson():
     evidence = prior.log_prob(one) + dist.Poisson(one).log_prob(y).sum() - exact.log_prob(one)
     assert abs(posterior.log_evidence - evidence) < 4 * posterior.log_evidence_se < 0.05
     levels = torch.tensor([0.05, 0.5, 0.95], dtype=F64)
-    found = exact.cdf(posterior.sample(20_000)["rate"].quantile(levels))
+    reached = exact.cdf(posterior.sample(20_000)["rate"].quantile(levels))
     # A quantile's level has a standard error of at most 0.01 at 2,500 effective draws.
-    assert (found - levels).abs().max() < 0.02
+    assert (reached - levels).abs().max() < 0.02
     plain = posterior.gaussian
     assert (
         exact.cdf((plain.loc - 1.645 * plain.precision[0].rsqrt()).exp()) > 0.07
@@ -85,9 +85,9 @@ def test_two_close_modes_of_unequal_width_are_right_or_flagged(gap, seed):
     posterior = fit_flagged(model, [{"y": y}])
     grid = torch.linspace(-10, 10, 20_001, dtype=F64)
     mean, sd, _ = grid_moments(grid, dist.Normal(0.0, 3.0).log_prob(grid) + log_likelihood(grid, y))
-    found = posterior.summary().loc["mu"]
+    row = posterior.summary().loc["mu"]
     assert posterior.approximate or (
-        abs(found["mean"] - mean) < 0.1 * sd and abs(found["sd"] / sd - 1) < 0.1
+        abs(row["mean"] - mean) < 0.1 * sd and abs(row["sd"] / sd - 1) < 0.1
     )
 
 
