@@ -95,7 +95,8 @@ class Round(BatchRequest):
         """Evaluate the loss under q_g. At a finite ρ, take the client and dual steps as well."""
         likelihood = party.likelihood
         schedule = party.method.schedule(self.shared.dim)
-        iteration, accuracy = schedule.iteration, schedule.accuracy
+        iteration = schedule.iteration
+        accuracy = schedule.accuracy
         # The first round is too far from the answer for accurate integrals to be worth their cost.
         integral_tolerance = math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
         loss = likelihood.losses(integral_tolerance, soft_edges.steepness(self.soft_edge_rows))
