@@ -138,9 +138,7 @@ class LineSearch:
         error = math.sqrt(rows * seen.totals.squared_error)
         waits = last == Task.GRADIENT and not signal > state.margin * error
         outside = _share_outside_block(shared, target)
-        is_stale = max(state.missed, outside) > STALE
-        wants_block = is_stale or (waits and state.schedule.block_is_overdue(shared))
-        block = working_set(shared) if wants_block else None
+        block = working_set(shared) if max(state.missed, outside) > STALE else None
         if last != Task.BLOCK:
             task = state.schedule.task(shared, seen.objective, block, waits)
             if waits or task != Task.GRADIENT:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,8 +16,6 @@ from pyrofed.methods.fedcef.step_control import Observation
 FREE_BYTES = 1024
 #: What any transport adds to a message.
 ROUND_BYTES = 128
-#: A block is overdue after this many of its intervals.
-OVERDUE = 4
 #: The fall in the objective, in nats a row, after which the diagonal is measured again.
 OUTDATING_FALL = 1.0
 #: The most entries in a block, and the most numbers in all the clients' blocks.
@@ -35,29 +32,21 @@ GROWTH = 0.6
 class MeasurementSchedule:
     #: The objective per row when the diagonal was last measured.
     objective: float = 0.0
-    #: The rounds of compressed messages since the last measurement, and the length of one.
-    waited: int = 0
+    #: The rounds since the last block and the last coarse gradient.
+    since_block: int = 0
+    since_coarse: int = 0
+    #: The length of a compressed message.
     message_bytes: float = 0.0
 
     def after(self, seen: Observation, clients: int) -> MeasurementSchedule:
-        if seen.request.task == Task.DIAGONAL:
-            return replace(self, objective=seen.objective, waited=0)
-        if seen.request.task != Task.GRADIENT:
-            return replace(self, waited=0)
+        task = seen.request.task
         length = seen.totals.message_bytes / clients
-        return replace(self, waited=self.waited + 1, message_bytes=length)
-
-    def interval(self, cost: int) -> float:
-        """The ordinary rounds between two measurements that cost so many bytes.
-
-        An easy fit ends before a large block is due, and a hard one gets it before long.
-        """
-        return 0.0 if cost <= FREE_BYTES else math.sqrt(cost / (self.message_bytes + ROUND_BYTES))
-
-    def block_is_overdue(self, shared: SharedState) -> bool:
-        """A block also brings its gradient, which some compressors take long to deliver."""
-        cost = _block_bytes(len(shared.preconditioner.index))
-        return self.waited > OVERDUE * max(1, self.interval(cost))
+        return MeasurementSchedule(
+            objective=seen.objective if task == Task.DIAGONAL else self.objective,
+            since_block=0 if task == Task.BLOCK else self.since_block + (task == Task.GRADIENT),
+            since_coarse=0 if task == Task.COARSE_GRADIENT else self.since_coarse + 1,
+            message_bytes=length if task == Task.GRADIENT else self.message_bytes,
+        )
 
     def task(
         self, shared: SharedState, objective: float, block: Tensor | None, waits: bool
@@ -65,14 +54,18 @@ class MeasurementSchedule:
         """For a fit that wants this ``block``. It ``waits`` if c is too far behind to move z."""
         dim = shared.point.shape[1]
         is_partial = 2 * len(shared.preconditioner.index) < dim
-        if waits and is_partial and (block is None or len(block) < dim):
-            # Most of the error lies outside any block, and would mislead the choice of a new one.
-            if self.waited < self.interval(dim):
-                return Task.GRADIENT
-            is_outdated = self.objective - objective > OUTDATING_FALL
-            return Task.DIAGONAL if is_outdated else Task.COARSE_GRADIENT
-        is_due = block is not None and self.waited >= self.interval(_block_bytes(len(block)))
-        return Task.BLOCK if is_due else Task.GRADIENT
+        if block is not None and self._is_due(_block_bytes(len(block)), self.since_block):
+            # A large error outside the block would have misled the choice of its entries.
+            if not (waits and is_partial) or len(block) == dim:
+                return Task.BLOCK
+        if not (waits and self._is_due(dim, self.since_coarse)):
+            return Task.GRADIENT
+        is_outdated = is_partial and self.objective - objective > OUTDATING_FALL
+        return Task.DIAGONAL if is_outdated else Task.COARSE_GRADIENT
+
+    def _is_due(self, cost: int, waited: int) -> bool:
+        """An easy fit ends before a large block is due, and a hard one gets it before long."""
+        return cost <= FREE_BYTES or waited >= math.sqrt(cost / (self.message_bytes + ROUND_BYTES))
 
 
 def _block_bytes(size: int) -> int:
