@@ -23,6 +23,8 @@ from pyrofed.methods.fedcef.step_control import Decision, Observation, Status
 GROWTH = 1.5
 SHORT_STEP = 0.01
 LONGEST_STEP = 1e3
+#: z waits unless its step is this many times the error in c, or else it might lead uphill.
+MARGIN = 2.0
 #: A block is stale once it misses this share of the gradient's change, or of the next step.
 STALE = 0.03
 #: A move of the block alone is worth a round if it is at least this share of the whole step.
@@ -39,10 +41,6 @@ class LineSearchState:
     step: float = 1.0
     #: Per row, at the last accepted round.
     objective: float = 0.0
-    #: z moves only while its step is this many times the error that compression leaves in it.
-    margin: float = 1.0
-    #: Whether that error is so large that the pending move may point uphill.
-    is_doubtful: bool = False
     #: The share of the gradient's change on the block that the last move did not predict.
     missed: float = 0.0
     #: The objective and the residual when either last made progress, and the moves since.
@@ -85,10 +83,10 @@ class LineSearch:
             failure = f"no step, however short, lowered the objective. {_ADVICE}"
             return Decision(Status.FAILED, shorter, accepted.point, failure=failure)
         step = wire.rounded(shorter.step)
-        shorter = replace(shorter, rounds=state.rounds + 1, step=step, is_doubtful=False)
+        shorter = replace(shorter, rounds=state.rounds + 1, step=step)
         target, signal = accepted.full_step(step)
         retry = self._ask(shorter, accepted.point)
-        if not state.is_doubtful and 0 < signal < math.inf:
+        if 0 < signal < math.inf:
             retry = _moving(retry, target, seen.request.block_only)
         figures = {"loss": math.nan, "residual": math.nan, "step": seen.request.step}
         return replace(retry, status=Status.UNDOING, figures=figures)
@@ -134,9 +132,9 @@ class LineSearch:
         signal: float,
     ) -> Decision:
         """Measure the curvature, wait for c to catch up, or move towards the ``target``."""
-        last, rows = seen.request.task, shared.totals.rows
-        error = math.sqrt(rows * seen.totals.squared_error)
-        waits = last == Task.GRADIENT and not signal > state.margin * error
+        last = seen.request.task
+        error = math.sqrt(shared.totals.rows * seen.totals.squared_error)
+        waits = last != Task.BLOCK and not signal > MARGIN * error
         outside = _share_outside_block(shared, target)
         block = working_set(shared) if max(state.missed, outside) > STALE else None
         if last != Task.BLOCK:
@@ -153,9 +151,6 @@ class LineSearch:
             block_only = False
         if not 0 < signal < math.inf or (block_only and inside <= WORTHWHILE):
             return self._ask(state, shared.point)
-        is_exact = last == Task.BLOCK and block_only
-        is_faint = signal * (inside if block_only else 1) < 2 * math.sqrt(rows) * seen.totals.error
-        state = replace(state, is_doubtful=is_faint and not is_exact)
         return _moving(self._ask(state, shared.point), target, block_only)
 
     def _ask(
@@ -209,9 +204,6 @@ def _shortened(
     slack = 1e-6 * size + 0.1 * accepted.totals.integrates / accepted.totals.rows
     if rise <= (slack if overshoot < 2 else 1e-12 * size):
         return None
-    if state.is_doubtful:
-        # No shorter step would mend a wrong direction, but waiting will.
-        return replace(state, step=state.step / 2, margin=2 * state.margin)
     shortest = 0.1 if rise < size else 0.03
     return replace(state, step=tried * min(max(1 / overshoot, shortest), 0.5))
 
@@ -229,6 +221,5 @@ def _after_accepted(
     overshoot = _overshoot(seen, shared)
     growth = GROWTH if tried > SHORT_STEP else GROWTH**4
     step = min(tried * min(max(1 / overshoot, 0.3), growth), LONGEST_STEP)
-    margin = max(1.0, state.margin * (2 if overshoot > 2 and state.is_doubtful else 0.8))
     missed = math.sqrt(seen.totals.surprise) / (shared.preconditioner.length(seen.move) or 1e-150)
-    return replace(state, step=wire.rounded(step), margin=margin, missed=missed)
+    return replace(state, step=wire.rounded(step), missed=missed)
