@@ -60,9 +60,9 @@ def curve(history: pd.DataFrame) -> pd.DataFrame:
 
 def summarise(curves: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """The last figures of each run, and the traffic until it first matched the weakest of them."""
-    last = pd.DataFrame({name: found.iloc[-1] for name, found in curves.items()}).T.infer_objects()
+    last = pd.DataFrame({name: curve.iloc[-1] for name, curve in curves.items()}).T.infer_objects()
     common = last["accuracy"].min()
-    needed = [found["bytes"][found["accuracy"] >= common].iloc[0] for found in curves.values()]
+    needed = [curve["bytes"][curve["accuracy"] >= common].iloc[0] for curve in curves.values()]
     columns = {
         "accuracy": last["accuracy"].map("{:.2f}".format),
         "NLL": last["NLL"],
@@ -79,8 +79,8 @@ def plot(curves: dict[str, pd.DataFrame], title: str) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
     labels = {"accuracy": "test accuracy, %", "loss": "training loss with its penalty"}
     for axes, (column, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
-        for name, found in curves.items():
-            axes.plot(found["bytes"], found[column], label=name)
+        for name, curve in curves.items():
+            axes.plot(curve["bytes"], curve[column], label=name)
         axes.set(xscale="log", xlabel="traffic, up and down", ylabel=label)
         axes.xaxis.set_major_formatter(EngFormatter("B"))
     figure.axes[0].legend(fontsize="small")

@@ -103,15 +103,15 @@ def compare(problem: Problem) -> Iterator[dict[str, Any]]:
 
     def row(name: str, beta: Tensor, seconds: float) -> dict[str, Any]:
         error = f"{(beta - exact.values['beta']).abs().max():.0e}"
-        found = {"seconds": seconds, "error": error, "nonzero": int(beta.count_nonzero())}
-        return {"problem": str(problem), "solver": name, **found}
+        figures = {"seconds": seconds, "error": error, "nonzero": int(beta.count_nonzero())}
+        return {"problem": str(problem), "solver": name, **figures}
 
     for fraction in (0.01, 0.1, 1.0):
         estimate, seconds = timed(problem.federated, pyrofed.FedCEF(pyrofed.TopK(fraction)))
         sent = estimate.history[["bytes_up", "bytes_down"]].sum() / CLIENTS / 1000
         traffic = dict(zip(("kB up", "kB down"), sent, strict=True))
-        found = row(f"FedCEF, Top-{100 * fraction:g}%", estimate.values["beta"], seconds)
-        yield found | {"rounds": estimate.rounds, **traffic}
+        figures = row(f"FedCEF, Top-{100 * fraction:g}%", estimate.values["beta"], seconds)
+        yield figures | {"rounds": estimate.rounds, **traffic}
     yield row("scikit-learn, pooled", *timed(problem.by_scikit_learn))
     yield row("AutoDelta, pooled", *timed(problem.by_auto_delta))
 

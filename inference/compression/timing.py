@@ -14,7 +14,7 @@ from pyrofed.baselines import FedAvg
 from pyrofed.datasets import Images
 
 BATCH_SIZE = 32
-#: These rounds record graphs and probe the curvature, and are not timed.
+#: These rounds record graphs and measure the curvature, and are not timed.
 WARM_UP = 12
 
 

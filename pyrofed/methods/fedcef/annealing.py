@@ -144,7 +144,8 @@ class Annealing:
     def _next_task(self, state: AnnealingState) -> tuple[AnnealingState, Task]:
         if self.lr is not None:
             return state, Task.GRADIENT
-        count, backoff = state.since_start, state.backoff
+        count = state.since_start
+        backoff = state.backoff
         is_renewal = count >= FIRST_RENEWAL and count.bit_count() == 1
         if is_renewal and count > FIRST_RENEWAL * 2**backoff.restarts:
             # A blow-up long ago says little about the loss here.
@@ -157,7 +158,8 @@ class Annealing:
     def _request(
         self, state: AnnealingState, task: Task, moves: bool
     ) -> tuple[AnnealingState, RoundRequest]:
-        stalls, sharpness = state.stalls, state.sharpness or 1.0
+        stalls = state.stalls
+        sharpness = state.sharpness or 1.0
         if self.is_noisy:
             stalls = min(stalls, self.noisy_stalls) if self.lr is None else 0
         share = 0.5 ** (state.backoff.halvings + stalls)

@@ -65,7 +65,8 @@ def answer(
         zeros = for_each(shared.control, count)
         own = ClientState(zeros, zeros, torch.zeros(count, 0, 0))
     else:
-        before, own = map_tensors(itemgetter(slice(1)), state[0]), state[1]
+        before = map_tensors(itemgetter(slice(1)), state[0])
+        own = state[1]
         shared = before.preconditioned(request.diagonal, request.block)
     if request.vector is not None:
         vector = request.read(request.vector)
@@ -74,7 +75,8 @@ def answer(
 
     work = partial(_evaluate, iteration, shared, own, request)
     values = over_workers(work, likelihood, shared, iteration.local_steps, request.seed)
-    figures, gradient = values["figures"], values.get("gradient")
+    figures = values["figures"]
+    gradient = values.get("gradient")
     payloads: list[bytes | None] = [b""] * count
     if request.task == Task.DIAGONAL:
         payloads = curvature.pack_diagonals(values["diagonal"])
@@ -123,7 +125,8 @@ def _follow_move(
 
     It also writes the two figures by which the line search judges the move.
     """
-    index, clients = shared.preconditioner.index, shared.totals.clients
+    index = shared.preconditioner.index
+    clients = shared.totals.clients
     predicted = torch.zeros_like(gradient).index_copy_(1, index, own.curvature @ move[0, index])
     missed = shared.preconditioner.whiten(gradient - own.velocity - predicted)[:, index]
     figures[:, 2] = (gradient - own.control) @ move[0] / clients

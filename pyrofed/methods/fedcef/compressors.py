@@ -174,7 +174,8 @@ def transmit(
     compressor: Compressor, vectors: Tensor, seeds: Sequence[int]
 ) -> tuple[list[bytes | None], Tensor]:
     """A message for each row, or None if it is not finite, and the rows that will arrive."""
-    rows, messages = vectors.cpu(), list[bytes | None]()
+    rows = vectors.cpu()
+    messages = list[bytes | None]()
     arrived = torch.zeros_like(rows)
     are_finite = rows.sum(1).isfinite().tolist()
     for row, target, seed, is_finite in zip(rows, arrived, seeds, are_finite, strict=True):

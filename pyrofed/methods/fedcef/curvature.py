@@ -73,7 +73,8 @@ class Meter:
 
     def sharpness(self) -> Tensor:
         gradients, bend = self.worker.bending(1)
-        root, last = self.shared.preconditioner.diagonal.sqrt(), self.request.sharpness
+        root = self.shared.preconditioner.diagonal.sqrt()
+        last = self.request.sharpness
         turns = 1 if isinstance(self.worker, MinibatchWorker) else POWER_STEPS
         sharpness = torch.full_like(self.worker.rows, last)
         for _ in range(FIRST_REPEATS if self.request.task == Task.SHARPNESS else 1):
@@ -116,7 +117,8 @@ def send_block(
     shared: SharedState, own: ClientState, gradient: Tensor, blocks: Tensor, request: RoundRequest
 ) -> tuple[ClientState, list[bytes | None]]:
     """Each client keeps as its H_k just what arrives, so that their mean is the server's."""
-    index, payloads = request.positions, list[bytes | None]()
+    index = request.positions
+    payloads = list[bytes | None]()
     arrived = torch.zeros_like(blocks)
     for block, slopes, target in zip(blocks, gradient[:, index], arrived, strict=True):
         if not block.float().isfinite().all():

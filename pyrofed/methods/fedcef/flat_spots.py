@@ -15,7 +15,8 @@ from pyrofed.solvers.regulariser import Regulariser
 STILL = 1e-3
 #: This far from its centre, a constrained entry's transform hides its slope. It is brought back to
 #: where that shows.
-HIDDEN, SHOWING = 12.0, 8.0
+HIDDEN = 12.0
+SHOWING = 8.0
 
 
 def is_saddle(server: Server, gradient: Tensor) -> bool:
@@ -29,10 +30,12 @@ def second_start(
 ) -> Tensor | None:
     """None if there is no reason to doubt that ``point`` is a mode. Vectors are (1, dim)."""
     prior = server.prior
-    offset, error = point - prior.centre, curvature.rsqrt()
+    offset = point - prior.centre
+    error = curvature.rsqrt()
     is_still = (offset.abs() < STILL * error) & ~regulariser.on_kink(point)
     is_hidden = offset.abs() > HIDDEN
-    still, hidden = prior.shared.unpack(is_still), prior.shared.unpack(is_hidden)  # views
+    still = prior.shared.unpack(is_still)  # views
+    hidden = prior.shared.unpack(is_hidden)  # views
     for name in prior.shared.shapes:
         support = base_support(prior.sites[name].message["fn"].support)
         still[name] &= still[name].all()

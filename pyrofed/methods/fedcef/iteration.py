@@ -56,7 +56,8 @@ class FedCEFIteration:
         """The mean of the gradients along J local steps, for each of a worker's clients."""
         weight = shared.totals.clients * (worker.rows / shared.totals.rows)
         correction = shared.control - own_control / weight
-        count, like = len(correction), shared.point
+        count = len(correction)
+        like = shared.point
         steps = ProximalSGD(
             mean=shared.point.repeat(count, 1),
             origin=for_each(shared.point if shared.dual is None else shared.dual, count),

@@ -148,7 +148,7 @@ class LineSearch:
         block_only = block is not None and rest_can_stay
         inside = math.sqrt(max(0, 1 - outside**2))
         if last == Task.BLOCK and inside <= WORTHWHILE:
-            block_only = False
+            block_only = False  # the new block did not take in what wants to move
         if not 0 < signal < math.inf or (block_only and inside <= WORTHWHILE):
             return self._ask(state, shared.point)
         return _moving(self._ask(state, shared.point), target, block_only)
@@ -174,7 +174,8 @@ def _moving(decision: Decision, target: Tensor, block_only: bool) -> Decision:
 
 
 def _share_outside_block(shared: SharedState, target: Tensor) -> float:
-    preconditioner, move = shared.preconditioner, target - shared.point
+    preconditioner = shared.preconditioner
+    move = target - shared.point
     outside = preconditioner.length(move.index_fill(1, preconditioner.index, 0))
     return outside / (preconditioner.length(move) or math.inf)
 

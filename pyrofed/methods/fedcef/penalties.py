@@ -31,7 +31,8 @@ class Penalty(ABC):
 
     def _keep_plain(self, name: str, least: float = -math.inf, finite: bool = True) -> np.ndarray:
         """Check a setting, and store it as nested tuples, which can be compared and encoded."""
-        given, values = getattr(self, name), np.array(math.nan)
+        given = getattr(self, name)
+        values = np.array(math.nan)
         with suppress(TypeError, ValueError):
             values = np.asarray(given.tolist() if isinstance(given, Tensor) else given, float)
         is_valid = (values >= least).all() and (not finite or np.isfinite(values).all())

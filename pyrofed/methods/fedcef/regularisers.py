@@ -27,19 +27,19 @@ _ABSENT = {"slope": 0, "loc": 0, "ridge": 0, "lower": -FAR, "upper": FAR, "radiu
 
 def laplace_priors(prior: Prior) -> Laplace:
     names = [name for name in prior.shared.shapes if prior.sites[name].is_laplace]
-    found = {name: _loc_and_slope(prior.sites[name]) for name in names}
+    priors = {name: _loc_and_slope(prior.sites[name]) for name in names}
     for seed in range(2 if names else 0):
         with torch.no_grad():
             moved = prior.program.run(prior.stand_in, near_centre(0.3, seed), partial=True)
-        for name in found.keys() & moved.keys():
-            if not all(map(torch.equal, found[name], _loc_and_slope(moved[name]))):
+        for name in priors.keys() & moved.keys():
+            if not all(map(torch.equal, priors[name], _loc_and_slope(moved[name]))):
                 raise ModelError(
                     f"The Laplace prior of site {name!r} depends on another latent site or "
                     "parameter, and soft-thresholding needs a fixed loc and scale. Fix them, or "
                     "sample a Laplace(0, 1) site and shift and scale it in the model. Or use "
                     "BayesADMM: the mode of such a hierarchy often lies at a scale of zero."
                 )
-    return found
+    return priors
 
 
 def _loc_and_slope(site: ModelSite) -> tuple[Tensor, Tensor]:
@@ -75,7 +75,8 @@ def _matching(layout: Layout, pattern: str) -> list[str]:
 def build_regulariser(layout: Layout, laplace: Laplace, penalties: Penalties | None) -> Regulariser:
     flat = {key: torch.full((layout.dim,), float(value)) for key, value in _ABSENT.items()}
     views = {key: layout.unpack(values) for key, values in flat.items()}
-    low_rank, start = [], 0
+    low_rank = []
+    start = 0
     for name, shape in layout.shapes.items():
         site: dict[str, Any] = {key: view[name] for key, view in views.items()}
         if name in laplace:
@@ -113,7 +114,8 @@ def _add(site: dict[str, Any], terms: dict[str, Any], groups: int) -> None:
         else:
             site[key] = site.get(key, 0.0) + values if key == "nuclear" else site[key].add_(values)
     require(bool((site["lower"] <= site["upper"]).all()), "a lower bound lies above an upper one")
-    grouped, boxed = site["group"] > 0, (site["lower"] > -FAR) | (site["upper"] < FAR)
+    grouped = site["group"] > 0
+    boxed = (site["lower"] > -FAR) | (site["upper"] < FAR)
     uneven = site["ridge"] != site["ridge"].flatten()[:1].squeeze()
     require(not (grouped & (boxed | uneven.any() | (site["loc"] != 0))).any(), clash)
     if "nuclear" in site:

@@ -54,10 +54,11 @@ class MeasurementSchedule:
         """For a fit that wants this ``block``. It ``waits`` if c is too far behind to move z."""
         dim = shared.point.shape[1]
         is_partial = 2 * len(shared.preconditioner.index) < dim
-        if block is not None and self._is_due(_block_bytes(len(block)), self.since_block):
-            # A large error outside the block would have misled the choice of its entries.
-            if not (waits and is_partial) or len(block) == dim:
-                return Task.BLOCK
+        size = 0 if block is None else len(block)
+        # A large error outside the present block misleads the choice of a new one's entries.
+        is_misled = waits and is_partial and size < dim
+        if size and not is_misled and self._is_due(_block_bytes(size), self.since_block):
+            return Task.BLOCK
         if not (waits and self._is_due(dim, self.since_coarse)):
             return Task.GRADIENT
         is_outdated = is_partial and self.objective - objective > OUTDATING_FALL
@@ -91,7 +92,8 @@ def working_set(shared: SharedState) -> Tensor | None:
 
 
 def _active(shared: SharedState) -> Tensor:
-    regulariser, control = shared.regulariser, shared.control
+    regulariser = shared.regulariser
+    control = shared.control
     is_free = ~regulariser.on_kink(shared.point)
     moves = shared.proximal_step(torch.cat([control, (1 + MARGIN) * control])) - shared.point
     gains = regulariser.levelled(moves.square() * shared.preconditioner.diagonal)

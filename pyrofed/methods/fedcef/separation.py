@@ -45,7 +45,8 @@ COLLAPSED_SHARE = 0.01
 CLEAR_RISE = 1.0
 #: A level stretch of a line varies by less than this share of the fall that leads to it, and by
 #: less than so many nats. Before a finite mode, the loss falls and rises again on one scale.
-LEVEL_SHARE, LEVEL_NATS = 0.1, 1e-3
+LEVEL_SHARE = 0.1
+LEVEL_NATS = 1e-3
 #: A change in the loss, in nats, that an inexact direction can explain.
 NEGLIGIBLE = 1e-6
 

@@ -86,7 +86,8 @@ class FedCEFServer:
 
     def step(self, progress: Progress, total: Reply) -> Progress:
         state: ServerState = progress.memory
-        totals, sent = RoundTotals(*total[0][0].tolist()), state.sent
+        totals = RoundTotals(*total[0][0].tolist())
+        sent = state.sent
         objective = totals.loss + float(sent.regulariser.value(sent.point)) / self.server.rows
         is_finite = not totals.overflows and all(part.isfinite().all() for part in total)
         objective = objective if is_finite else math.nan
@@ -104,8 +105,10 @@ class FedCEFServer:
         return self._tracked(replace(self._send(state, decision), undo=undo))
 
     def _accept(self, state: ServerState, seen: Observation, payload: Reply) -> AcceptedRound:
-        sent, task = state.sent, seen.request.task
-        index, control = sent.preconditioner.index, sent.control
+        sent = state.sent
+        task = seen.request.task
+        index = sent.preconditioner.index
+        control = sent.control
         mean_curvature = torch.zeros(0, 0) if state.accepted is None else state.accepted.curvature
         means = [(part / self.server.clients).to(sent.point) for part in payload]
         if len(index):
@@ -137,7 +140,9 @@ class FedCEFServer:
     ) -> tuple[ServerState, Decision]:
         """A slope also vanishes at points that are no mode. From those, the fit starts again."""
         assert state.accepted is not None
-        shared, rounds = state.accepted.shared, decision.memory.rounds
+        shared = state.accepted.shared
+        rounds = decision.memory.rounds
+        # A line search starts at the priors' centre, and its second round brings the gradient.
         has_first_gradient = self.iteration.has_line_search and rounds == 2
         if has_first_gradient and is_saddle(self.server, shared.control[0]):
             return state, self.control.start(self._scattered_point(), rounds)
@@ -191,7 +196,8 @@ class FedCEFServer:
         self, request: RoundRequest, decision: Decision, accepted: AcceptedRound
     ) -> tuple[RoundRequest, SharedState]:
         request = replace(request, diagonal=accepted.diagonal, block=accepted.block)
-        shared, change = accepted.shared, accepted.change
+        shared = accepted.shared
+        change = accepted.change
         if change is None and not request.step:
             return request, shared
         index = shared.preconditioner.index
@@ -218,7 +224,8 @@ class FedCEFServer:
 
     def test_for_separation(self, progress: Progress) -> Progress | None:
         """An exchange that tests whether the estimate is infinite, if it may be."""
-        state, point = progress.memory, progress.outcome.gaussian.loc
+        state = progress.memory
+        point = progress.outcome.gaussian.loc
         if isinstance(progress.request, LineRequest):
             return progress
         if state is None or state.trajectory is None:

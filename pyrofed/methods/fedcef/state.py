@@ -63,8 +63,10 @@ class SharedState:
 
         That length is in standard errors, and is zero only at a mode.
         """
-        target, index = self.proximal_step(self.control, step), self.preconditioner.index
-        rows, unsolved = self.totals.rows, 0.0
+        target = self.proximal_step(self.control, step)
+        index = self.preconditioner.index
+        rows = self.totals.rows
+        unsolved = 0.0
         if len(index):
             problem = BlockProblem(
                 self.regulariser.part(index),
@@ -85,7 +87,8 @@ class SharedState:
 
         An entry that stays at zero in spite of its error need not be sent.
         """
-        whitened, index = self.preconditioner.whiten(errors), self.preconditioner.index
+        whitened = self.preconditioner.whiten(errors)
+        index = self.preconditioner.index
         if len(index) == errors.shape[1]:
             return whitened
         ends = self.proximal_step(torch.cat([self.control, self.control + errors]))

@@ -15,9 +15,11 @@ _TYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype("<f4"),
     torch.float64: np.dtype("<f8"),
 }
-_COUNT, _SCALE = struct.Struct("<I"), struct.Struct("<d")
+_COUNT = struct.Struct("<I")
+_SCALE = struct.Struct("<d")
 #: The codes of `pack_magnitudes` for each doubling, and its code for zero.
-_CODES_IN_OCTAVE, _ZERO_CODE = 2, 255
+_CODES_IN_OCTAVE = 2
+_ZERO_CODE = 255
 _TOP = 2**15 - 1
 
 
@@ -70,7 +72,8 @@ def pack_vector(vector: Tensor) -> bytes:
 
 def pack_entries(values: np.ndarray, index: np.ndarray) -> bytes:
     """A vector that is zero except at an ascending ``index``."""
-    dim, kind = len(values), values.dtype.newbyteorder("<")
+    dim = len(values)
+    kind = values.dtype.newbyteorder("<")
     if _index_bytes(len(index), dim) + len(index) * kind.itemsize < dim * kind.itemsize:
         return pack_index(index, dim) + values[index].astype(kind, copy=False).tobytes()
     dense = np.zeros(dim, kind)

@@ -39,7 +39,8 @@ class AllRowsWorker:
 
     def bending(self, count: int) -> tuple[Tensor, Bend]:
         """The gradients at z, and a function that gives their changes under so many steps."""
-        point, gradients = self._shared.point, self._at_point[1]
+        point = self._shared.point
+        gradients = self._at_point[1]
 
         def changes(steps: Tensor) -> Tensor:
             if not self._shared.totals.integrates:
@@ -64,7 +65,8 @@ class AllRowsWorker:
     def _evaluate(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Values (clients, draws) and gradients, at (clients or 1, draws, dim)."""
         values, slopes = self._of_data(theta)
-        values, slopes = values / self.rows, slopes / self.rows[..., None]
+        values = values / self.rows
+        slopes = slopes / self.rows[..., None]
         if not self._prior.batch.names:
             return values, slopes
         densities, pulls = self._prior(theta.flatten(0, 1)[None], True)
@@ -104,7 +106,8 @@ class MinibatchWorker:
 
     def bending(self, count: int) -> tuple[Tensor, Bend]:
         """The first ``count`` steps have a minibatch each. Others share that of the gradients."""
-        group, here = self.group, self.group.each(self.point)
+        group = self.group
+        here = self.group.each(self.point)
         plans = [
             FixedSteps(count).plan(h, group.generator(h, "probe"), False) for h in group.holdings
         ]
