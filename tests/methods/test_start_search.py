@@ -7,7 +7,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import pyrofed
 from pyrofed.baselines import ADMM, PVI
@@ -18,6 +18,8 @@ RNG = np.random.default_rng(0)
 X, NOISE = RNG.normal(size=(2, 3, 50))
 U, V = RNG.uniform(size=(2, 3, 50))
 CAPPED = np.minimum(50 + 8 * NOISE, 58)
+AGES = 60 + 10 * X
+EVENTS = 1.0 * (U < 0.7)
 
 
 def clients(**columns):
@@ -116,16 +118,32 @@ def test_a_local_site_may_lie_far_from_its_centre_and_elsewhere_on_each_client()
     assert_on_grid(fit(model, clients(y=y), local=["level"]), log_joint)
 
 
+def probit(age, y):
+    observe(dist.Bernoulli(dist.Normal(0.0, 1.0).cdf(normal("slope", 2.0, 1.0) * age)), y)
+
+
+def probit_log_joint(slope):
+    signed = (2 * EVENTS.ravel() - 1) * AGES.ravel()
+    return stats.norm.logpdf(slope, 1, 2) + rows(special.log_ndtr(slope * signed))
+
+
 def test_a_probit_that_is_saturated_at_the_centre_does_not_return_its_prior():
-    def model(age, y):
-        observe(dist.Bernoulli(dist.Normal(0.0, 1.0).cdf(normal("slope", 2.0, 1.0) * age)), y)
+    assert_on_grid(fit(probit, clients(age=AGES, y=EVENTS)), probit_log_joint)
 
-    def log_joint(slope):
-        signed = (2 * y.ravel() - 1) * age.ravel()
-        return stats.norm.logpdf(slope, 1, 2) + rows(special.log_ndtr(slope * signed))
 
-    age, y = 60 + 10 * X, 1.0 * (U < 0.7)
-    assert_on_grid(fit(model, clients(age=age, y=y)), log_joint)
+@pytest.mark.parametrize("method", [pyrofed.FedCEF(), pyrofed.FedCEF(local_steps=5)])
+@pytest.mark.parametrize(
+    ("model", "data", "log_joint", "guess"),
+    [
+        (tobit, clients(y=CAPPED), tobit_log_joint, [50, 2]),
+        (probit, clients(age=AGES, y=EVENTS), probit_log_joint, [0]),
+    ],
+)
+def test_fedcef_finds_the_mode_from_a_centre_that_fails(method, model, data, log_joint, guess):
+    mode = optimize.fmin(lambda x: -log_joint(*x)[0], guess, xtol=1e-10, ftol=1e-12, disp=False)
+    estimate = fit(model, data, method=method)
+    # A search by values alone finds a mode to about the root of the rounding error.
+    assert [float(value) for value in estimate.values.values()] == pytest.approx(mode, rel=1e-5)
 
 
 @pytest.mark.parametrize("highest", [0.4, 1.0])

@@ -64,6 +64,13 @@ def answer(
         before = shared = first_state(iteration, request, likelihood.shared)
         zeros = for_each(shared.control, count)
         own = ClientState(zeros, zeros, torch.zeros(count, 0, 0))
+        if (
+            request.start.is_from_priors
+            and isinstance(likelihood, Likelihood)
+            and not likelihood.is_central
+        ):
+            # A density that is invalid or rounded to zero there can still look finite.
+            return (for_each(shared, count), own), frame(torch.zeros(count, 4), [None] * count)
     else:
         before = map_tensors(itemgetter(slice(1)), state[0])
         own = state[1]

@@ -74,7 +74,7 @@ class LineSearch:
         if accepted is None:
             if math.isfinite(seen.objective):
                 return None
-            failure = "the loss or its slope is not finite at the priors' centre"
+            failure = "the loss or its slope is not finite at the start"
             return Decision(Status.FAILED, state, seen.point, failure=failure)
         shorter = _shortened(state, seen, accepted)
         if shorter is None:

@@ -48,6 +48,8 @@ class StartingPoint:
     totals: Totals
     laplace: Laplace
     point: bytes
+    #: Whether the priors alone chose the point, so that the data may be impossible there.
+    is_from_priors: bool = False
 
 
 @record("RoundRequest")
@@ -146,6 +148,10 @@ class RoundTotals:
     bend: float
     #: The square of the change in gradient on the block that its curvature did not predict.
     surprise: float
+
+    @staticmethod
+    def of(total: Reply) -> RoundTotals:
+        return RoundTotals(*total[0][0].tolist())
 
 
 def frame(figures: Tensor, payloads: Sequence[bytes | None]) -> list[bytes]:

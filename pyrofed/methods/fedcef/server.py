@@ -52,6 +52,11 @@ class ServerState:
     earlier_end: tuple[float, Tensor] | None = None
 
 
+def failed_at_centre(progress: Progress, total: Reply) -> bool:
+    start = progress.request.start
+    return start is not None and start.is_from_priors and RoundTotals.of(total).overflows > 0
+
+
 @dataclass(frozen=True)
 class FedCEFServer:
     server: Server
@@ -72,10 +77,14 @@ class FedCEFServer:
         name = self.server.prior.specification.dtype if self.is_noisy else "float64"
         return getattr(torch, name)
 
-    def start(self, point: Tensor | None = None) -> Progress:
-        if point is None:
-            is_central = self.iteration.has_line_search
-            point = self.server.prior.centre[None] if is_central else self._scattered_point()
+    def start(self) -> Progress:
+        is_central = self.iteration.has_line_search
+        point = self.server.prior.centre[None] if is_central else self._scattered_point()
+        progress = self.start_at(point)
+        start = replace(progress.request.start, is_from_priors=True)
+        return replace(progress, request=replace(progress.request, start=start))
+
+    def start_at(self, point: Tensor) -> Progress:
         progress = self._send(None, self.control.start(point.to(self.dtype), 0))
         trajectory = None if self.is_network else Trajectory(progress.outcome.gaussian.loc)
         return replace(progress, memory=replace(progress.memory, trajectory=trajectory))
@@ -86,7 +95,7 @@ class FedCEFServer:
 
     def step(self, progress: Progress, total: Reply) -> Progress:
         state: ServerState = progress.memory
-        totals = RoundTotals(*total[0][0].tolist())
+        totals = RoundTotals.of(total)
         sent = state.sent
         objective = totals.loss + float(sent.regulariser.value(sent.point)) / self.server.rows
         is_finite = not totals.overflows and all(part.isfinite().all() for part in total)

@@ -16,10 +16,11 @@ from pyrofed.methods.fedcef.messages import Reply, RoundRequest
 from pyrofed.methods.fedcef.migration import Handover
 from pyrofed.methods.fedcef.penalties import Penalties, pairs
 from pyrofed.methods.fedcef.separation import LineRequest
-from pyrofed.methods.fedcef.server import FedCEFServer
+from pyrofed.methods.fedcef.server import FedCEFServer, failed_at_centre
 from pyrofed.methods.fedcef.step_control import StepControl
 from pyrofed.methods.protocol import Progress, Server, require_due
 from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
+from pyrofed.methods.start_search import StartProposal, StartSearch
 from pyrofed.training.minibatch.minibatches import Batching, Minibatches
 
 MAX_ROUNDS = 20_000
@@ -40,7 +41,7 @@ class Proximal(Method):
     tolerance: float = 1e-7
 
     point: ClassVar[bool] = True
-    request_types: ClassVar = (RoundRequest, LineRequest, Handover)
+    request_types: ClassVar = (RoundRequest, LineRequest, Handover, StartProposal)
 
     def __post_init__(self) -> None:
         list(pairs(self.penalties))
@@ -120,11 +121,17 @@ class Proximal(Method):
         return NoCompression()
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
+        own = self._server(server)
         if isinstance(progress.request, Handover):
-            return self._server(server).start(progress.outcome.gaussian.loc)
+            return own.start_at(progress.outcome.gaussian.loc)
         if isinstance(progress.request, LineRequest):
-            return self._server(server).after_test(progress, total)
-        return self._server(server).step(progress, total)
+            return own.after_test(progress, total)
+        step = StartSearch(
+            step=lambda _, progress, total: own.step(progress, total),
+            failed_at_centre=failed_at_centre,
+            start_at=lambda _, first, point: own.start_at(point),
+        )
+        return step(server, progress, total)
 
     def check(self, server: Server, progress: Progress) -> Progress | None:
         return self._server(server).test_for_separation(progress)
