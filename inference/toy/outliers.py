@@ -4,8 +4,8 @@ The first client's classes lie far apart, so its stray points decide where it wo
 The second's lie close together and pin the line down. ADMM weighs the two clients alike; Bayesian
 ADMM sees which is the more certain.
 
-The layout, the prior precision and ADMM's ρ follow the paper. Bayesian ADMM runs with its guarded
-default: at the paper's ρ, a client's subproblem in round two has no minimum.
+The layout, the prior precision and ADMM's ρ follow the paper. Bayesian ADMM runs with its default
+schedule: at the paper's ρ, a client's subproblem in round two has no minimum.
 """
 
 import numpy as np

@@ -77,8 +77,9 @@ def test_a_saved_result_holds_no_value_of_any_row(saved):
         assert repr(value.item()).encode() not in content
 
 
-def test_a_result_of_format_version_1_opens():
-    loaded = pyrofed.load(HERE / "data" / "result-v1.safetensors", model)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_result_of_every_format_opens(version):
+    loaded = pyrofed.load(HERE / "data" / f"result-v{version}.safetensors", model)
     fresh = fit(model, clients(), **OPTIONS).summary()
     # Two sets of weighted draws from one posterior.
     assert ((loaded.summary() - fresh).div(fresh["sd"], axis=0)[["mean", "sd"]].abs() < 0.1).all(

@@ -112,7 +112,7 @@ def figures_of(search: Search) -> dict[str, float]:
 def _no_minimum(server: Server, request: Round, whose: str) -> str:
     failure = (
         f"{whose} subproblem has no minimum at rho={request.penalty:g}. Raise `rho`, lower "
-        "`damping`, or leave `rho` out for the guarded default"
+        "`damping`, or leave `rho` out for the default"
     )
     flat = [name for name in server.prior.shared.shapes if server.prior.sites[name].is_flat]
     if flat:

@@ -50,8 +50,9 @@ class BayesADMM(Method):
 
     Args:
         guide: The family. "auto" is "full" up to 1,024 dimensions and "diagonal" above.
-        rho: The penalty ρ on KL(client ‖ server). None gives a guarded schedule that needs no
-            tuning. A number gives the paper's iteration exactly, which can break down.
+        rho: The penalty ρ on KL(client ‖ server). None starts at 1 and goes on by natural-gradient
+            steps, which need no tuning. A number gives the paper's iteration exactly, which can
+            break down.
         damping: γ, the step of the dual update. Only with ``rho``.
         server_weight: α, the weight of the duals against the clients' mean. The default is the
             paper's 1 / (1 + ρK). Only with ``rho``.

@@ -1,7 +1,11 @@
-"""FedCEF and its baselines: sparse point estimates from compressed messages.
+"""FedCEF and its baselines. The paper's steps are in `iteration`, and `settings` adds the parts.
 
-The paper's method is in `iteration`, and the user's settings are in `fedcef`. `client` and `server`
-run a round of it. What we add is the `preconditioner` with its `curvature` measurements and their
-`schedule`, the two step controls `line_search` and `annealing` (which undoes rounds by `backoff`),
-and the checks `flat_spots` and `separation` of an end that is no mode.
+client, server          One round on each side. They hold `state` and exchange `messages`.
+compressors, wire       The operator C, and its results as bytes.
+penalties, regularisers The non-smooth term h.
+workers                 Clients' losses, on all rows or on minibatches.
+preconditioner          Ours: a metric from measurements of the `curvature`, taken on a `schedule`.
+step_control            Ours: steps by `line_search` with exact gradients, or else by `annealing`.
+flat_spots, separation  Ours: tests of an end that is no mode.
+migration               Unfinished fits of format 1.
 """
