@@ -11,7 +11,7 @@ from pyrofed.federation.totals import Total
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Request
 from pyrofed.model.runs.program import Program
-from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.report import Report
 from pyrofed.training.minibatch.minibatches import Batching
 
 

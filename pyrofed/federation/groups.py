@@ -22,7 +22,7 @@ from pyrofed.federation.totals import Total, add_up
 from pyrofed.methods.protocol import Party
 from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Bound
-from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.report import Report
 from pyrofed.model.validation.size import count_shared, with_few_rows
 
 #: The share of the room that the group at work may take. The rest is for those that wait.

@@ -14,9 +14,9 @@ from pyrofed.model.inputs.arrays import widened
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.program import at, free_values, total, with_role
 from pyrofed.model.runs.sites import Role
-from pyrofed.model.validation.client_setup import Report
-from pyrofed.model.validation.fingerprint import landmark
+from pyrofed.model.validation.fingerprint import reproducible_point
 from pyrofed.model.validation.made_up import rows_of
+from pyrofed.model.validation.report import Report
 
 Identity = dict[str, str | Tensor]
 
@@ -63,7 +63,7 @@ def _probe(pairs: Sequence[tuple[Bound, Report]], radius: float) -> Tensor:
     shared: dict[str, Tensor] = {}
     values = []
     for bound, report in pairs:
-        sites = report.program.unsummed.run(bound, at(shared, landmark(radius)))
+        sites = report.program.unsummed.run(bound, at(shared, reproducible_point(radius)))
         shared = free_values(sites, Role.SHARED)
         counted = with_role(sites, Role.OBSERVED, Role.LOCAL).values()
         values.append(total(site.log_density() for site in counted))

@@ -15,8 +15,8 @@ from pyrofed.federation.totals import Total
 from pyrofed.io.records import map_tensors
 from pyrofed.methods.protocol import Party, Request
 from pyrofed.model.marginal.likelihood import Likelihood
-from pyrofed.model.validation.checked_clients import survey
-from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.checked_clients import check_clients
+from pyrofed.model.validation.report import Report
 from pyrofed.training.minibatch.minibatches import Minibatches, in_minibatches
 
 
@@ -37,7 +37,7 @@ class InProcess:
         if batching is not None and in_minibatches(bounds[0], program, batching):
             self.party.likelihood = Minibatches(clients, program, batching)
         else:
-            checked = survey(bounds, program, request.coupled_rows)
+            checked = check_clients(bounds, program, request.coupled_rows)
             self.party.likelihood = Likelihood(checked, tuple(clients))
         return dict(zip(clients, self.party.likelihood.reports, strict=True))
 

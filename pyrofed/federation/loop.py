@@ -12,7 +12,7 @@ from pyrofed.federation.clients import Clients, Envelope, SetUp
 from pyrofed.io.records import encode
 from pyrofed.methods.protocol import Progress
 from pyrofed.methods.stages import SET_UP, Figures, Stage
-from pyrofed.model.validation.client_setup import Report, kinds_of
+from pyrofed.model.validation.report import Report, kinds_of
 
 
 @dataclass

@@ -13,7 +13,7 @@ from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Arguments, Model, prepare_constants
 from pyrofed.model.priors.prior import agree_on_prior
 from pyrofed.model.runs.program import Program
-from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.report import Report
 
 
 @record("Plan")

@@ -16,7 +16,7 @@ from pyrofed.federation import identity, parts
 from pyrofed.federation.clients import Clients, Envelope, SetUp
 from pyrofed.federation.ranks import Ranks
 from pyrofed.federation.totals import Total, add_up
-from pyrofed.model.validation.client_setup import Report, kinds_of
+from pyrofed.model.validation.report import Report, kinds_of
 
 
 def balance(weights: Sequence[float], ranks: int) -> list[list[int]]:

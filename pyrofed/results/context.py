@@ -21,7 +21,7 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import Program, Sites, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import ModelSite, Role
-from pyrofed.model.validation.checked_clients import survey
+from pyrofed.model.validation.checked_clients import check_clients
 from pyrofed.model.validation.checks import check_parameters
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.model.validation.reference_runs import check_shapes
@@ -79,7 +79,7 @@ class Context:
     def likelihood(self, clients: list[Bound]) -> Likelihood:
         """The clients' likelihood, under the checks of a fit."""
         specification = self.prior.specification
-        found = survey(
+        found = check_clients(
             clients, Program(self.program.local, self.program.point), specification.coupled_rows
         )
         check_shapes(found.shared, specification.shared, clients[0].owner, "the fitted clients")
@@ -114,7 +114,7 @@ class Context:
         lacks_outcome = any(not s.message["is_observed"] for s in _observed(sites))
         # A model may skip a factor when it is given no outcome.
         if lacks_outcome and self.likelihood_factors(self.prior.sites) - present:
-            return self.experiment(self.prior.stand_in, {}).effects()
+            return self.experiment(self.prior.made_up, {}).effects()
         return self.experiment(data, sites).effects() if present else Effects()
 
     def likelihood_factors(self, sites: Sites) -> set[str]:

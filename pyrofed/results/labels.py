@@ -45,7 +45,7 @@ def coefficient_labels(prior: Prior) -> Labels:
     labels: Labels = {}
     forms = prior.specification.forms
     for key, names in made_up.columns_of(forms).items():
-        for bound in made_up.stand_ins(prior.stand_in, forms):
+        for bound in made_up.variants(prior.made_up, forms):
             for site, columns in _Experiment(prior, bound, key, len(names)).columns().items():
                 for axis, own in _along_axes(columns, names).items():
                     labels.setdefault(site, {}).setdefault(axis, own)

@@ -78,7 +78,7 @@ def _check_covariates(prior: Prior, bound: Bound) -> None:
 
 def _is_outcome(prior: Prior, key: str) -> bool:
     """Whether the model runs without an argument, and then has one observed site fewer."""
-    bound = replace(prior.stand_in, arguments=prior.stand_in.arguments | {key: None})
+    bound = replace(prior.made_up, arguments=prior.made_up.arguments | {key: None})
     without = prior.program.run(bound, at_centre, partial=True)
     observed = with_role(prior.sites, Role.OBSERVED)
     return not observed or any(

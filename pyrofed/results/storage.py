@@ -104,7 +104,7 @@ def differing_site(found: dict[str, Tensor], saved: dict[str, Tensor]) -> str | 
 
 def fingerprint(prior: Prior) -> dict[str, Tensor]:
     """Every site's log density, the likelihood's too. Files depend on these exact points."""
-    bounds = list(made_up.varied(made_up.stand_ins(prior.stand_in, prior.specification.forms)[-1]))
+    bounds = list(made_up.varied(made_up.variants(prior.made_up, prior.specification.forms)[-1]))
     return _weighted_sums(prior, [(size, bound) for size in (0.01, 0.5) for bound in bounds])
 
 
@@ -114,7 +114,7 @@ def sweeps(prior: Prior) -> dict[str, Tensor]:
     # A large model is costly to run, and its weights leave no room for hand-written thresholds.
     if prior.shared.dim * len(forms) > SWEPT_NUMBERS:
         return {}
-    bounds = made_up.swept(prior.stand_in, forms, SWEPT_VALUES, SWEPT_NUMBERS)
+    bounds = made_up.swept(prior.made_up, forms, SWEPT_VALUES, SWEPT_NUMBERS)
     # Large values must not drown the others.
     return _weighted_sums(prior, [(0.01, bound) for bound in bounds], torch.asinh)
 

@@ -16,7 +16,7 @@ from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.priors.prior import agree_on_prior
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated
-from pyrofed.model.validation.checked_clients import survey
+from pyrofed.model.validation.checked_clients import check_clients
 
 BATCHED = "batched over clients and draws"
 PER_CLIENT = "batched over draws"
@@ -86,7 +86,7 @@ class SetUp:
         with isolated():
             constants = prepare_constants(constants)
             bound = bind_clients(model, clients, constants)
-            found = survey(list(bound.values()), Program(tuple(local)), coupled_rows)
+            found = check_clients(list(bound.values()), Program(tuple(local)), coupled_rows)
             self.reports = dict(zip(bound, found.reports, strict=True))
             self.prior = agree_on_prior(model, constants, self.reports, tuple(local), coupled_rows)
             self.likelihood = Likelihood(found)

@@ -30,7 +30,7 @@ def laplace_priors(prior: Prior) -> Laplace:
     found = {name: _loc_and_slope(prior.sites[name]) for name in names}
     for seed in range(2 if names else 0):
         with torch.no_grad():
-            moved = prior.program.run(prior.stand_in, near_centre(0.3, seed), partial=True)
+            moved = prior.program.run(prior.made_up, near_centre(0.3, seed), partial=True)
         for name in found.keys() & moved.keys():
             if not all(map(torch.equal, found[name], _loc_and_slope(moved[name]))):
                 raise ModelError(

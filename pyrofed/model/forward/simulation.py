@@ -22,7 +22,7 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs import kernels
 from pyrofed.model.runs.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
 from pyrofed.model.runs.handlers import Finished, is_derived, names_of
-from pyrofed.model.runs.lenient import ComparisonWatch, Lenient
+from pyrofed.model.runs.lenient import ComparisonDetector, Lenient
 from pyrofed.model.runs.program import Program, Sites, blamed_on, total, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import ModelSite, Role
@@ -182,7 +182,7 @@ class Simulation:
         lenient = self.program.lenient
         with blamed_on(self.bound.owner), LargestTensor() as largest:
             sites = None
-            with suppress(RuntimeError), ComparisonWatch(self.bound.dtypes) as comparison:
+            with suppress(RuntimeError), ComparisonDetector(self.bound.dtypes) as comparison:
                 sites = self._run(tracked, None, None, lenient)
             if sites is None or comparison.seen:
                 sites, lenient = self._run(tracked, None, None, True), True

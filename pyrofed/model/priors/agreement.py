@@ -11,10 +11,10 @@ from pyrofed.model.inputs.data import Arguments, without_data
 from pyrofed.model.inputs.signature import Model, Signature
 from pyrofed.model.priors.specification import DryRun, Specification
 from pyrofed.model.validation import made_up
-from pyrofed.model.validation.client_setup import Report
 from pyrofed.model.validation.fingerprint import agree
 from pyrofed.model.validation.first_runs import latent_names, unknown_local
 from pyrofed.model.validation.reference_runs import check_shapes
+from pyrofed.model.validation.report import Report
 
 
 def agreed(
@@ -82,11 +82,11 @@ def _check_argument_order(run: DryRun, reports: Mapping[str, Report]) -> None:
     orders = {order: client for order, client in orders.items() if set(order) == set(expected)}
     if len(orders) < 2:
         return
-    bound = next(made_up.varied(run.stand_in))
-    usual = run.landmarks.observed(bound, seed=0)
+    bound = next(made_up.varied(run.made_up))
+    usual = run.fingerprinter.observed(bound, seed=0)
     for order, client in orders.items():
         reordered = replace(bound, arguments={key: bound.arguments[key] for key in order})
-        own = run.landmarks.observed(reordered, seed=0)
+        own = run.fingerprinter.observed(reordered, seed=0)
         if not all(agree(own.get(name), values) for name, values in usual.items()):
             raise DataError(
                 f"The model depends on the order of its arguments, which is {list(order)} on "
@@ -96,7 +96,7 @@ def _check_argument_order(run: DryRun, reports: Mapping[str, Report]) -> None:
 
 def _check_prior(owner: str, report: Report, run: DryRun) -> None:
     check_shapes(report.shared, run.specification.shared, owner, "the server")
-    for name, values in run.landmarks.prior.items():
+    for name, values in run.fingerprinter.prior.items():
         if not agree(report.prior[name], values):
             raise _other_prior(f"Shared site {name!r}", owner)
 

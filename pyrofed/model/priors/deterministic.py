@@ -101,7 +101,7 @@ class Deterministics:
 
     def _chooser(self, seed: int) -> Any:
         """The shared sites at one point, and the local ones where the seed puts them."""
-        return at(self.dry_run.landmarks.points[0], near_centre(1.0, seed, alike=seed == 0))
+        return at(self.dry_run.fingerprinter.points[0], near_centre(1.0, seed, alike=seed == 0))
 
     def _run(self, bound: Bound, seed: int = 0) -> Sites:
         with torch.no_grad():
@@ -112,7 +112,7 @@ class Deterministics:
     def _runs(self) -> list[tuple[Bound, Sites]]:
         """Of the stand-ins, unless their first runs show that there is nothing to find."""
         specification = self.dry_run.specification
-        bounds = made_up.stand_ins(self.dry_run.stand_in, specification.forms)
+        bounds = made_up.variants(self.dry_run.made_up, specification.forms)
         # Made-up text is never what the model expects, and it may choose a branch by it.
         if made_up.Form("text") in specification.forms.values():
             return []
@@ -143,7 +143,7 @@ class Deterministics:
         forms = self.dry_run.specification.forms
         keys = [key for key, form in forms.items() if form == made_up.Form("number")]
         for number in OTHER_NUMBERS if keys else ():
-            yield self.dry_run.stand_in.given(dict.fromkeys(keys, number))
+            yield self.dry_run.made_up.given(dict.fromkeys(keys, number))
 
     @cached_property
     def _provenance(self) -> dict[str, frozenset[str]]:

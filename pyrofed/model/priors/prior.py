@@ -24,9 +24,9 @@ from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Sites, free_values, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.supports import base_support
-from pyrofed.model.validation.client_setup import Report
 from pyrofed.model.validation.first_runs import LATENT, reparametrised
 from pyrofed.model.validation.packing import close
+from pyrofed.model.validation.report import Report
 
 #: The standard deviations that stand in for a flat prior while a fit starts.
 FLAT_SCALE = 1e6
@@ -56,7 +56,7 @@ class Prior:
         self.model, self.specification = model, specification
         self.program, self.shared = specification.program.unsummed, specification.shared
         self._run = DryRun.of(model, specification)
-        self.stand_in, self.sites = self._run.stand_in, self._run.sites
+        self.made_up, self.sites = self._run.made_up, self._run.sites
         self.centre = self.shared.pack(free_values(self.sites, Role.SHARED))
         self.deterministics = Deterministics(self._run)
 
@@ -145,7 +145,7 @@ class Prior:
         return Batch(
             self.program,
             evaluator,
-            [self.stand_in],
+            [self.made_up],
             self.shared,
             Layout({}),
             roles=(),

@@ -14,8 +14,8 @@ from pyrofed.model.inputs.signature import Model
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, Sites, at_centre, free_values
 from pyrofed.model.runs.sites import Role
-from pyrofed.model.validation import made_up
-from pyrofed.model.validation.fingerprint import Fingerprint, Landmarks
+from pyrofed.model.validation.fingerprint import Fingerprint, Fingerprinter
+from pyrofed.model.validation.made_up import variants
 from pyrofed.model.validation.reference_runs import mismatch
 
 
@@ -40,14 +40,14 @@ class DryRun:
     """The model on the first made-up arguments with which it reaches all that the prior needs."""
 
     specification: Specification
-    stand_in: Bound
+    made_up: Bound
     #: A run at the prior's centre, as far as it goes.
     sites: Sites
 
     @classmethod
     def of(cls, model: Model, specification: Specification) -> DryRun:
         shapes, server = specification.shared.shapes, without_data(model, specification.constants)
-        for bound in made_up.stand_ins(server, specification.forms):
+        for bound in variants(server, specification.forms):
             sites = specification.program.unsummed.run(bound, at_centre, partial=True)
             found = Layout.of(free_values(sites, Role.SHARED)).shapes
             wrong = [name for name in shapes if found.get(name) != shapes[name]]
@@ -57,13 +57,13 @@ class DryRun:
         raise mismatch(wrong[0], "the server", "the clients")
 
     @cached_property
-    def landmarks(self) -> Landmarks:
-        return Landmarks.find(self.specification.program, self.stand_in, self.specification.shared)
+    def fingerprinter(self) -> Fingerprinter:
+        return Fingerprinter.of(self.specification.program, self.made_up, self.specification.shared)
 
     @cached_property
     def data_free(self) -> Fingerprint:
-        return self.landmarks.data_free(made_up.stand_ins(self.stand_in, self.specification.forms))
+        return self.fingerprinter.data_free(variants(self.made_up, self.specification.forms))
 
     def fingerprint(self, factors: tuple[str, ...]) -> Fingerprint:
         terms = {name: self.data_free[name] for name in factors if name in self.data_free}
-        return self.landmarks.prior | terms
+        return self.fingerprinter.prior | terms

@@ -17,7 +17,7 @@ _BUFFERS = {"zeros", "ones", "empty", "full", "eye"}
 _BUFFERS |= {f"new_{n}" for n in _BUFFERS} | {f"{n}_like" for n in _BUFFERS} | {"clone"}
 
 
-class Float32Watch(TorchFunctionMode):
+class Float32Detector(TorchFunctionMode):
     """Notices float32. It need not raise: a float64 scalar times it is quietly float32 too."""
 
     seen = False
@@ -32,7 +32,7 @@ class Float32Watch(TorchFunctionMode):
         return result
 
 
-class ComparisonWatch(TorchFunctionMode):
+class ComparisonDetector(TorchFunctionMode):
     """Notices a comparison that the rounding of float32 data could decide."""
 
     def __init__(self, dtypes: Collection[torch.dtype]) -> None:

@@ -7,9 +7,9 @@ import torch
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.program import at, with_role
 from pyrofed.model.runs.sites import Role
-from pyrofed.model.validation.client_setup import Report
-from pyrofed.model.validation.fingerprint import landmark
+from pyrofed.model.validation.fingerprint import reproducible_point
 from pyrofed.model.validation.made_up import rows_of
+from pyrofed.model.validation.report import Report
 
 #: Each row that is found costs about two runs of the model, so the search stops at this many.
 ENOUGH = 256
@@ -25,7 +25,9 @@ def count_active(bound: Bound, report: Report) -> int:
 
     def adds(part: range) -> bool:
         try:
-            sites = program.run(rows.take(bound, torch.tensor(part)), at({}, landmark(1e-2)))
+            sites = program.run(
+                rows.take(bound, torch.tensor(part)), at({}, reproducible_point(1e-2))
+            )
         except Exception:  # as a time series may on one row, which shows nothing about that row
             return True
         observed = with_role(sites, Role.OBSERVED)

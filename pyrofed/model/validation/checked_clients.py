@@ -14,9 +14,10 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program
 from pyrofed.model.validation.checks import check_not_empty
-from pyrofed.model.validation.client_setup import Report, prepare
+from pyrofed.model.validation.client_setup import prepare
 from pyrofed.model.validation.packing import Packed
 from pyrofed.model.validation.reference_runs import check_shapes
+from pyrofed.model.validation.report import Report
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class CheckedClients:
     shared: Layout
 
 
-def survey(clients: Sequence[Bound], program: Program, coupled_rows: bool) -> CheckedClients:
+def check_clients(clients: Sequence[Bound], program: Program, coupled_rows: bool) -> CheckedClients:
     cohorts: dict[Hashable, dict[int, Bound]] = defaultdict(dict)
     for index, bound in enumerate(clients):
         check_not_empty(bound)

@@ -6,17 +6,15 @@ Checks of the data run on every client. Checks of the model run on the largest f
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pyrofed.errors import ModelError
-from pyrofed.io.records import record
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.layout import Layout
@@ -33,36 +31,18 @@ from pyrofed.model.validation.gradient_check import check_gradients
 from pyrofed.model.validation.packing import Member, Packed, Packer
 from pyrofed.model.validation.pooling import can_pool, read_pooled
 from pyrofed.model.validation.purity import check_repeatable
-from pyrofed.model.validation.reference_runs import Mismatch, ReferencePoints, ReferenceRun, Start
+from pyrofed.model.validation.reference_runs import (
+    RADII,
+    Mismatch,
+    ReferencePoints,
+    ReferenceRun,
+    Start,
+)
+from pyrofed.model.validation.report import Report
 from pyrofed.model.validation.reported_prior import PublicPart
 
-#: Probe points lie this near the prior's centre: the first distance at which nothing overflows.
-RADII = (1e-2, 1e-5, 1e-8)
 #: A model with more sites than this is told that its loop makes it slow.
 MANY_SITES = 100
-
-
-@record("Report")
-class Report:
-    """A client's reply in the set-up exchange. Its tensors come from made-up arguments."""
-
-    rows: int
-    forms: dict[str, Any]
-    #: "float32" or "float64", as the data came; None if it has no floats.
-    dtype: str | None
-    program: Program
-    shared: Layout
-    #: Shared site → its fingerprint.
-    prior: dict[str, Tensor]
-    #: Observed site → its fingerprint if it is really a prior, and None if it is not.
-    factors: dict[str, Tensor | None]
-    #: Whether the client has a model of its own.
-    own_model: bool
-    #: The entries of ``local`` that name a site of this client's model.
-    matched: tuple[str, ...]
-    #: Whether the likelihood involves a numerical integral.
-    integrates: bool
-    evaluator: str
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,21 +54,6 @@ class Checked(Packed):
 
 
 Prepared = tuple[list[Packed], dict[int, Report]]
-
-
-def kinds_of(reports: Iterable[Report]) -> tuple[list[Report], list[int]]:
-    """The distinct reports, with no rows, and the place of each report among them."""
-    kinds: dict[tuple[Any, ...], int] = {}
-    found: list[Report] = []
-    places = []
-    for report in reports:
-        parts = (value for name, value in vars(report).items() if name != "rows")
-        key = tuple(v if isinstance(v, str | tuple | None) else id(v) for v in parts)
-        if key not in kinds:
-            kinds[key] = len(found)
-            found.append(replace(report, rows=0))
-        places.append(kinds[key])
-    return found, places
 
 
 def prepare(clients: Mapping[int, Bound], program: Program, coupled_rows: bool) -> Prepared:
@@ -154,7 +119,7 @@ def _probed(
         if pooled:
             return _Cohort(clients, read_pooled(probe, clients, rows), sites, probe, rows)
         try:
-            readings = {index: probe.read(bound) for index, bound in clients.items()}
+            readings = {index: probe.checked_run(bound) for index, bound in clients.items()}
         except Mismatch:
             _verify(rows, bounds, probe)  # which knows better if the site follows the rows
             raise
@@ -300,7 +265,7 @@ class _Cohort:
                 dtype=None if bound.dtype is None else str(bound.dtype).removeprefix("torch."),
                 program=program,
                 shared=self.probe.shared,
-                prior=self.public.landmarks.prior,
+                prior=self.public.fingerprinter.prior,
                 factors=once(factors[index], tuple((n, id(v)) for n, v in factors[index].items())),
                 own_model=bound.common is not None,
                 matched=matched,

@@ -49,7 +49,7 @@ def agree(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Landmarks:
+class Fingerprinter:
     """Values of the shared sites that every party with the same prior finds alike."""
 
     program: Program
@@ -58,9 +58,9 @@ class Landmarks:
     prior: Fingerprint
 
     @classmethod
-    def find(cls, program: Program, stand_in: Bound, shared: Layout) -> Landmarks:
+    def of(cls, program: Program, stand_in: Bound, shared: Layout) -> Fingerprinter:
         program = program.unsummed
-        runs = [program.run(stand_in, landmark(r), until=shared.shapes) for r in RADII]
+        runs = [program.run(stand_in, reproducible_point(r), until=shared.shapes) for r in RADII]
         found = _joined([site_values(sites, Role.SHARED) for sites in runs])
         prior = {name: found[name] for name in shared.shapes}
         points = [free_values(sites, Role.SHARED) for sites in runs]
@@ -89,7 +89,7 @@ class Landmarks:
         return {name: v for name, v in self.compared(stand_ins).items() if v is not None}
 
 
-def landmark(radius: float) -> Chooser:
+def reproducible_point(radius: float) -> Chooser:
     """A chooser of points that depend on no random state."""
     near = near_centre(radius, 0)
 

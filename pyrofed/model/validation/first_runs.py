@@ -12,12 +12,12 @@ import torch
 from pyrofed.errors import DataError, ModelError, SettingsError
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.handlers import names_of
-from pyrofed.model.runs.lenient import ComparisonWatch, Float32Watch
+from pyrofed.model.runs.lenient import ComparisonDetector, Float32Detector
 from pyrofed.model.runs.program import Program, Sites, at_centre, with_role
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.enumeration import check_discrete
-from pyrofed.model.validation.purity import watching
+from pyrofed.model.validation.purity import refusing_impure
 from pyrofed.model.validation.size import check_few_rows_first
 
 LATENT = (Role.SHARED, Role.LOCAL, Role.SUMMED)
@@ -26,7 +26,7 @@ SCORED = (*LATENT, Role.OBSERVED)
 
 def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
     """Complete a program for this model. Also returns a run at the prior's centre."""
-    with watching(bound), torch.no_grad():
+    with refusing_impure(bound), torch.no_grad():
         check_few_rows_first(bound, program, at_centre)
         program = replace(program, lenient=not _runs_in_float64(bound, program))
         try:
@@ -46,7 +46,7 @@ def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
 
 def _runs_in_float64(bound: Bound, program: Program) -> bool:
     try:
-        with Float32Watch() as watch, ComparisonWatch(bound.dtypes) as comparison:
+        with Float32Detector() as watch, ComparisonDetector(bound.dtypes) as comparison:
             for site in with_role(program.run(bound, at_centre), *SCORED).values():
                 site.log_prob()
     except Exception:  # types may clash, as when a float32 layer meets float64 values

@@ -88,7 +88,7 @@ def _make_up(form: Any, variant: int) -> Any:
     return torch.full(shape, real if form.kind == "float" else integer).to(_DTYPES[form.kind])
 
 
-def stand_ins(bound: Bound, described: Arguments) -> list[Bound]:
+def variants(bound: Bound, described: Arguments) -> list[Bound]:
     """The model on each variant of made-up arguments."""
     return [replace(bound, arguments=_make_up(described, v)) for v in range(len(VARIANTS))]
 

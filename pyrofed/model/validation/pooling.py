@@ -35,7 +35,7 @@ def read_pooled(
     readings = {}
     for pool in rows.pools(bounds, BATCH_ROWS):
         joined = rows.join([bounds[position] for position in pool])
-        reading, count = probe.read(joined), rows.count(joined)
+        reading, count = probe.checked_run(joined), rows.count(joined)
         for position in pool:
             work = reading.work * rows.count(bounds[position]) // count
             readings[indices[position]] = replace(reading, work=work)

@@ -30,7 +30,7 @@ def check_repeatable(program: Program, bound: Bound, point: Chooser) -> None:
 
 
 @contextmanager
-def watching(bound: Bound) -> Iterator[None]:
+def refusing_impure(bound: Bound) -> Iterator[None]:
     """Refuse a model that writes to its arguments, or whose layers are in training mode."""
 
     def check_layer(module: torch.nn.Module, _: Any) -> None:

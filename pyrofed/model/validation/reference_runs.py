@@ -36,6 +36,8 @@ from pyrofed.model.validation.fingerprint import site_values
 from pyrofed.model.validation.gradient_check import lost_gradient
 from pyrofed.model.validation.start import Offsets, count_saturated, moved
 
+#: Distances of the reference points from the start. The first at which nothing overflows is used.
+RADII = (1e-2, 1e-5, 1e-8)
 #: This far from the prior's centre, a predictor without a link function is out of range.
 FAR = 1e6
 
@@ -127,10 +129,10 @@ class ReferencePoints:
 
         return choose
 
-    def read(self, bound: Bound) -> ReferenceRun:
+    def checked_run(self, bound: Bound) -> ReferenceRun:
         theta = self.theta.clone().requires_grad_()
         with blamed_on(bound.owner):
-            sites = self._checked_run(bound, self.shared.unpack(theta))
+            sites = self._checked_sites(bound, self.shared.unpack(theta))
             reference = self._reference(bound, sites, theta)
         sizes = {name: math.prod(site.message["fn"].batch_shape) for name, site in sites.items()}
         observed = {
@@ -183,7 +185,7 @@ class ReferencePoints:
     def _terms(self, sites: Sites) -> dict[str, Tensor]:
         return log_terms(with_role(sites, *LIKELIHOOD), self.program)
 
-    def _checked_run(self, bound: Bound, shared: dict[str, Tensor]) -> Sites:
+    def _checked_sites(self, bound: Bound, shared: dict[str, Tensor]) -> Sites:
         given = at(shared, self._near(0, bound))
 
         def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:

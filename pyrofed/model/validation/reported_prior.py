@@ -15,7 +15,7 @@ from pyrofed.model.runs.program import at, near_centre
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation import made_up
-from pyrofed.model.validation.fingerprint import Fingerprint, Landmarks, agree, site_values
+from pyrofed.model.validation.fingerprint import Fingerprint, Fingerprinter, agree, site_values
 from pyrofed.model.validation.reference_runs import ReferencePoints, ReferenceRun
 
 #: Picks the local sites' values on real data. The stand-ins have the seeds below it.
@@ -32,8 +32,8 @@ class PublicPart:
     observed: Set[str]
 
     @cached_property
-    def landmarks(self) -> Landmarks:
-        return Landmarks.find(self.probe.program, self._on_stand_ins[0][0], self.probe.shared)
+    def fingerprinter(self) -> Fingerprinter:
+        return Fingerprinter.of(self.probe.program, self._on_stand_ins[0][0], self.probe.shared)
 
     def check_prior(self, bound: Bound, reading: ReferenceRun) -> None:
         """Require that a client's prior is what the model gives on made-up arguments."""
@@ -43,7 +43,7 @@ class PublicPart:
         """Observed site → its fingerprint if it is really a prior, and None if it is not."""
         factors: dict[str, Tensor | None] = dict.fromkeys(observed)
         if candidates := self._candidates:
-            own = self.landmarks.observed(bound, OWN_SEED)
+            own = self.fingerprinter.observed(bound, OWN_SEED)
             factors |= {n: v for n, v in candidates.items() if agree(own.get(n), v)}
         return factors
 
@@ -61,7 +61,7 @@ class PublicPart:
 
     @cached_property
     def _stand_ins(self) -> list[Bound]:
-        return made_up.stand_ins(self.probe.first, self._forms)
+        return made_up.variants(self.probe.first, self._forms)
 
     @cached_property
     def _on_stand_ins(self) -> list[tuple[Bound, Fingerprint]]:
@@ -101,14 +101,14 @@ class PublicPart:
         first = self.probe.first
         if not self._rowless:
             return {}
-        compared = self.landmarks.compared(self._stand_ins)
+        compared = self.fingerprinter.compared(self._stand_ins)
         self._check_unreached(self._rowless - compared.keys())
         free = {name: values for name, values in compared.items() if values is not None}
         if first.common is None or not free:
             return free
         # A client's own model may close over data. Only what the server's model also has is public.
-        stand_ins = made_up.stand_ins(first.common, made_up.forms_for(first.common, self._forms))
-        common = self.landmarks.data_free(stand_ins)
+        stand_ins = made_up.variants(first.common, made_up.forms_for(first.common, self._forms))
+        common = self.fingerprinter.data_free(stand_ins)
         return {name: values for name, values in free.items() if agree(values, common.get(name))}
 
     def _check_unreached(self, names: Collection[str]) -> None:
@@ -128,5 +128,8 @@ class PublicPart:
         """The terms that stay as they are when each row comes twice. Seed 0 keeps the locals."""
         first = self.probe.first
         twice = self.rows.take(first, torch.arange(self.rows.count(first)).repeat(2))
-        own, doubled = self.landmarks.observed(first, 0), self.landmarks.observed(twice, local_seed)
+        own, doubled = (
+            self.fingerprinter.observed(first, 0),
+            self.fingerprinter.observed(twice, local_seed),
+        )
         return {name: values for name, values in own.items() if agree(values, doubled.get(name))}

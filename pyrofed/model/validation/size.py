@@ -16,7 +16,7 @@ from pyrofed.model.runs.program import Program, at_centre, with_role
 from pyrofed.model.runs.rows import rows_by_length
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation.checks import Misaligned, check_sites
-from pyrofed.model.validation.purity import watching
+from pyrofed.model.validation.purity import refusing_impure
 
 #: A table of all pairs of this many rows takes 32 MB.
 MANY_ROWS = 2000
@@ -37,7 +37,7 @@ def count_shared(bound: Bound, program: Program, most: int) -> int:
                 raise Finished
         return at_centre(msg, role, transform)
 
-    with watching(bound), torch.no_grad():
+    with refusing_impure(bound), torch.no_grad():
         check_few_rows_first(bound, program, choose)
         count = 0
         try:

@@ -16,7 +16,7 @@ from pyrofed.methods.protocol import Server
 from pyrofed.model.inputs.data import Model
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
-from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.report import Report
 from pyrofed.results.storage import differing_site, fingerprint
 from pyrofed.study.coordinator.exchanges import Exchanges
 from pyrofed.study.coordinator.folder import StudyFolder

@@ -18,8 +18,8 @@ from pyrofed.methods.protocol import Server
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated, released
-from pyrofed.model.validation.client_setup import Report
 from pyrofed.model.validation.made_up import Form
+from pyrofed.model.validation.report import Report
 from pyrofed.study.coordinator.exchanges import Exchanges, Inquiry
 from pyrofed.study.coordinator.ledger import OPENING_TITLE
 from pyrofed.study.protocol.checksums import Introduction

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyrofed.errors import DataError
 from pyrofed.io.records import record
-from pyrofed.model.validation.client_setup import Report
+from pyrofed.model.validation.report import Report
 from pyrofed.tables.surprise import MOST_COLUMNS, Coded, mix, sorted_surprise, surprise
 
 #: Hexadecimal digits. Two sites that differ then agree by accident once in 2⁴⁰.

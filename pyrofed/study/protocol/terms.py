@@ -97,7 +97,7 @@ def _least_parameters(model: Model, plan: Plan) -> int:
     # An outcome that kept its default of None would be taken for a parameter.
     optional = [name for name in Signature.of(model).unset if name not in plan.constants]
     columns = dict.fromkeys(optional, made_up.Form("float", (None,)))
-    stand_in = made_up.stand_ins(server, made_up.forms_for(server, columns))[0]
+    stand_in = made_up.variants(server, made_up.forms_for(server, columns))[0]
     sites = program.run(stand_in, at_centre, partial=True)
     # Sites would find this out too, but only after the invitations had gone out.
     check_spelling(program, sites)

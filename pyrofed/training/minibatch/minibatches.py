@@ -20,10 +20,10 @@ from pyrofed.model.runs.program import Program, at, at_centre, blamed_on, free_v
 from pyrofed.model.runs.rows import Rows, rows_by_length
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checks import check_not_empty
-from pyrofed.model.validation.client_setup import RADII, Report
 from pyrofed.model.validation.coupling import verify_guess
-from pyrofed.model.validation.purity import watching
-from pyrofed.model.validation.reference_runs import ReferencePoints
+from pyrofed.model.validation.purity import refusing_impure
+from pyrofed.model.validation.reference_runs import RADII, ReferencePoints
+from pyrofed.model.validation.report import Report
 from pyrofed.training.minibatch.gradients import MinibatchGradients
 from pyrofed.training.minibatch.loss import RowLoss, RowTable
 from pyrofed.training.minibatch.sample_checks import (
@@ -199,7 +199,7 @@ def in_minibatches(bound: Bound, program: Program, batching: Batching | None) ->
         return batching is not None
     check_not_empty(bound)
     rows = rows_by_length(bound)
-    with watching(bound), torch.no_grad():
+    with refusing_impure(bound), torch.no_grad():
         sample = sample_of(bound, rows) if rows.arguments else bound
         sites = replace(program, lenient=True).run(sample, at_centre, partial=True)
     return batching.applies_to(Layout.of(free_values(sites, Role.SHARED)), program)

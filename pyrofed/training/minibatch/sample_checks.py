@@ -16,7 +16,7 @@ from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.program import Program, Sites, at, at_centre, blamed_on, total, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
-from pyrofed.model.validation.checked_clients import CheckedClients, survey
+from pyrofed.model.validation.checked_clients import CheckedClients, check_clients
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.reference_runs import ReferencePoints
 
@@ -62,7 +62,7 @@ def _distances(bound: Bound, rows: Rows) -> Tensor:
 def survey_samples(samples: list[Bound], program: Program) -> CheckedClients:
     try:
         # Coupled rows are refused later, and without the advice to allow them.
-        return survey(samples, program, coupled_rows=True)
+        return check_clients(samples, program, coupled_rows=True)
     except PyrofedError as error:
         error.add_note(f"Shapes are those of a minibatch of at most {SAMPLED_ROWS} rows.")
         raise
@@ -80,7 +80,7 @@ def check_every_row(
                 if _is_plainly_sound(stretch, probe.program, values, dtype):
                     continue
         if not _is_plainly_sound(stretch, probe.program, values, torch.float64):
-            probe.read(stretch)
+            probe.checked_run(stretch)
 
 
 def _is_plainly_sound(
