@@ -13,13 +13,14 @@ import torch
 from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
 from pyrofed.errors import require, require_positive
 from pyrofed.model.runs.initial import INITIAL
+from pyrofed.model.runs.scope import is_isolated
+from pyrofed.support import internals
 
 PRIORS = {"normal": dist.Normal, "laplace": dist.Laplace}
 
@@ -82,15 +83,14 @@ class BayesianModule:
         )
 
     def _values(self) -> dict[int, Tensor]:
-        """By the identity of the module's own tensor."""
+        """The `id` of each of the module's tensors → the value to use in its place."""
         # Fits and predictions set the default type and device, which the module need not have.
-        is_ours = any(type(handler).__module__.startswith("pyrofed.") for handler in _PYRO_STACK)
         default = torch.get_default_device()
         values, priors = {}, {}
-        # Unwatched, float32 weights do not put every run of the model into the slow, lenient mode.
-        with torch._C.DisableTorchFunction():
+        # Seen by `Float32Detector`, float32 weights would make every run use the slow `Lenient`.
+        with internals.without_function_modes():
             for key, tensor in chain(self.module.named_parameters(), self.module.named_buffers()):
-                device = default if is_ours or tensor.is_cpu else tensor.device
+                device = default if is_isolated() or tensor.is_cpu else tensor.device
                 dtype = tensor.dtype
                 if tensor.is_floating_point():
                     dtype = torch.promote_types(dtype, torch.get_default_dtype())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyrofed.model.runs.sites import ModelSite
 from pyrofed.results.labels import Labels
+from pyrofed.support import internals
 from pyrofed.support.extras import import_extra
 
 
@@ -27,7 +28,7 @@ Group = dict[str, Variable]
 def plate_axes(site: ModelSite) -> dict[int, str]:
     """An axis of the site's value → the plate that runs along it."""
     shape, event_dims = site.value.shape, len(site.message["fn"].event_shape)
-    if site.message["infer"].get("_deterministic") and event_dims == len(shape):
+    if internals.is_deterministic(site.message) and event_dims == len(shape):
         event_dims = 0  # `pyro.deterministic` calls every axis an event, unless told otherwise
     frames = [frame for frame in site.message["cond_indep_stack"] if frame.vectorized]
     axes = {len(shape) - event_dims + frame.dim: frame for frame in frames}

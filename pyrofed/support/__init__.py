@@ -1,1 +1,1 @@
-"""What every other folder may use: limits, logging, and other packages."""
+"""What every other folder may use: limits, logging, and our contact with other packages."""

@@ -11,6 +11,7 @@ from torch.distributions import constraints
 
 from pyrofed.errors import ModelError
 from pyrofed.model.runs.sites import ModelSite
+from pyrofed.support import internals
 
 
 def split_counts(totals: Tensor, probs: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ def with_row_totals(fn: Any, observed: Tensor | None) -> Any:
     if inner is fn.base_dist:
         return fn
     if isinstance(fn, dist.MaskedDistribution):
-        return inner.mask(fn._mask)
+        return inner.mask(internals.mask_of(fn))
     return inner.to_event(fn.reinterpreted_batch_ndims)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from pyro.poutine.messenger import Messenger
 
+from pyrofed.support import internals
+
 Model = Callable[..., Any]
 #: Joins the keys of a dict argument to its name, as in "data/y".
 NESTED = "/"
@@ -57,8 +59,9 @@ def root(key: str) -> str:
 
 def layers(model: Any) -> list[Any]:
     """The model, and then each callable inside Pyro's handlers and `functools.partial`."""
-    if isinstance(getattr(model, "msngr", None), Messenger):
-        return [model, *layers(model.fn)]
+    inner = internals.handled_model(model)
+    if inner is not None:
+        return [model, *layers(inner)]
     if isinstance(model, partial):
         return [model, *layers(model.args[1] if _is_handler(model) else model.func)]
     return [model]
@@ -72,8 +75,9 @@ def _unwrapped(model: Any) -> Model:
     """The function inside a module or inside Pyro's handlers, which hide its signature."""
     if isinstance(model, torch.nn.Module):
         return model.forward
-    if isinstance(getattr(model, "msngr", None), Messenger):
-        return _unwrapped(model.fn)
+    inner = internals.handled_model(model)
+    if inner is not None:
+        return _unwrapped(inner)
     if not isinstance(model, partial):
         return model
     function, *args = model.args[1:] if _is_handler(model) else (model.func, *model.args)

@@ -21,6 +21,7 @@ from pyrofed.model.runs.program import Sites, at, near_centre, with_role
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation import made_up
 from pyrofed.model.validation.fingerprint import agree
+from pyrofed.support import internals
 
 _DATA, _LOCAL = frozenset({"data"}), frozenset({"local"})
 #: Plain numbers are also tried at these values, since a model may branch on them.
@@ -28,7 +29,7 @@ OTHER_NUMBERS = (0, 100)
 
 
 def is_deterministic(site: ModelSite) -> bool:
-    return bool(site.message["infer"].get("_deterministic"))
+    return internals.is_deterministic(site.message)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +157,7 @@ class Deterministics:
             free = untracked(msg, role, transform)
             if role is Role.SHARED:
                 return free
-            return track_provenance(getattr(free, "_t", free), _LOCAL)
+            return track_provenance(internals.without_provenance(free), _LOCAL)
 
         program = self.dry_run.specification.program.unsummed
         with torch.no_grad():

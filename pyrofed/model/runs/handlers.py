@@ -12,11 +12,10 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import constraints, transform_to, transforms
+from torch.distributions import constraints, transforms
 
 from pyrofed.errors import ModelError
 from pyrofed.model.runs.lenient import Lenient
-from pyrofed.model.runs.scope import STANDS_FOR
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.runs.supports import (
     bijection,
@@ -25,6 +24,7 @@ from pyrofed.model.runs.supports import (
     is_enumerable,
     trials,
 )
+from pyrofed.support import internals
 
 Message = dict[str, Any]
 #: (site's message, its role, its bijection) → its unconstrained value, or None to draw it.
@@ -173,7 +173,7 @@ class Replay(Messenger):
 
 def names_of(msg: Message) -> tuple[str, str]:
     """A site's name, and the name that the user gave it before any reparametrisation."""
-    return msg["name"], msg["infer"].get(STANDS_FOR, msg["name"])
+    return msg["name"], msg["infer"].get(internals.STANDS_FOR, msg["name"])
 
 
 def is_derived(msg: Message) -> bool:
@@ -182,15 +182,13 @@ def is_derived(msg: Message) -> bool:
     if not isinstance(fn, dist.Delta):
         return False
     own_value = not msg["is_observed"] or fn.v is msg["value"]
-    return own_value or mask is False or bool(msg["infer"].get("_deterministic"))
+    return own_value or mask is False or internals.is_deterministic(msg)
 
 
 def _initial_value(msg: Message) -> tuple[Any, Any]:
     """A parameter's initial value and support. A `PyroParam` leaves them in the store."""
-    name, store = msg["name"], pyro.get_param_store()
     initial = (*msg["args"], msg["kwargs"].get("init_tensor"))[1]
-    if initial is None and name in store:
-        support = store._constraints[name]
-        return transform_to(support)(store._params[name].detach()), support
+    if initial is None and msg["name"] in pyro.get_param_store():
+        return internals.stored_parameter(msg["name"])
     support = (*msg["args"][2:], msg["kwargs"].get("constraint", constraints.real))[0]
     return initial() if callable(initial) else initial, support

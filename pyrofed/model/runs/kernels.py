@@ -10,6 +10,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrofed.support import internals
+
 
 def log_prob(fn: Any, value: Tensor) -> Tensor:
     kernel = _KERNELS.get(type(fn))
@@ -31,7 +33,7 @@ def sample(fn: Any) -> Tensor:
 def is_given_probs(fn: Any) -> bool:
     """Whether it counts successes, and was given ``probs``, which torch clamps into (0, 1)."""
     families = torch.distributions.Bernoulli | torch.distributions.Binomial
-    return isinstance(fn, families) and fn._param is vars(fn).get("probs")
+    return isinstance(fn, families) and internals.given_parameter(fn) is vars(fn).get("probs")
 
 
 def _compact(parameter: Tensor) -> Tensor:

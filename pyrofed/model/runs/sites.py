@@ -15,6 +15,7 @@ from torch.distributions import transforms
 
 from pyrofed.model.runs import edges, kernels
 from pyrofed.model.runs.supports import feasible
+from pyrofed.support import internals
 
 
 class Role(Enum):
@@ -59,7 +60,7 @@ class ModelSite:
         mask = True if self.message["mask"] is None else self.message["mask"]
         while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
             if isinstance(fn, dist.MaskedDistribution):
-                mask = mask & fn._mask
+                mask = mask & internals.mask_of(fn)
             else:
                 freed += fn.reinterpreted_batch_ndims
                 mask = with_trailing(mask, fn.reinterpreted_batch_ndims)
@@ -94,7 +95,7 @@ class ModelSite:
 
     def masked_value(self) -> float:
         """What a masked element counts for. An enumerated one must still sum to one."""
-        enumerated = self.role is Role.SUMMED and "_enumerate_dim" in self.message["infer"]
+        enumerated = self.role is Role.SUMMED and internals.own_variable(self.message) is not None
         return -math.log(len(self.value)) if enumerated else 0.0
 
     def scale(self) -> Tensor | float:

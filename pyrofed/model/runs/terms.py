@@ -12,6 +12,7 @@ from torch import Tensor
 from pyrofed.errors import ModelError
 from pyrofed.model.runs.program import Program, Sites
 from pyrofed.model.runs.sites import ModelSite, Role, with_trailing
+from pyrofed.support import internals
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ def _unscaled(site: ModelSite, jacobian: bool) -> Tensor:
 
 
 def _variable(site: ModelSite) -> int:
-    infer = site.message["infer"]
-    return infer["_dim_to_id"][infer["_enumerate_dim"]]
+    variable = internals.own_variable(site.message)
+    assert variable is not None
+    return variable
 
 
 def _factor(site: ModelSite, terms: Tensor, nesting: int) -> _Factor:
@@ -89,7 +91,7 @@ def _factor(site: ModelSite, terms: Tensor, nesting: int) -> _Factor:
         terms = terms.flatten(-freed).sum(-1)
     terms = terms[(None,) * max(0, nesting - terms.dim())]
     dims = [dim for dim in range(-terms.dim(), -nesting) if terms.shape[dim] > 1]
-    known = site.message["infer"].get("_dim_to_id", {})
+    known = internals.enumerated_variables(site.message)
     if any(dim not in known for dim in dims):
         raise ModelError(
             f"Site {site.name!r} on {site.message['owner']} gains a batch dimension under "

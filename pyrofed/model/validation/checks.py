@@ -9,7 +9,7 @@ from typing import Any
 
 import pyro.distributions as dist
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import MixtureSameFamily, constraints
 
 from pyrofed.errors import DataError
 from pyrofed.model.inputs.data import Bound
@@ -170,10 +170,13 @@ def check_boundary(site: ModelSite, owner: str) -> None:
 
 
 def _components(fn: Any) -> Iterator[Any]:
+    """A distribution, and those that it is built from."""
     yield fn
-    for inner in ("base_dist", "_component_distribution", "_mixture_distribution"):
-        if inner in vars(fn):
-            yield from _components(vars(fn)[inner])
+    if "base_dist" in vars(fn):
+        yield from _components(fn.base_dist)
+    if isinstance(fn, MixtureSameFamily):
+        yield from _components(fn.component_distribution)
+        yield from _components(fn.mixture_distribution)
 
 
 def _parameters(outer: Any) -> Iterator[tuple[Any, str, Tensor, Any]]:

@@ -13,6 +13,7 @@ from pyrofed.errors import ModelError
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.program import Chooser, Program
 from pyrofed.model.runs.sites import Role
+from pyrofed.support import internals
 
 
 def check_repeatable(program: Program, bound: Bound, point: Chooser) -> None:
@@ -44,11 +45,11 @@ def refusing_impure(bound: Bound) -> Iterator[None]:
             raise ModelError(f"{name} on {bound.owner} makes the model random. Call `.eval()`.")
 
     tensors = {k: v for k, v in (bound.arguments | bound.constants).items() if torch.is_tensor(v)}
-    versions = {key: tensor._version for key, tensor in tensors.items()}
+    versions = {key: internals.write_count(tensor) for key, tensor in tensors.items()}
     with torch.nn.modules.module.register_module_forward_pre_hook(check_layer):
         yield
     for key, tensor in tensors.items():
-        if tensor._version != versions[key]:
+        if internals.write_count(tensor) != versions[key]:
             raise ModelError(
                 f"The model changes its argument {key!r} in place on {bound.owner}, so each run "
                 f"would see other data. Write `{key} = {key} * c` instead of `{key} *= c`."

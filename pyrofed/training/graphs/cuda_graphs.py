@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrofed.support import internals
+
 Function = Callable[..., Any]
 #: Every optimiser, type and setting has its own kernel, and torch would stop compiling at eight.
 MOST_KERNELS = 256
@@ -33,9 +35,9 @@ class Fused:
 
     def __call__(self, *arguments: Any) -> Any:
         try:
-            with torch._dynamo.config.patch(recompile_limit=MOST_KERNELS, specialize_float=True):
+            with internals.compiler_settings(MOST_KERNELS):
                 return self._function(*arguments)
-        except torch._dynamo.exc.TorchDynamoException:  # raised before anything has run
+        except internals.compiler_error():
             self._function = self._plain
             return self._function(*arguments)
 

@@ -14,8 +14,8 @@ from torch import Tag, Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from pyrofed.support.internals import DispatchMode, leaves, storage_id
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphM
     return GraphModule(recorder.constants, recorder.graph)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.graph, self.constants = Graph(), torch.nn.Module()
@@ -48,13 +48,8 @@ class _Recorder(TorchDispatchMode):
         for number, tensor in enumerate(inputs):
             self._note(tensor, self.graph.placeholder(f"input_{number}"), varies=True)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping it means importing it."""
-        return False
-
     def varies(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and _storage(tensor) in self.varying
+        return isinstance(tensor, Tensor) and storage_id(tensor) in self.varying
 
     def arguments(self, tree: Any) -> Any:
         return map_aggregate(tree, lambda x: self._node(x) if isinstance(x, Tensor) else x)
@@ -63,7 +58,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(map(self.varies, _read_by(func, args))):
             raise ReadsValues
-        varies = any(map(self.varies, tree_leaves((args, kwargs))))
+        varies = any(map(self.varies, leaves((args, kwargs))))
         recorded: Any
         if func is aten.lift_fresh.default:  # a new constant, which the function may write to
             target, recorded = aten.clone.default, ((self._node(args[0].clone()),), {})
@@ -87,7 +82,7 @@ class _Recorder(TorchDispatchMode):
         node.meta["val"] = map_aggregate(result, _form)
         if isinstance(result, Tensor):
             self.nodes[id(result)] = result, node
-            self.varying |= {_storage(result)} if varies else set()
+            self.varying |= {storage_id(result)} if varies else set()
         elif isinstance(result, list | tuple):
             for index, part in enumerate(result):
                 self._note(part, self.graph.call_function(operator.getitem, (node, index)), varies)
@@ -104,7 +99,7 @@ class _Guard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         # Both copy the numbers out of a list of tensors.
         listed = name in ("tensor", "as_tensor") and args and isinstance(args[0], list | tuple)
-        if (name in _EXPORTS or listed) and any(map(self.recorder.varies, tree_leaves(args[0]))):
+        if (name in _EXPORTS or listed) and any(map(self.recorder.varies, leaves(args[0]))):
             raise ReadsValues
         return func(*args, **(kwargs or {}))
 
@@ -114,11 +109,7 @@ def _read_by(func: Any, args: Any) -> list[Any]:
     if func is aten.index.Tensor:
         return [index for index in args[1] if index is not None and index.dtype == torch.bool]
     reads = Tag.data_dependent_output in func.tags or Tag.dynamic_output_shape in func.tags
-    return tree_leaves(args) if reads else []
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return leaves(args) if reads else []
 
 
 def _form(value: Any) -> Any:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_leaves
 
+from pyrofed.support import internals
 from pyrofed.training.graphs.recorder import record_run
 
 aten = torch.ops.aten
@@ -39,15 +39,11 @@ _METHODS = {
 def record_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
     """The graph for inputs of these shapes. It raises if the function reads a tensor's values."""
     graph = record_run(function, inputs)
-    if not any(_writes(node) for node in graph.graph.nodes):
+    if not any(internals.writes_to_argument(node.target) for node in graph.graph.nodes):
         _fold_constants(graph)
         for node in graph.graph.nodes:
             node.replace_all_uses_with(_equivalent(node))
     return _rebuilt(graph)
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _fold_constants(graph: GraphModule) -> None:
@@ -91,8 +87,8 @@ def _shape(node: Any) -> torch.Size:
 
 
 def computed_numbers(graph: GraphModule) -> int:
-    made = (node for node in graph.graph.nodes if not getattr(node.target, "is_view", True))
-    values = tree_leaves([node.meta.get("val") for node in made])
+    made = (node for node in graph.graph.nodes if internals.returns_view(node.target) is False)
+    values = internals.leaves([node.meta.get("val") for node in made])
     return sum(value.numel() for value in values if isinstance(value, Tensor))
 
 
@@ -143,13 +139,10 @@ def _limits(dtype: torch.dtype) -> tuple[float, ...]:
 
 
 def _takes_default_dtype(node: Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    has_option = schema and any(a.name == "dtype" and a.kwarg_only for a in schema.arguments)
-    return (
-        bool(has_option)
-        and not node.all_input_nodes
-        and getattr(node.meta.get("val"), "dtype", None) == torch.float64
-    )
+    """Whether it makes a new tensor, as `zeros` does, that is float64 only by default."""
+    if not internals.has_dtype_option(node.target) or node.all_input_nodes:
+        return False
+    return getattr(node.meta.get("val"), "dtype", None) == torch.float64
 
 
 def with_onednn(graph: GraphModule) -> GraphModule:
@@ -160,7 +153,7 @@ def with_onednn(graph: GraphModule) -> GraphModule:
             *bias, left, right = node.args
             is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
             if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
-                node.target, node.args = _product, (left, right, *bias)
+                node.target, node.args = internals.onednn_product, (left, right, *bias)
     return _rebuilt(graph)
 
 
@@ -169,10 +162,12 @@ def with_channels_last(graph: GraphModule) -> GraphModule:
     graph, nodes = _copied(graph), list(graph.graph.nodes)
     convolves = any(node.target is aten.convolution.default for node in nodes)
     # In another layout a view may have to be a copy, and a write to it would be lost.
-    if not convolves or any(_writes(node) and _is_view(node.args[0]) for node in nodes):
+    if not convolves or any(
+        internals.writes_to_argument(node.target) and _is_view(node.args[0]) for node in nodes
+    ):
         return graph
     for node in list(graph.graph.nodes):
-        if node.target in (aten.view.default, aten._unsafe_view.default):
+        if node.target in (aten.view.default, internals.UNSAFE_VIEW):
             node.target = aten.reshape.default
         for position in range(_IMAGE_ARGUMENTS.get(node.target, 0)):
             if len(_shape(node.args[position])) == 4:
@@ -184,7 +179,7 @@ def with_channels_last(graph: GraphModule) -> GraphModule:
 
 def _is_view(node: Any) -> bool:
     source = node.args[0] if node.target is operator.getitem else node
-    return getattr(source.target, "is_view", False)
+    return bool(internals.returns_view(source.target))
 
 
 def _channels_last(images: Tensor) -> Tensor:
@@ -197,11 +192,7 @@ def with_direct_calls(graph: GraphModule) -> GraphModule:
     """A graph that calls tensors' own methods, at half the overhead of `torch.ops`."""
     graph = _copied(graph)
     for node in graph.graph.nodes:
-        name = getattr(node.target, "_opname", None)
+        name = internals.operation_name(node.target)
         if name in _METHODS and isinstance(node.args[0], Node) and not node.kwargs:
             node.op, node.target = "call_method", name
     return _rebuilt(graph)
-
-
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
