@@ -23,6 +23,7 @@ from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.posterior import Posterior, result_of
 from pyrofed.results.provenance import Provenance
 from pyrofed.results.storage import fingerprint
+from pyrofed.support.slowdowns import Slowdowns
 
 Callback = Callable[[Any], Any]
 
@@ -38,7 +39,8 @@ class Run:
     ) -> None:
         self.plan = plan
         self.loop = loop = Loop(clients, scope, save=self._save)
-        with scope():
+        self.slowdowns = Slowdowns()
+        with scope(), self.slowdowns.collecting():
             self.reports = loop.set_up(plan.set_up)
             self.server = loop.server = plan.server(model, self.reports)
             loop.factors = self.server.prior.specification.factors
@@ -84,7 +86,7 @@ class Run:
                 self._annotate(callback(self.result("the fit is still running")))
 
         try:
-            with bar:
+            with bar, self.slowdowns.collecting():
                 self.loop.run(self.plan.method.stages(rounds), after_exchange)
         except KeyboardInterrupt:
             if not rounds_in(history):
@@ -117,7 +119,9 @@ class Run:
             converged=outcome.converged,
             stopped=None if outcome.converged else outcome.failure or stopped,
             history=tuple(dict(row) for row in self.loop.history),
-            evaluators={name: report.evaluator for name, report in self.reports.items()},
+            evaluators={
+                name: r.evaluator + self.slowdowns.suffix for name, r in self.reports.items()
+            },
             rows=server.rows,
             provenance=Provenance.now(server.prior, server.seed),
         )

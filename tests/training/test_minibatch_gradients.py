@@ -161,7 +161,7 @@ def test_convolutions_run_with_their_channels_last():
     x, y = randn(40, 1, 6, 6, seed=0, dtype=torch.float32), torch.arange(40) % 3
     model = classifier(pyrofed.bayesian(seeded(convolutional)))
     (holding,) = minibatches(model, [(x, y)], size=32).holdings()
-    assert "channels_last" in holding.gradients._alone.gradient.__self__.code
+    assert "channels_last" in holding.gradients._way(1).gradient.__self__.code
 
 
 def test_a_saturated_probability_stays_finite_in_float32():

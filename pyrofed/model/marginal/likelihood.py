@@ -16,7 +16,6 @@ from pyrofed.model.marginal.modes import Joint, find_modes
 from pyrofed.model.runs.batch import Batch, gradient
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.validation.checked_clients import CheckedClients
-from pyrofed.model.validation.client_setup import Checked
 from pyrofed.model.validation.common_start import StartFinder
 from pyrofed.model.validation.packing import Packed
 
@@ -24,8 +23,10 @@ from pyrofed.model.validation.packing import Packed
 class Likelihood:
     """The checked batches of some clients. `losses` evaluates them."""
 
-    def __init__(self, survey: CheckedClients, names: tuple[str, ...] = ()) -> None:
-        self._survey, self.reports, self.shared = survey, survey.reports, survey.shared
+    def __init__(self, checked: CheckedClients, names: tuple[str, ...] = ()) -> None:
+        self._checked = checked
+        self.reports = checked.reports
+        self.shared = checked.shared
         #: Of the clients, for a method that derives their randomness from them.
         self.names = names
         self._skipped: tuple[str, ...] = ()
@@ -37,7 +38,7 @@ class Likelihood:
     def parts(self) -> list[Packed]:
         measured = (
             replace(p, batch=replace(p.batch, skipped=self._skipped).measured(p.theta, p.start[0]))
-            for p in self._survey.parts
+            for p in self._checked.parts
         )
         return list(map(_with_own_start, measured))
 
@@ -66,16 +67,15 @@ class Likelihood:
     @property
     def is_central(self) -> bool:
         """Whether every client's density could be computed at the prior's centre."""
-        return all(part.batch.is_central for part in self._survey.parts)
+        return all(part.batch.is_central for part in self._checked.parts)
 
     def moves_from(self, theta: Tensor) -> Tensor:
         """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
         moves: dict[int, Tensor] = {}
-        for part in self._survey.parts:
-            assert isinstance(part, Checked)
+        for part in self._checked.parts:
             finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))
             for index in set(part.clients.tolist()) - moves.keys():
-                moves[index] = finder.move_from(theta, part.whole[index])
+                moves[index] = finder.move_from(theta, self._checked.clients[index])
         return torch.stack([moves[index] for index in range(len(self))])
 
     def losses(self, tolerance: float = math.inf, steepness: float = math.inf) -> ClientLosses:

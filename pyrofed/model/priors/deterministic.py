@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,12 +15,14 @@ from pyrofed.io.records import map_tensors
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.specification import DryRun
 from pyrofed.model.runs.batch import EVALUATORS, Batch
+from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Sites, at, near_centre, with_role
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation import made_up
 from pyrofed.model.validation.fingerprint import agree
 from pyrofed.support import internals
+from pyrofed.support.slowdowns import note_slowdown
 
 _DATA, _LOCAL = frozenset({"data"}), frozenset({"local"})
 #: Plain numbers are also tried at these values, since a model may branch on them.
@@ -70,11 +71,12 @@ class Deterministics:
         """Site in `shared` → (draws, *shape)."""
         if not self.shared:
             return {}
-        *faster, loop = self._batches
-        for batch in faster:
-            with suppress(Exception):  # vmap refuses some operations, and the loop reports the rest
-                return self._read(batch, theta)
-        return self._read(loop, theta)
+        *batched, plain = self._batches
+        values, reason = fastest_agreeing(partial(self._read, batch, theta) for batch in batched)
+        if values is None:
+            note_slowdown("deterministic sites one draw at a time", reason)
+            return self._read(plain, theta)
+        return values
 
     def _read(self, batch: Batch, theta: Tensor) -> dict[str, Tensor]:
         def read(point: Tensor) -> dict[str, Tensor]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 
 import torch
@@ -19,14 +18,15 @@ from pyrofed.model.inputs.signature import Model
 from pyrofed.model.priors.agreement import agreed
 from pyrofed.model.priors.deterministic import Deterministics
 from pyrofed.model.priors.specification import DryRun, Specification
-from pyrofed.model.runs.batch import EVALUATORS, Batch, Evaluator, gradient
+from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch, Evaluator, gradient
+from pyrofed.model.runs.fastest import equal_to_rounding, fastest_agreeing
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Sites, free_values, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.supports import base_support
 from pyrofed.model.validation.first_runs import LATENT, reparametrised
-from pyrofed.model.validation.packing import close
 from pyrofed.model.validation.report import Report
+from pyrofed.support.slowdowns import note_slowdown
 
 #: The standard deviations that stand in for a flat prior while a fit starts.
 FLAT_SCALE = 1e6
@@ -119,18 +119,23 @@ class Prior:
     @cached_property
     def _loss(self) -> PriorLoss:
         """Under the fastest evaluator that agrees with plain Pyro."""
-        *faster, loop = (PriorLoss(self._batch(e)) for e in EVALUATORS if not e.over_clients)
         point = self.centre + 0.01 * normals((1, 1, self.shared.dim), seed=0)
+
+        def loss_under(evaluator: Evaluator) -> PriorLoss:
+            return PriorLoss(self._batch(evaluator))
 
         def result(loss: PriorLoss) -> Tensor:
             return torch.cat([part.flatten() for part in loss.gradients(point)])
 
-        reference = result(loop)
-        for loss in faster:
-            with suppress(Exception):
-                if close(result(loss), reference):
-                    return loss
-        return loop
+        plain = loss_under(EVALUATORS[-1])
+        reference = result(plain)
+        batched, reason = fastest_agreeing(
+            (partial(loss_under, evaluator) for evaluator in OVER_DRAWS),
+            lambda loss: equal_to_rounding(result(loss), reference),
+        )
+        if batched is None:
+            note_slowdown("the prior one draw at a time", reason)
+        return batched or plain
 
     def _batch(self, evaluator: Evaluator) -> Batch:
         names = {*self.shared.shapes, *self.specification.factors}

@@ -64,6 +64,8 @@ EVALUATORS = (
     Evaluator("batched over draws", False, True, rewrites=True),
     Evaluator("one draw at a time", False, False),
 )
+#: Those that batch the draws of a single member.
+OVER_DRAWS = tuple(e for e in EVALUATORS if e.over_draws and not e.over_clients)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Starts for clients: one for a cohort's checks, and each client's own move in a fit."""
+"""Starts for clients: one for a clients's checks, and each client's own move in a fit."""
 
 from __future__ import annotations
 
@@ -31,22 +31,22 @@ class StartFinder:
     #: The names of the continuous local sites.
     local: tuple[str, ...]
 
-    def after(self, fault: checks.BadPoint, cohort: Sequence[Bound]) -> Start:
+    def after(self, fault: checks.BadPoint, clients: Sequence[Bound]) -> Start:
         """The best start that there is, given a fault at the centre. It may still have faults."""
-        if any(map(self._has_missing_data, cohort)):
+        if any(map(self._has_missing_data, clients)):
             raise fault
         if isinstance(fault, checks.InvalidParameter):
-            nearest, _ = self._search(cohort, climb=False)
-            fall = self._log_prior(cohort[0], Start()) - self._log_prior(cohort[0], nearest)
+            nearest, _ = self._search(clients, climb=False)
+            fall = self._log_prior(clients[0], Start()) - self._log_prior(clients[0], nearest)
             if fall > IMPLAUSIBLE:
                 raise fault
-        start, _ = self._search(cohort)
+        start, _ = self._search(clients)
         if start.is_centre:
             raise fault
         return start
 
-    def sound_for(self, cohort: Sequence[Bound]) -> Start | None:
-        start, is_sound = self._search(cohort)
+    def faultless(self, clients: Sequence[Bound]) -> Start | None:
+        start, is_sound = self._search(clients)
         return start if is_sound else None
 
     def move_from(self, theta: Tensor, bound: Bound) -> Tensor:
@@ -66,12 +66,12 @@ class StartFinder:
     def _score(self, bound: Bound, offsets: Offsets) -> Score:
         return score(self.program, bound, moved(near_centre(JITTER, 0), offsets))
 
-    def _search(self, cohort: Sequence[Bound], climb: bool = True) -> tuple[Start, bool]:
+    def _search(self, clients: Sequence[Bound], climb: bool = True) -> tuple[Start, bool]:
         """Mend one client after another, in ways that still suit those mended before."""
         start = Start()
         mended: list[Bound] = []
         while True:
-            faulty = (b for b in cohort if self._score(b, start.offsets(b)).faults)
+            faulty = (b for b in clients if self._score(b, start.offsets(b)).faults)
             if (bound := next(faulty, None)) is None:
                 return start, True
             start, best = self._mend(start, bound, mended, climb)

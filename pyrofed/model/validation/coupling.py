@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, tee
 
 import torch
@@ -18,10 +19,12 @@ from pyrofed.errors import ModelError
 from pyrofed.gaussians.noise import permutation
 from pyrofed.io.records import tensors_in
 from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.runs.program import Chooser, Program, Sites, with_role
 from pyrofed.model.runs.rows import Rows, differ_only_in_rows
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation.selections import ByArgument, ByLength, Selection
+from pyrofed.support.slowdowns import note_slowdown
 
 #: The first test reads at most this many rows, since a coupled model can cost their cube.
 TESTED_ROWS = 250
@@ -39,16 +42,16 @@ Trial = tuple[Tensor, Tensor]
 
 
 def verify_rows(
-    rows: Rows, cohort: Sequence[Bound], program: Program, points: Sequence[Chooser]
+    rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
 ) -> tuple[Rows, ModelError | None]:
     """Test a guess on a sample of the first client. Also returns the objection, if it has one.
 
     Coupled rows are left whole, and so are those of a model that fails on another number of them.
     """
-    verified, objection = verify_guess(rows, cohort[0], program, points)
-    if objection is not None and rows.counts and len({*map(rows.count, cohort)}) == 1:
+    verified, objection = verify_guess(rows, clients[0], program, points)
+    if objection is not None and rows.counts and len({*map(rows.count, clients)}) == 1:
         # With one number of rows everywhere, an integer may equal it by chance.
-        other = verify_guess(replace(rows, counts=()), cohort[0], program, points)
+        other = verify_guess(replace(rows, counts=()), clients[0], program, points)
         if other[0].axes is not None:
             return other
     return verified, objection
@@ -74,18 +77,18 @@ def verify_guess(
 
 @torch.no_grad()
 def find_coupling(
-    rows: Rows, cohort: Sequence[Bound], program: Program, points: Sequence[Chooser]
+    rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
 ) -> ModelError | None:
     """Test every row of every client. ``rows`` is what `verify_rows` gave, without an objection.
 
     A rare value, such as a missing one or an outlier, may be all that couples the rows.
     """
     program = program.unsummed
-    for bound in _pooled(rows, cohort, program, points[0]) if rows.arguments else ():
+    for bound in _pooled(rows, clients, program, points[0]) if rows.arguments else ():
         if objection := _Test(ByArgument(bound, rows), program, points).by_adding(rows.axes or {}):
             return objection
-    lengths_vary = len({*map(rows.count, cohort)}) > 1
-    for bound in cohort:
+    lengths_vary = len({*map(rows.count, clients)}) > 1
+    for bound in clients:
         lengths = _other_lengths(bound, rows, lengths_vary, program.run(bound, points[0]))
         if not lengths and rows.arguments:
             return None  # the other clients have the same model, and arguments of the same kinds
@@ -112,17 +115,23 @@ def _sample(bound: Bound, rows: Rows) -> Bound:
 
 
 def _pooled(
-    rows: Rows, cohort: Sequence[Bound], program: Program, point: Chooser
+    rows: Rows, clients: Sequence[Bound], program: Program, point: Chooser
 ) -> Iterator[Bound]:
-    """Every client's rows, joined where the model runs on them so."""
-    for pool in rows.pools(cohort, POOLED_ROWS):
-        clients = cohort[pool.start : pool.stop]
-        if len(clients) > 1 and differ_only_in_rows(clients, rows):
-            with suppress(Exception):
-                joined = replace(rows.join(clients), owner="the clients")
-                program.run(joined, point)
-                clients = [joined]
-        yield from clients
+    """Every client's rows, with those of small clients joined if the model can run on them so."""
+
+    def join(pool: Sequence[Bound]) -> list[Bound]:
+        joined = replace(rows.join(pool), owner="the clients")
+        program.run(joined, point)
+        return [joined]
+
+    for positions in rows.pools(clients, POOLED_ROWS):
+        pool = clients[positions.start : positions.stop]
+        joined = None
+        if len(pool) > 1 and differ_only_in_rows(pool, rows):
+            joined, reason = fastest_agreeing([partial(join, pool)])
+            if joined is None:
+                note_slowdown("tested for coupled rows one client at a time", reason)
+        yield from joined or pool
 
 
 def _other_lengths(bound: Bound, rows: Rows, lengths_vary: bool, sites: Sites) -> list[int]:

@@ -24,8 +24,11 @@ LATENT = (Role.SHARED, Role.LOCAL, Role.SUMMED)
 SCORED = (*LATENT, Role.OBSERVED)
 
 
-def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
-    """Complete a program for this model. Also returns a run at the prior's centre."""
+def complete_program(bound: Bound, program: Program) -> tuple[Program, Sites]:
+    """Find out whether the model needs `Lenient`, and how deeply its plates nest.
+
+    Also returns a run at the prior's centre.
+    """
     with refusing_impure(bound), torch.no_grad():
         check_few_rows_first(bound, program, at_centre)
         program = replace(program, lenient=not _runs_in_float64(bound, program))
@@ -35,7 +38,7 @@ def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
             # Bad data is the likeliest cause, and can be named.
             check_sites(program.run(bound, at_centre, partial=True), bound)
             raise
-    # What a reparametriser made of a local site is listed too, so that a name alone tells.
+    # A reparametriser renames a local site. Listing the new name lets later code go by names.
     renamed = [name for name in with_role(sites, Role.LOCAL) if not program.is_local(name)]
     program = replace(program, local=(*program.local, *renamed))
     if with_role(sites, Role.SUMMED):
@@ -46,16 +49,17 @@ def read(bound: Bound, program: Program) -> tuple[Program, Sites]:
 
 def _runs_in_float64(bound: Bound, program: Program) -> bool:
     try:
-        with Float32Detector() as watch, ComparisonDetector(bound.dtypes) as comparison:
+        with Float32Detector() as float32, ComparisonDetector(bound.dtypes) as comparison:
             for site in with_role(program.run(bound, at_centre), *SCORED).values():
                 site.log_prob()
     except Exception:  # types may clash, as when a float32 layer meets float64 values
         return False
-    return not (watch.seen or comparison.seen)
+    return not (float32.seen or comparison.seen)
 
 
 def _batch_dims(site: ModelSite) -> int:
-    fn, mask = site.message["fn"], site.message["mask"]
+    fn = site.message["fn"]
+    mask = site.message["mask"]
     return max(
         len(fn.batch_shape), site.value.dim() - len(fn.event_shape), getattr(mask, "ndim", 0)
     )
@@ -78,11 +82,11 @@ def check_roles(sites: Sites, program: Program, owner: str) -> None:
 
 def latent_names(sites: Sites, *roles: Role) -> list[str]:
     """What ``local`` may call these sites."""
-    found = with_role(sites, *(roles or LATENT)).values()
-    return list(dict.fromkeys(name for site in found for name in names_of(site.message)))
+    latents = with_role(sites, *(roles or LATENT)).values()
+    return list(dict.fromkeys(name for site in latents for name in names_of(site.message)))
 
 
-def matched(patterns: Iterable[str], sites: Sites) -> tuple[str, ...]:
+def matched_patterns(patterns: Iterable[str], sites: Sites) -> tuple[str, ...]:
     """The entries of ``local`` that name a latent site."""
     names = latent_names(sites)
     return tuple(p for p in patterns if any(map(Program((p,)).is_local, names)))
@@ -92,7 +96,7 @@ def check_spelling(program: Program, sites: Sites) -> None:
     """Refuse an entry of ``local`` that names no site here, but is close to a shared one's name."""
     others = [name for name in latent_names(sites) if not program.is_local(name)]
     for pattern in program.local:
-        if not matched([pattern], sites) and difflib.get_close_matches(pattern, others):
+        if not matched_patterns([pattern], sites) and difflib.get_close_matches(pattern, others):
             raise unknown_local(pattern, others)
 
 
@@ -104,9 +108,10 @@ def unknown_local(name: str, sites: list[str]) -> SettingsError:
 
 def reparametrised(sites: Sites) -> dict[str, list[str]]:
     """Each site that a reparametriser replaced → the latents that stand for it."""
-    found, derived = defaultdict(list), with_role(sites, Role.DERIVED)
+    replacements = defaultdict(list)
+    derived = with_role(sites, Role.DERIVED)
     for site in with_role(sites, Role.SHARED, Role.LOCAL).values():
         name, original = names_of(site.message)
         if original in derived:
-            found[original].append(name)
-    return dict(found)
+            replacements[original].append(name)
+    return dict(replacements)

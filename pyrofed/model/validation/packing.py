@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
 
 import numpy as np
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from pyrofed.errors import ModelError
 from pyrofed.model.inputs.data import Bound
-from pyrofed.model.runs.batch import EVALUATORS, Batch, Evaluator, gradient
+from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch, Evaluator, gradient
+from pyrofed.model.runs.fastest import equal_to_rounding, fastest_agreeing
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.rows import Rows
@@ -23,35 +25,29 @@ from pyrofed.model.runs.rows import Rows
 CALL_COST = 400
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
 BATCH_ROWS = 8192
-#: A phrase in vmap's error → what the model did.
-_OBSTACLES = {
-    ".item()": "the model reads a Python number from a tensor",
-    "control flow": "the model branches on a tensor's value",
-    "dynamic shape": "the model selects by a mask, or its shapes depend on values",
-    "doesn't have storage": "the model turns a tensor into a list or a NumPy array",
-    "index_put_": "the model assigns into a tensor by a mask or an index",
-    "random operation": "the model draws an initial value on every run",
-}
+CANNOT_PAD = "the clients' data cannot be padded to one shape"
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A client's rows, or a stretch of them, with what plain Pyro gave at a probe point."""
+    """A client's rows, or a stretch of them, with what plain Pyro gave in its reference run."""
 
     client: int
     bound: Bound
-    #: Unconstrained values of the continuous local sites at that point.
+    #: Unconstrained values of the continuous local sites in that run.
     local: dict[str, Tensor]
     #: Local site → the axis of its value that runs over rows.
     local_axes: dict[str, int]
-    #: The log likelihood and its gradient in the shared sites. Members that were read
-    #: together have the same tensor here, which is of their sum.
+    #: The log likelihood and its gradient in the shared sites. Members that were run
+    #: as one pool share one tensor here, which holds their sum.
     reference: Tensor
     work: int
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
+    """A batch, with what is needed to evaluate it and to hand its results back to clients."""
+
     batch: Batch
     #: The client of each member.
     clients: Tensor
@@ -63,45 +59,61 @@ class Packed:
 
 @dataclass(frozen=True, eq=False)
 class Packer:
+    """Cuts large clients into stretches, pads small ones, and stacks them into batches."""
+
     program: Program
     shared: Layout
     rows: Rows
     #: Whether every term belongs to one row, so that a large client can be cut into stretches.
     divisible: bool
-    #: The probe point.
+    #: The first reference point.
     theta: Tensor
 
     def fastest(self, members: Sequence[Member]) -> tuple[list[Packed], str]:
-        """Batches under the fastest evaluator that agrees with plain Pyro, and a note on it."""
-        reason = "the clients' data cannot be padded to one shape"
-        for evaluator, packer, variant in self._options(members):
-            try:
-                packed = list(packer.pack(variant, evaluator))
-                unpadded = evaluator.over_clients and packer.rows.axes is None
-                if (unpadded or variant is not members) and len(packed) >= len(members) > 1:
-                    continue  # no two clients share a batch, so nothing is gained
-                if _agrees(packed, members, self.theta):
-                    note = "" if evaluator.over_clients else f" ({reason})"
-                    return packed, evaluator.name + note
-                reason = "a faster way disagreed with plain Pyro"
-            except Exception as error:
-                if not evaluator.over_draws:
-                    raise
-                reason = _obstacle(error)
-        raise ModelError(
-            f"The model gives different results for the same values on {members[0].bound.owner}. "
-            "It must not keep state between runs."
-        )
+        """Batches under the fastest evaluator that agrees with plain Pyro, and its description."""
+        agrees = partial(_agrees, members=members, theta=self.theta)
+        packed, reason = fastest_agreeing(self._batched_ways(members), agrees)
+        if packed is None:
+            # This is plain Pyro itself, so its errors are the model's.
+            packed = list(self._unpadded.pack(members, EVALUATORS[-1]))
+            if not agrees(packed):
+                raise ModelError(
+                    "The model gives different results for the same values on "
+                    f"{members[0].bound.owner}. It must not keep state between runs."
+                )
+        batch = packed[0].batch
+        name = batch.evaluator.name
+        if not batch.evaluator.over_clients:
+            return packed, f"{name} ({reason or CANNOT_PAD})"
+        if self.rows.axes and not batch.axes and len(packed) > 1:
+            return packed, f"{name}; only clients of equal size share a batch ({reason})"
+        return packed, name
 
-    def _options(
+    @property
+    def _unpadded(self) -> Packer:
+        return replace(self, rows=replace(self.rows, axes=None))
+
+    def _batched_ways(
         self, members: Sequence[Member]
-    ) -> Iterator[tuple[Evaluator, Packer, Sequence[Member]]]:
-        whole = replace(self, rows=replace(self.rows, axes=None))
-        packers = [whole] if self.rows.axes is None else [self, whole]
-        stacking = [evaluator for evaluator in EVALUATORS if evaluator.over_clients]
-        for packer, variant in product(packers, [*self._with_tensors(members), members]):
-            yield from ((evaluator, packer, variant) for evaluator in stacking)
-        yield from ((e, whole, members) for e in EVALUATORS if not e.over_clients)
+    ) -> Iterator[Callable[[], list[Packed] | None]]:
+        """Each way to pack the members for `torch.vmap`, fastest first."""
+
+        def pack(
+            packer: Packer, variant: Sequence[Member], evaluator: Evaluator
+        ) -> list[Packed] | None:
+            packed = list(packer.pack(variant, evaluator))
+            is_unpadded = evaluator.over_clients and packer.rows.axes is None
+            none_share = len(packed) >= len(members) > 1
+            gains_nothing = none_share and (is_unpadded or variant is not members)
+            return None if gains_nothing else packed
+
+        packers = [self] if self.rows.axes is None else [self, self._unpadded]
+        variants = [*self._with_tensors(members), members]
+        over_clients = [evaluator for evaluator in EVALUATORS if evaluator.over_clients]
+        for way in product(packers, variants, over_clients):
+            yield partial(pack, *way)
+        for evaluator in OVER_DRAWS:
+            yield partial(pack, self._unpadded, members, evaluator)
 
     def _with_tensors(self, members: Sequence[Member]) -> Iterator[list[Member]]:
         """Integers that differ between clients, such as counts of events, stack as tensors."""
@@ -202,46 +214,41 @@ class Packer:
         )
 
 
-def _obstacle(error: Exception) -> str:
-    """Why `torch.vmap` failed, in our words: the error's own may quote data."""
-    known = (reason for phrase, reason in _OBSTACLES.items() if phrase in str(error))
-    return next(known, f"a faster way raised {type(error).__name__}")
-
-
 def cheapest_cuts(sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """Cut falling sizes into runs, each padded to its first, at least cost in rows and calls."""
+    """Cut decreasing sizes into groups, each padded to its first, at least cost in rows and calls.
+
+    This is dynamic programming over the distinct sizes. It returns each group's start and end.
+    """
     starts = np.array([i for i in range(len(sizes)) if i == 0 or sizes[i] != sizes[i - 1]])
-    heights, ends = np.array(sizes)[starts], [*starts[1:], len(sizes)]
-    cost, opened = np.zeros(len(starts) + 1), []
+    ends = [*starts[1:], len(sizes)]
+    heights = np.array(sizes)[starts]
+    # For the first j distinct sizes: their least cost, and where their last group then begins.
+    cost = np.zeros(len(starts) + 1)
+    last_group = []
     for j, end in enumerate(ends, 1):
         options = cost[:j] + CALL_COST + heights[:j] * (end - starts[:j])
-        opened.append(int(options.argmin()))
+        last_group.append(int(options.argmin()))
         cost[j] = options.min()
-    cuts, j = [], len(starts)
+    cuts = []
+    j = len(starts)
     while j:
-        cuts.append((int(starts[opened[j - 1]]), int(ends[j - 1])))
-        j = opened[j - 1]
+        cuts.append((int(starts[last_group[j - 1]]), int(ends[j - 1])))
+        j = last_group[j - 1]
     return cuts[::-1]
 
 
 def _agrees(packed: Sequence[Packed], members: Sequence[Member], theta: Tensor) -> bool:
+    """Whether the batches give the value and gradient of each member's reference run."""
     clients = torch.tensor([member.client for member in members])
-    found = torch.zeros(int(clients.max()) + 1, 1 + len(theta))
+    by_client = torch.zeros(int(clients.max()) + 1, 1 + len(theta))
     for part in packed:
         point = theta.repeat(len(part.batch), 1, 1).requires_grad_()
         z = part.start[:, None, None] if part.start.numel() else None
         value = part.batch(point, z).reshape(-1, 1)
-        found.index_add_(
-            0, part.clients, torch.cat([value.detach(), gradient(value, point)[:, 0]], 1)
-        )
+        slope = gradient(value, point)[:, 0]
+        by_client.index_add_(0, part.clients, torch.cat([value.detach(), slope], 1))
     references = {id(member.reference): member.reference for member in members}
     places = {key: place for place, key in enumerate(references)}
     pools = torch.tensor([places[id(member.reference)] for member in members])
-    found = torch.zeros(len(places), found.shape[1]).index_add_(0, pools, found[clients])
-    return close(found, torch.stack(list(references.values())))
-
-
-def close(found: Tensor, reference: Tensor) -> bool:
-    """Equal but for the rounding that another order of summation brings."""
-    slack = 1e-9 * reference.abs() + 1e-11 * reference.abs().amax(-1, keepdim=True) + 1e-11
-    return bool(((found - reference).abs() <= slack).all())
+    by_pool = torch.zeros(len(places), 1 + len(theta)).index_add_(0, pools, by_client[clients])
+    return equal_to_rounding(by_pool, torch.stack(list(references.values())))

@@ -1,7 +1,7 @@
 """Checking many small clients in a few runs of the model, on their rows joined together.
 
 That is sound only for a model that has one term for each row and nothing else. The batches must
-then give the joined rows' likelihood. Whatever goes wrong, clients are checked one by one instead.
+then give the joined rows' likelihood. If anything fails, clients are checked one by one instead.
 """
 
 from __future__ import annotations
@@ -27,16 +27,17 @@ def can_pool(clients: Sequence[Bound], rows: Rows, sites: Sites) -> bool:
     return differ_only_in_rows(clients, rows)
 
 
-def read_pooled(
-    probe: ReferencePoints, clients: Mapping[int, Bound], rows: Rows
+def run_pooled(
+    points: ReferencePoints, clients: Mapping[int, Bound], rows: Rows
 ) -> dict[int, ReferenceRun]:
-    """The clients of a pool share one reading, but for its ``work``."""
-    indices, bounds = list(clients), list(clients.values())
-    readings = {}
+    """One reference run for each pool. Its clients share it, and divide its ``work``."""
+    indices = list(clients)
+    bounds = list(clients.values())
+    runs = {}
     for pool in rows.pools(bounds, BATCH_ROWS):
         joined = rows.join([bounds[position] for position in pool])
-        reading, count = probe.checked_run(joined), rows.count(joined)
+        run = points.checked_run(joined)
         for position in pool:
-            work = reading.work * rows.count(bounds[position]) // count
-            readings[indices[position]] = replace(reading, work=work)
-    return readings
+            work = run.work * rows.count(bounds[position]) // rows.count(joined)
+            runs[indices[position]] = replace(run, work=work)
+    return runs

@@ -29,6 +29,7 @@ from pyrofed.model.runs.program import (
     total,
     with_role,
 )
+from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.terms import log_terms
 from pyrofed.model.validation import checks
@@ -40,6 +41,8 @@ from pyrofed.model.validation.start import Offsets, count_saturated, moved
 RADII = (1e-2, 1e-5, 1e-8)
 #: This far from the prior's centre, a predictor without a link function is out of range.
 FAR = 1e6
+#: The points' log likelihoods may differ by one nat for each row, plus this share of their size.
+SIMILAR_SHARE = 0.2
 
 
 class Mismatch(ModelError):
@@ -54,8 +57,8 @@ def mismatch(name: str, owner: str, other: str) -> Mismatch:
     )
 
 
-def check_shapes(found: Layout, expected: Layout, owner: str, other: str) -> None:
-    if odd := found.shapes.items() ^ expected.shapes.items():
+def check_shapes(own: Layout, expected: Layout, owner: str, other: str) -> None:
+    if odd := own.shapes.items() ^ expected.shapes.items():
         raise mismatch(min(odd)[0], owner, other)
 
 
@@ -76,10 +79,14 @@ class ReferenceRun:
     #: Whether some outcome is so unlikely that its term has no gradient.
     saturated: bool
 
+    def count_rows(self, bound: Bound, rows: Rows) -> int:
+        """The client's rows or, if no argument is known to hold them, its observations."""
+        return rows.count(bound) if rows.arguments else max(1, sum(self.observed.values()))
+
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """How far from the prior's centre the checks are made. It is data, and stays with a client."""
+    """How far from the prior's centre the checks are made. It reveals data, so it is not sent."""
 
     shared: Offsets = field(default_factory=dict)
     #: By the owner of the data.
@@ -95,7 +102,7 @@ class Start:
 
 @dataclass(frozen=True, eq=False)
 class ReferencePoints:
-    """Two points, ``radius`` from the start. The prior is as ``first`` has it."""
+    """Two sets of latent values, ``radius`` from the start, under the prior of client ``first``."""
 
     program: Program
     shared: Layout
@@ -118,9 +125,14 @@ class ReferencePoints:
     def at(self, point: int) -> Chooser:
         return at(self.points[point], self._near(0))
 
-    def alike(self, point: int) -> Chooser:
-        """Like `at`, but for any selection of rows: every other latent moves by one amount."""
-        values, fresh = self.points[point], near_centre(self.radius, point, alike=True)
+    @property
+    def for_any_rows(self) -> list[Chooser]:
+        """Both points, with one value for all rows' local sites, so that rows can be selected."""
+        return [self._for_any_rows(0), self._for_any_rows(1)]
+
+    def _for_any_rows(self, point: int) -> Chooser:
+        values = self.points[point]
+        fresh = near_centre(self.radius, point, alike=True)
         fresh = moved(fresh, self.start.local.get(self.first.owner, {}))
 
         def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:
@@ -130,6 +142,7 @@ class ReferencePoints:
         return choose
 
     def checked_run(self, bound: Bound) -> ReferenceRun:
+        """Run the model at the first point, and refuse data that it would score wrongly."""
         theta = self.theta.clone().requires_grad_()
         with blamed_on(bound.owner):
             sites = self._checked_sites(bound, self.shared.unpack(theta))
@@ -149,13 +162,13 @@ class ReferencePoints:
         )
 
     @torch.no_grad()
-    def is_calm(self, rows: int) -> bool:
-        """Whether the two points are alike. Checks have no power where one term explodes."""
+    def are_comparable(self, rows: int) -> bool:
+        """Whether both points have a similar likelihood. One huge term would hide any fault."""
         one, other = (
             float(total(self._terms(self.program.run(self.first, self.at(point))).values()))
             for point in (0, 1)
         )
-        return abs(one - other) <= rows + 0.2 * min(abs(one), abs(other))
+        return abs(one - other) <= rows + SIMILAR_SHARE * min(abs(one), abs(other))
 
     @torch.no_grad()
     def has_edges(self, sites: Sites) -> bool:
@@ -192,7 +205,7 @@ class ReferencePoints:
             if role is Role.SHARED and not self._fits(msg, transform):
                 raise mismatch(msg["name"], bound.owner, self.first.owner)
             free = given(msg, role, transform)
-            # A gradient tells a support that a latent sets from one that the data sets.
+            # With a gradient, the checks can tell whether a latent or the data sets a support.
             if role is Role.LOCAL and free is not None:
                 return free.detach().requires_grad_().clone()
             return free
@@ -215,8 +228,11 @@ class ReferencePoints:
         if not reference.isfinite().all():
             for site in with_role(sites, Role.OBSERVED).values():
                 checks.check_boundary(site, bound.owner)
-            found = {name: _value_and_gradient(term.sum(), theta) for name, term in terms.items()}
-            raise checks.not_finite(min(found, key=lambda n: int(found[n].isfinite().sum())), bound)
+            finite = {
+                name: int(_value_and_gradient(term.sum(), theta).isfinite().sum())
+                for name, term in terms.items()
+            }
+            raise checks.not_finite(min(finite, key=finite.__getitem__), bound)
         return reference
 
     def _blame_numpy(self, bound: Bound) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.support import internals
+from pyrofed.support.slowdowns import note_slowdown
 
 Function = Callable[..., Any]
 #: Every optimiser, type and setting has its own kernel, and torch would stop compiling at eight.
@@ -31,15 +32,17 @@ class Fused:
 
     def __init__(self, function: Function) -> None:
         self._plain = function
-        self._function: Function = torch.compile(function, dynamic=True)
+        self._compiled: Function | None = torch.compile(function, dynamic=True)
 
     def __call__(self, *arguments: Any) -> Any:
-        try:
-            with internals.compiler_settings(MOST_KERNELS):
-                return self._function(*arguments)
-        except internals.compiler_error():
-            self._function = self._plain
-            return self._function(*arguments)
+        if self._compiled is not None:
+            try:
+                with internals.compiler_settings(MOST_KERNELS):
+                    return self._compiled(*arguments)
+            except internals.compiler_error():
+                self._compiled = None
+        note_slowdown("the optimiser's steps are not fused", "`torch.compile` failed")
+        return self._plain(*arguments)
 
 
 fused = cache(Fused)
@@ -66,7 +69,8 @@ class Replays:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._memory = _side_stream(device), torch.cuda.graph_pool_handle()
+        self._stream = _side_stream(device)
+        self._memory = torch.cuda.graph_pool_handle()
         self._calls: Counter[Hashable] = Counter()
         self._ready: dict[Hashable, Function] = {}
 
@@ -79,13 +83,16 @@ class Replays:
         with _on(self._stream):
             if self._calls[key] == 1:
                 return function(*inputs)
-            output, waits = _watched(function, inputs)
+            output, waits = _run_detecting_waits(function, inputs)
+            if waits:
+                note_slowdown("steps are not replayed as CUDA graphs", "a step waits for the GPU")
             self._ready[key] = function if waits else self._capture(function, inputs)
         return output
 
     def _capture(self, function: Function, inputs: Sequence[Tensor]) -> _Captured:
         """This records the work without doing it."""
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
         gc.disable()  # freeing an earlier fit's graph would spoil the capture
         graph.capture_begin(self._memory, capture_error_mode="thread_local")
         try:
@@ -111,7 +118,7 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
     main.wait_stream(stream)
 
 
-def _watched(function: Function, inputs: Sequence[Tensor]) -> tuple[Any, bool]:
+def _run_detecting_waits(function: Function, inputs: Sequence[Tensor]) -> tuple[Any, bool]:
     """The function's output, and whether it waited for the GPU."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from pyrofed.model.runs.fastest import Obstacle
 from pyrofed.support.internals import DispatchMode, leaves, storage_id
 
 aten = torch.ops.aten
@@ -23,8 +24,11 @@ aten = torch.ops.aten
 _EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}
 
 
-class ReadsValues(RuntimeError):
+class ReadsValues(Obstacle):
     """What the function does depends on its inputs' values, so no one graph stands for it."""
+
+    def __init__(self) -> None:
+        super().__init__("it reads a tensor's values, as `.item()`, `if` and NumPy do")
 
 
 def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:

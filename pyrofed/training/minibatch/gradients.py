@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.backends import cudnn
 from torch.fx import GraphModule
 
+from pyrofed.model.runs.fastest import Obstacle, fastest_agreeing
 from pyrofed.model.runs.scope import isolated
+from pyrofed.support.slowdowns import note_slowdown
 from pyrofed.training.graphs.tracing import (
     computed_numbers,
     narrowed,
@@ -32,9 +33,14 @@ SLACK = {torch.float32: 2e-2, torch.float64: 1e-8}
 
 @dataclass(frozen=True)
 class _Way:
-    name: str
+    """One way to compute a minibatch's loss and its gradient."""
+
     value: Function
     gradient: Function
+
+    @classmethod
+    def of(cls, graph: GraphModule) -> _Way:
+        return cls(only_output(graph, 0).forward, only_output(graph, 1).forward)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +54,14 @@ class MinibatchGradients:
     loss: RowLoss
     table: RowTable
     width: int
-    #: Where fast ways are checked. It has the type that training uses.
-    probe: Tensor
+    #: Shared values near which fast ways are checked. It has the type that training uses.
+    point: Tensor
 
     def values(self, theta: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        way = self._alone if len(theta) == 1 else self._together
-        return self._apply(way.value, theta, index, weights)
+        return self._apply(self._way(len(theta)).value, theta, index, weights)
 
     def gradients(self, theta: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        way = self._alone if len(theta) == 1 else self._together
-        return self._apply(way.gradient, theta, index, weights)
+        return self._apply(self._way(len(theta)).gradient, theta, index, weights)
 
     def simulated_gradient(self, theta: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         """One client's gradient for outcomes drawn from the model, with torch's global seed."""
@@ -66,17 +70,25 @@ class MinibatchGradients:
 
     @property
     def name(self) -> str:
-        return self._alone.name
+        """How gradients are computed, and why if that is not the fastest way."""
+        way, reason = self._for_one_client
+        if way is None:
+            return (
+                "in minibatches through Pyro's handlers (the model could not be recorded as a "
+                f"graph: {reason})"
+            )
+        name = "in minibatches by a recorded graph"
+        return f"{name}; not fully tuned for this device ({reason})" if reason else name
 
     @property
     def is_recorded(self) -> bool:
         """Whether calls do without autograd."""
-        return self._alone is not self._eager
+        return self._for_one_client[0] is not None
 
     @property
     def batches_clients(self) -> bool:
         """Whether a call may hold more than one client."""
-        return self._together is not self._eager
+        return self._for_many_clients is not None
 
     @property
     def simulates_by_graph(self) -> bool:
@@ -84,7 +96,7 @@ class MinibatchGradients:
 
     @cached_property
     def numbers(self) -> int:
-        """How many one client's recorded gradient computes on its way."""
+        """How many intermediate values one client's recorded gradient computes."""
         return computed_numbers(self._graph)
 
     def _apply(self, function: Function, theta: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -95,82 +107,85 @@ class MinibatchGradients:
             return of_client(theta[0], index[0], weights[0]).to(theta.dtype)[None]
         return torch.vmap(of_client)(theta, index, weights).to(theta.dtype)
 
-    @cached_property
-    def _eager(self) -> _Way:
-        return _Way(
-            "in minibatches through Pyro's handlers (the model could not be recorded as a graph)",
-            lambda *inputs: self.loss(*inputs)[0],
-            lambda *inputs: self.loss(*inputs)[1],
-        )
+    def _way(self, clients: int) -> _Way:
+        recorded = self._for_one_client[0] if clients == 1 else self._for_many_clients
+        return recorded or _Way(lambda *x: self.loss(*x)[0], lambda *x: self.loss(*x)[1])
 
     def _simulate(self, *inputs: Tensor) -> Tensor:
         return self.loss(*inputs, simulate=True)[1]
 
     @cached_property
     def _graph(self) -> GraphModule:
-        # So that lazy attributes of the model's objects hold real tensors.
+        # A first plain run gives real tensors to any lazy attributes of the model's objects.
         self.loss(*self._wide_example(0, rows=2))
-        return self._in_dtype(record_graph(lambda *x: self.loss(*x), self._wide_example(0)))
+        return self._in_dtype(record_graph(self.loss, self._wide_example(0)))
 
     @cached_property
     def _simulation(self) -> Function | None:
-        """It is checked in float64, where a seed gives the same outcomes as in plain Pyro."""
         if not self.is_recorded:
             return None
-        with suppress(Exception):
-            graph = record_graph(lambda *x: self._simulate(*x), self._wide_example(0))
-            found = []
-            for function in (graph, self._simulate):
-                with isolated(0, self.probe.device):
-                    found.append(function(*self._wide_example(1)))
-            if _is_close(*found):
-                return with_direct_calls(self._in_dtype(graph)).forward
-        return None
+        function, reason = fastest_agreeing([self._record_simulation])
+        if function is None:
+            note_slowdown("outcomes are simulated through Pyro's handlers", reason)
+        return function
+
+    def _record_simulation(self) -> Function:
+        """It is checked in float64, where a seed gives the same outcomes as in plain Pyro."""
+
+        def seeded(function: Function) -> Tensor:
+            with isolated(0, self.point.device):
+                return function(*self._wide_example(1))
+
+        graph = record_graph(self._simulate, self._wide_example(0))
+        if not _is_close(seeded(graph), seeded(self._simulate)):
+            raise Obstacle("a recorded graph drew other outcomes than plain Pyro")
+        return with_direct_calls(self._in_dtype(graph)).forward
 
     def _in_dtype(self, graph: GraphModule) -> GraphModule:
-        return narrowed(graph) if self.probe.dtype == torch.float32 else graph
+        return narrowed(graph) if self.point.dtype == torch.float32 else graph
 
     def _wide_example(self, number: int, rows: int | None = None) -> list[Tensor]:
+        """The inputs of the loss for one of `_examples`, in float64."""
         theta, index, weights = (tensor[number] for tensor in self._examples)
         inputs = [theta, weights[:rows], *self.table.take(index[:rows])]
         return [t.double() if t.is_floating_point() else t for t in inputs]
 
     @cached_property
-    def _alone(self) -> _Way:
-        def graphs() -> Iterator[GraphModule]:
-            if self.probe.is_cpu and self.probe.dtype == torch.float32:
-                tuned = with_onednn(self._graph)
-                yield with_direct_calls(with_channels_last(tuned))
-                yield with_direct_calls(tuned)
-            yield with_direct_calls(self._graph)
-            yield self._graph
-
-        return self._first_right(graphs(), clients=1)
+    def _for_one_client(self) -> tuple[_Way | None, str]:
+        """The most tuned graph that is right, if any is, and why a faster one was given up."""
+        graph, reason = fastest_agreeing([lambda: self._graph])
+        if graph is None:
+            return None, reason
+        ways = [lambda: _Way.of(with_direct_calls(graph)), lambda: _Way.of(graph)]
+        if self.point.is_cpu and self.point.dtype == torch.float32:
+            ways = [
+                lambda: _Way.of(with_direct_calls(with_channels_last(with_onednn(graph)))),
+                lambda: _Way.of(with_direct_calls(with_onednn(graph))),
+                *ways,
+            ]
+        return fastest_agreeing(ways, partial(self._agrees, clients=1))
 
     @cached_property
-    def _together(self) -> _Way:
-        graphs = [self._graph] if self.is_recorded else []
-        return self._first_right(iter(graphs), clients=2)
-
-    def _first_right(self, graphs: Iterator[GraphModule], clients: int) -> _Way:
-        with suppress(Exception):  # recording fails for a model that reads its tensors' values
-            for graph in graphs:
-                value, gradient = (only_output(graph, i).forward for i in (0, 1))
-                way = _Way("in minibatches by a recorded graph", value, gradient)
-                # TF32, a GPU's default for convolutions, is too coarse to be compared.
-                with suppress(Exception), cudnn.flags(cudnn.enabled, allow_tf32=False):
-                    if self._agrees(way, clients):
-                        return way
-        return self._eager
+    def _for_many_clients(self) -> _Way | None:
+        if not self.is_recorded:
+            return None
+        ways = [lambda: _Way.of(self._graph)]
+        way, reason = fastest_agreeing(ways, partial(self._agrees, clients=2))
+        if way is None:
+            note_slowdown("clients are trained one at a time", reason)
+        return way
 
     def _agrees(self, way: _Way, clients: int) -> bool:
         # These examples are other rows and other values than the graph was recorded on.
         examples = [tensor[1 : 1 + clients] for tensor in self._examples]
-        found = (self._apply(function, *examples) for function in (way.value, way.gradient))
-        return all(
-            all(map(_is_close, outputs, self._expected(number)))
-            for number, outputs in enumerate(zip(*found, strict=True), 1)
-        )
+        # TF32, a GPU's default for convolutions, is too coarse to be compared.
+        with cudnn.flags(cudnn.enabled, allow_tf32=False):
+            values = self._apply(way.value, *examples)
+            gradients = self._apply(way.gradient, *examples)
+            return all(
+                all(map(_is_close, outputs, self._expected(number)))
+                for number, outputs in enumerate(zip(values, gradients, strict=True), 1)
+            )
 
     @cached_property
     def _expected(self) -> Callable[[int], tuple[Tensor, Tensor]]:
@@ -180,14 +195,15 @@ class MinibatchGradients:
     @cached_property
     def _examples(self) -> tuple[Tensor, Tensor, Tensor]:
         """A minibatch of the first client and two of the last, which end in padding."""
-        owners, turns = self.table.owners, torch.arange(3)[:, None]
+        owners = self.table.owners
+        turns = torch.arange(3)[:, None]
         first, last = (torch.nonzero(owners == owners[end])[:, 0] for end in (0, -1))
         steps = torch.arange(self.width)
         index = [rows[(steps + turn) % len(rows)] for turn, rows in enumerate([first, last, last])]
         weights = (steps < (self.width - turns).clamp(min=1)) / (self.width + turns)
-        theta = self.probe * (1 + 0.01 * turns)
-        return theta.to(self.probe), torch.stack(index), weights.to(self.probe)
+        theta = self.point * (1 + 0.01 * turns)
+        return theta.to(self.point), torch.stack(index), weights.to(self.point)
 
 
-def _is_close(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= SLACK[found.dtype] * expected.norm())
+def _is_close(computed: Tensor, expected: Tensor) -> bool:
+    return bool((computed - expected).norm() <= SLACK[computed.dtype] * expected.norm())
