@@ -14,6 +14,7 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import at_centre, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checks import check_not_empty
+from pyrofed.model.validation.codes import check_codes
 from pyrofed.model.validation.made_up import columns_of
 
 
@@ -46,6 +47,7 @@ def bind_new(
         _check_shapes(prior, bound)
         if not complete:
             _check_covariates(prior, bound)
+    check_codes([bound], prior.program)
     return bound
 
 
