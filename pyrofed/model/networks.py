@@ -86,7 +86,8 @@ class BayesianModule:
         """The `id` of each of the module's tensors → the value to use in its place."""
         # Fits and predictions set the default type and device, which the module need not have.
         default = torch.get_default_device()
-        values, priors = {}, {}
+        values = {}
+        priors = {}
         # Seen by `Float32Detector`, float32 weights would make every run use the slow `Lenient`.
         with internals.without_function_modes():
             for key, tensor in chain(self.module.named_parameters(), self.module.named_buffers()):

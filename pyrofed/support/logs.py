@@ -10,7 +10,8 @@ log = logging.getLogger("pyrofed")
 @contextmanager
 def showing_progress() -> Iterator[None]:
     """Print it on stderr, for commands and apps. A library call leaves that to its caller."""
-    handler, level = logging.StreamHandler(), log.level
+    handler = logging.StreamHandler()
+    level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

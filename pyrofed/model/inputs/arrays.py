@@ -61,7 +61,7 @@ def _numbers(value: Any) -> np.ndarray:
         return np.stack([_numbers(column) for _, column in value.items()], -1)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.ma.filled(value.astype(float), np.nan)
-    # NumPy tries attributes that a series lacks, and pandas is slow to say so.
+    # Passing a series itself is slow: NumPy looks for attributes, and pandas for such labels.
     array = np.asarray(value.values if isinstance(value, pd.Series) else value)
     if array.dtype == object:
         array = _from_objects(array)

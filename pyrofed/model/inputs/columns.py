@@ -17,7 +17,7 @@ SHOWN_NAMES = 8
 
 
 def column_names(key: str, value: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Of each DataFrame in an argument. The numbers that pandas gives by default are no names."""
+    """The columns of each DataFrame in an argument, unless they are pandas' default numbers."""
     if isinstance(value, pd.DataFrame) and not _is_numbered(value.columns):
         yield key, tuple(map(str, value.columns))
     if not _is_numbers(value):

@@ -91,7 +91,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Order:
-    """How another party has its arguments and their columns. Data with the same names follows."""
+    """The order of another client's arguments and columns, in which to put those of new data."""
 
     arguments: Sequence[str] = ()
     columns: ColumnNames = field(default_factory=dict)
@@ -159,10 +159,11 @@ def bind_clients(model: Model, clients: Any, constants: Arguments) -> dict[str, 
 
 
 class Binder:
-    """Binds a fit's clients, each in the order of the first that has its model's function."""
+    """Binds a fit's clients. Those with one model function all follow the first one's `Order`."""
 
     def __init__(self, model: Model, constants: Arguments) -> None:
-        self._common, self._constants = without_data(model, constants), constants
+        self._common = without_data(model, constants)
+        self._constants = constants
         self._orders: dict[int, Order] = {}
         #: The first client that named the columns of each function's argument.
         self._holders: dict[tuple[int, str], str] = {}
@@ -184,13 +185,16 @@ class Binder:
 
 def bind(owner: str, model: Model, data: Any, constants: Arguments, order: Order) -> Bound:
     """Check one client's data against the model's signature, and copy it to float64 tensors."""
-    signature, dtypes, arguments = Signature.of(model), set(), {}
+    signature = Signature.of(model)
+    dtypes = set()
+    arguments = {}
 
     def widen(tensor: Tensor) -> Tensor:
         dtypes.add(tensor.dtype)
         return widened(tensor, kept=SMALL_INTEGERS)
 
-    constants, data = signature.select(constants), enclosed(model, data, constants)
+    data = enclosed(model, data, constants)
+    constants = signature.select(constants)
     given = order.applied(dict(_flat(_arguments(owner, signature, data, constants))))
     for key, value in given.items():
         with _numbers_only(f"Argument {key!r} of {owner}", DataError):
@@ -227,7 +231,7 @@ def _numbers_only(what: str, error: type[Exception]) -> Iterator[None]:
 
 
 def enclosed(model: Model, data: Any, constants: Arguments) -> Any:
-    """A lone array is the first argument. So is a list, if the model takes no other."""
+    """Wrap a lone array as a tuple of one argument, and a list too if the model takes only one."""
     if isinstance(data, list):
         lone = len({*Signature.of(model).positional} - {*constants}) == 1
     else:

@@ -30,7 +30,8 @@ class WideIntegers(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name not in _ARITHMETIC | _COMPARISONS:
             try:
                 return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Clients whose rows are not at hand."""
+"""The base class of a study, by which lower layers know that its rows are elsewhere."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager

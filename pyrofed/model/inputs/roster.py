@@ -20,12 +20,13 @@ OVERHEAD_ROWS = 20
 
 
 class Roster:
-    """Make it under the caller's default type and device, which functions that load then see."""
+    """Create it outside `isolated`: functions that load data get the defaults in force then."""
 
     def __init__(self, clients: Any) -> None:
         self.clients = listed_clients(clients)
         with GLOBAL_STATE:
-            self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
+            self._dtype = torch.get_default_dtype()
+            self._device = torch.get_default_device()
 
     @property
     def own_models(self) -> list[Model]:

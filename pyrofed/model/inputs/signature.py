@@ -32,14 +32,14 @@ class Signature:
 
     @classmethod
     def of(cls, model: Model) -> Signature:
-        found = inspect.signature(_unwrapped(model)).parameters.values()
-        named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        parameters = inspect.signature(_unwrapped(model)).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         return cls(
             names=tuple(p.name for p in named),
             required=tuple(p.name for p in named if p.default is p.empty),
             unset=tuple(p.name for p in named if p.default is None),
             positional=tuple(p.name for p in named if p.kind is p.POSITIONAL_OR_KEYWORD),
-            takes_any=any(p.kind is p.VAR_KEYWORD for p in found),
+            takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
         )
 
     def accepts(self, key: str) -> bool:

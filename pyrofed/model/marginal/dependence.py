@@ -17,7 +17,7 @@ LOCAL_SHIFTS = (3.0, -3.0, 30.0, -30.0, 1000.0, -1000.0)
 SHARED_SHIFTS = (3.0, -3.0)
 #: Beyond these sizes, the ratio of two slopes may be spoilt by underflow or overflow.
 SMALLEST_SLOPE, LARGEST_SLOPE = 1e-290, 1e290
-#: In place of the index that a term sees along an axis of a site.
+#: Codes for a term that depends on no index along an axis of a site, or on more than one.
 UNTOUCHED, SEVERAL = -1, -2
 
 
@@ -53,7 +53,7 @@ def find_dependence(batch: Batch, theta: Tensor, start: Tensor) -> tuple[list[Un
             change = (far.terms - near.terms)[(thetas == theta).all(1)].nan_to_num(0.0, 0.0, 0.0)
             moving |= (change.abs() > 1e-6 * (1 + near.terms.abs())).any(0)
     # Padding, and entries that a mask hides, have no density and stay where they start.
-    alive = near.pulled.flatten() != 0
+    alive = near.weighted_gradient.flatten() != 0
     return [_units(name, where, seen[name], alive) for name, where in positions.items()], moving
 
 
@@ -99,7 +99,7 @@ class _Slopes:
         #: (points, the terms of one member after another's)
         self.terms = terms.detach()
         self.weights = (1 + uniforms(terms.shape, seed=0)).requires_grad_()
-        self.pulled = gradient(terms * self.weights, zs, again=True)
+        self.weighted_gradient = gradient(terms * self.weights, zs, again=True)
 
     def indices(self, positions: Tensor) -> Tensor:
         """(axes, terms): the index that each term sees, at the first point where it has a slope."""
@@ -112,21 +112,23 @@ class _Slopes:
             return (self._along(positions, weights * factors) / base).gather(0, first)[0]
 
         terms = torch.arange(base.shape[1])
-        found = [terms // (len(terms) // len(positions))]
+        by_axis = [terms // (len(terms) // len(positions))]
         for size, labels in zip(positions.shape[1:], _grid(positions)[1:], strict=True):
             if size <= 1:
-                found.append(torch.zeros_like(terms))
+                by_axis.append(torch.zeros_like(terms))
                 continue
             # A term that sees one index along this axis returns that index as a ratio.
             # Random marks on the indices then confirm that it was no average of several.
             guess = ratio(labels).nan_to_num().round().clamp(0, size - 1).long()
             marks = uniforms((size,), seed=2)
             confirmed = (ratio(marks[labels]) - marks[guess]).abs() < 1e-9
-            found.append(guess.masked_fill(~confirmed, SEVERAL))
-        return torch.stack(found).masked_fill(~sloping.any(0), UNTOUCHED)
+            by_axis.append(guess.masked_fill(~confirmed, SEVERAL))
+        return torch.stack(by_axis).masked_fill(~sloping.any(0), UNTOUCHED)
 
     def _along(self, positions: Tensor, values: Tensor) -> Tensor:
-        """The terms' derivatives along a tangent. ``pulled`` is linear in the weights."""
-        members, _, dim = self.pulled.shape
+        """The terms' derivatives along a tangent, by differentiating again in the weights."""
+        members, _, dim = self.weighted_gradient.shape
         tangent = torch.zeros(members * dim).index_put_((positions,), values)
-        return gradient(self.pulled * tangent.view(members, 1, dim), self.weights, keep=True)
+        return gradient(
+            self.weighted_gradient * tangent.view(members, 1, dim), self.weights, keep=True
+        )

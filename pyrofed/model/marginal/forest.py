@@ -118,11 +118,11 @@ def _components(sites: list[Units]) -> list[np.ndarray]:
     edges = np.concatenate(terms), np.concatenate(units)
     graph = coo_array((np.ones(len(edges[0]), dtype=bool), edges), shape=(offsets[-1],) * 2)
     labels = csgraph.connected_components(graph, directed=False)[1]
-    found = [
+    by_site = [
         labels[site.of_coordinate + offset] for site, offset in zip(sites, offsets, strict=False)
     ]
-    used = np.unique(np.concatenate(found))
-    return [np.searchsorted(used, labels) for labels in found]
+    used = np.unique(np.concatenate(by_site))
+    return [np.searchsorted(used, labels) for labels in by_site]
 
 
 def _level(

@@ -27,7 +27,7 @@ class Likelihood:
         self._checked = checked
         self.reports = checked.reports
         self.shared = checked.shared
-        #: Of the clients, for a method that derives their randomness from them.
+        #: The clients' names, for a method that derives their seeds from them.
         self.names = names
         self._skipped: tuple[str, ...] = ()
 
@@ -57,7 +57,8 @@ class Likelihood:
 
     def prior(self, without: Collection[str] = ()) -> Direct:
         """The log prior less some sites, as the clients' model has it, at (1, draws, dim)."""
-        batch, start = self.parts[0].batch, self.parts[0].start[0]
+        batch = self.parts[0].batch
+        start = self.parts[0].start[0]
         names = {*self.shared.shapes, *self._skipped} - {*without}
         fixed = batch.local.unpack(start)
         alone = replace(batch, members=batch.members[:1], real=None, local=Layout({}), fixed=fixed)
@@ -70,7 +71,7 @@ class Likelihood:
         return all(part.batch.is_central for part in self._checked.parts)
 
     def moves_from(self, theta: Tensor) -> Tensor:
-        """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
+        """(clients, dim): a move to where each one's density is finite. NaN if it finds none."""
         moves: dict[int, Tensor] = {}
         for part in self._checked.parts:
             finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))
@@ -115,7 +116,8 @@ class Direct:
         self.batch = batch
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        values, slopes = [], []
+        values = []
+        slopes = []
         for part in theta.split(self.batch.draws_per_call(), 1):
             with torch.set_grad_enabled(differentiate):
                 part = part.detach().requires_grad_(differentiate)
@@ -126,10 +128,14 @@ class Direct:
 
 
 class ClientLosses:
+    """Minus each client's log likelihood, added up over the batches that hold its rows."""
+
     def __init__(
         self, parts: Sequence[Packed], evaluators: Sequence[Direct | Marginal], count: int
     ) -> None:
-        self.parts, self.evaluators, self.count = parts, evaluators, count
+        self.parts = parts
+        self.evaluators = evaluators
+        self.count = count
 
     def values(self, theta: Tensor) -> Tensor:
         """(clients, draws), at draws (1, draws, dim) that all clients have in common."""
@@ -141,7 +147,8 @@ class ClientLosses:
     def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Values and gradients at (clients or 1, draws, dim). Inactive clients' are arbitrary."""
         theta = theta.expand(self.count, -1, -1)
-        values, slopes = torch.zeros(theta.shape[:2]), torch.zeros(theta.shape)
+        values = torch.zeros(theta.shape[:2])
+        slopes = torch.zeros(theta.shape)
         for part, evaluate in zip(self.parts, self.evaluators, strict=True):
             if active is None or active[part.clients].any():
                 value, slope = evaluate(theta[part.clients], True)

@@ -24,25 +24,29 @@ from pyrofed.model.marginal.modes import (
     set_draws,
 )
 from pyrofed.model.marginal.quadrature import Integral, integrate, place_nodes, recentre
-from pyrofed.model.marginal.quadrature_rules import Rule, ladder
-from pyrofed.model.marginal.rule_choice import Choice, Climber, nodes
+from pyrofed.model.marginal.quadrature_rules import Rule, rules_by_size
+from pyrofed.model.marginal.rule_choice import Choice, RuleSearch, nodes
 from pyrofed.model.runs.batch import Batch, gradient
 
 #: The draws on which rules are compared.
 PILOT_DRAWS = 12
 
 MAX_RECENTRINGS = 6
-#: A parent whose nodes find its mean this many standard deviations away is off centre.
+#: A parent is off centre if its mean is this many standard deviations from the joint mode.
 OFF_CENTRE = 1.1
 
 
 class Marginal:
-    """Calls share warm starts, and the rules that the first call found accurate enough."""
+    """The integral over a batch's local sites, by adaptive quadrature around their modes.
+
+    The first call chooses rules that are accurate enough. Later calls reuse them, and start their
+    search for modes where the last one ended.
+    """
 
     def __init__(self, batch: Batch, forest: Forest, start: Tensor, tolerance: float) -> None:
         self.batch, self.forest, self.tolerance = batch, forest, tolerance
         self.joint = Joint(batch, forest, start)
-        self.ladders = [ladder(level.width, start.device) for level in forest.levels]
+        self.candidates = [rules_by_size(level.width, start.device) for level in forest.levels]
         self._choice = Choice([])
         self._modes: Blocks | None = None
         self._blurs = False
@@ -71,9 +75,9 @@ class Marginal:
     def _shortcut(
         self, theta: Tensor, gaussian: list[Conditional], accurate: Tensor
     ) -> tuple[list[Rule], Callable[[Tensor], Tensor]]:
-        """A smaller rule, with its error as a function of the draws, if that is linear."""
-        for rung in range(3):
-            rules = [*(parent[1] for parent in self.ladders[:-1]), self.ladders[-1][rung]]
+        """A smaller rule and a correction for it, if its error is close to linear in the draws."""
+        for rank in range(3):
+            rules = [*(parent[1] for parent in self.candidates[:-1]), self.candidates[-1][rank]]
             if 1.5 * nodes(rules) > nodes(self.rules) or any(r.far_reaching for r in self.rules):
                 break
             missed = (
@@ -101,7 +105,7 @@ class Marginal:
                 yield part, self._find_modes(part, predict(part[0]))
 
     def _guess(self, theta: Tensor) -> Blocks | None:
-        """The last call's modes, or else those at the draws' middle if fewer steps would pay."""
+        """Where to start: the last call's modes or, for many draws, those at the draws' mean."""
         draws = theta.shape[1]
         if self._modes and self._modes[0].shape[1] == draws:
             return self._modes
@@ -115,7 +119,7 @@ class Marginal:
     ) -> list[Conditional]:
         """Settle how to find modes and which rules to use, and give the Gaussians found so."""
         pilot = torch.arange(min(PILOT_DRAWS, theta.shape[1]))
-        if len(self.ladders) > 1 and self._is_off_centre(*of_draws((theta, gaussian), pilot)):
+        if len(self.candidates) > 1 and self._is_off_centre(*of_draws((theta, gaussian), pilot)):
             self._blurs = True
             gaussian = self._find_modes(theta, None)
         if not differentiate and theta.shape[1] > theta.shape[2] + 1:
@@ -144,7 +148,7 @@ class Marginal:
 
     def _is_off_centre(self, theta: Tensor, gaussian: list[Conditional]) -> bool:
         """Whether some parent's mass is often far from the joint mode, as in a funnel."""
-        rules = [rules[1] for rules in self.ladders]
+        rules = [rules[1] for rules in self.candidates]
         with torch.no_grad():
             shares = integrate(self.joint, theta, gaussian, rules).shares
         means = [
@@ -160,7 +164,7 @@ class Marginal:
         This is variational inference on the tree, alternating between its means and its widths.
         """
         top = Rule(torch.zeros(1, self.forest.levels[0].width), torch.zeros(1))
-        rules = [top, *(rules[0] for rules in self.ladders[1:])]
+        rules = [top, *(rules[0] for rules in self.candidates[1:])]
         gaussian = find_modes(self.joint, theta, guess, max_steps=0)
         for _ in range(MAX_RECENTRINGS):
             centred = [replace(level, loc=torch.zeros_like(level.loc)) for level in gaussian]
@@ -194,7 +198,7 @@ class Marginal:
                         slopes[:, draws] = gradient(integral.value, point)
                 values[:, draws] = integral.value.detach()
                 # The smallest rule cannot measure a spread.
-                if attempt < MAX_RECENTRINGS and rules[0] is not self.ladders[0][0]:
+                if attempt < MAX_RECENTRINGS and rules[0] is not self.candidates[0][0]:
                     missed.append(self._recentre(gaussian, part, draws, rules, integral))
             if not missed or not len(pending := torch.cat(missed)):
                 break
@@ -217,7 +221,7 @@ class Marginal:
     ) -> Choice:
         """Given the draws' ``middle``, gradients are compared as well as values."""
         if math.isinf(self.tolerance):
-            return Choice([rules[1] for rules in self.ladders])
+            return Choice([rules[1] for rules in self.candidates])
 
         def trial(rules: list[Rule]) -> Tensor:
             fresh = map_tensors(torch.clone, gaussian)  # as the other draws will find theirs
@@ -226,7 +230,7 @@ class Marginal:
                 return torch.stack([values, torch.zeros_like(values)])
             return torch.stack([values, (slopes * (theta - middle)).sum(-1)])
 
-        return Climber(self.ladders, trial, self.tolerance, middle is not None).choose()
+        return RuleSearch(self.candidates, trial, self.tolerance, middle is not None).choose()
 
 
 def _concatenate(parts: list[T]) -> T:

@@ -17,7 +17,8 @@ from pyrofed.model.runs.batch import Batch, gradient
 
 Blocks = list[Tensor]
 
-#: Newton's last step may be this many standard deviations. The quadrature absorbs the rest.
+#: Newton's method stops at a step of this many standard deviations, since quadrature makes up for
+#: a slightly wrong centre. The other two are for a rough integral, and for one near a kink.
 LAST_STEP = 0.4
 ROUGH_LAST_STEP = 1.5
 CAREFUL_LAST_STEP = 0.02
@@ -26,7 +27,7 @@ SHORTEST_STEP = 0.004
 MAX_STEPS = 40
 #: The curvature that stands in where there is none at all, as exactly at a kink.
 FLATTEST = 1e-8
-#: What is tried on a start that may be far off, and how many times in turn.
+#: The shifts that are tried on a start that may be far off, and how often in succession.
 SHIFTS = (0.0, *(sign * 2.0**power for power in range(-4, 20) for sign in (1, -1)))
 SHIFTINGS = 2
 
@@ -162,7 +163,7 @@ def times(matrix: Tensor, other: Tensor) -> Tensor:
 
 
 def _root(precision: Tensor, slope: Tensor) -> Tensor:
-    """R with R Rᵀ the inverse of a block. One that is not positive borrows the squared slope."""
+    """R with R Rᵀ the inverse of a block. The squared slope is added to an indefinite one."""
     if precision.shape[-1] == 1:
         mended = precision.abs() + slope[..., None].square() + FLATTEST
         return torch.where(precision > 0, precision, mended).rsqrt()
@@ -258,7 +259,7 @@ def find_modes(
         moves = zip(old.point, old.newton, forest.from_roots(part), strict=True)
         new = examine(draws, [z + f[..., None] * step.loc for z, step, f in moves])
         gained = (new.value >= old.value - 1e-12 * old.value.abs()) & new.distance.isfinite()
-        # Down the wall of an exponential, Newton's steps are all equally short: lengthen them.
+        # Where the loss is exponential, Newton's steps stay equally short, so lengthen them.
         creeping = (old.distance > 5) & (new.distance > 0.4**part * old.distance)
         longer = torch.where(creeping, 2 * part, (4 * part).clamp(max=1))
         update = better(gained, new, old), torch.where(gained, longer, part / 5)

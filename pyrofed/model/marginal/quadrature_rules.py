@@ -34,7 +34,7 @@ class Rule:
 
 
 @lru_cache(maxsize=32)
-def ladder(width: int, device: torch.device) -> list[Rule]:
+def rules_by_size(width: int, device: torch.device) -> list[Rule]:
     """Rules of growing size. All are exact for a Gaussian, or nearly so."""
     lines = [*map(_hermite, (3, 5, 9)), *map(_stretched, (20, 40, 80, 160))]
     products = [_product(line, width) for line in lines if len(line) ** width <= MAX_PRODUCT_NODES]

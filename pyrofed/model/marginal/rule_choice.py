@@ -13,8 +13,8 @@ from pyrofed.model.marginal.quadrature_rules import Rule
 
 MAX_NODES = 5000
 
-#: For each level, the place of its rule on its ladder.
-Rungs = tuple[int, ...]
+#: For each level, the place of its rule among that level's candidates, smallest first.
+Ranks = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,86 +27,87 @@ class Choice:
 
 
 @dataclass(frozen=True, eq=False)
-class Climber:
+class RuleSearch:
     """Raises each level's rule until the next one changes the result by under the tolerance.
 
     Only variation between draws can bias a posterior, so the mean change is added back.
     """
 
-    ladders: list[list[Rule]]
+    candidates: list[list[Rule]]
     #: Rules → (2, members, draws): the values, and their slopes away from the draws' middle.
     trial: Callable[[list[Rule]], Tensor]
     tolerance: float
     #: Whether the correction will follow, so that the tolerance may grow with the cost.
     provisional: bool
-    _results: dict[Rungs, Tensor] = field(default_factory=dict)
+    _results: dict[Ranks, Tensor] = field(default_factory=dict)
 
     def choose(self) -> Choice:
         # Parents need more than the smallest rule in order to be recentred.
-        rungs = (1,) * (len(self.ladders) - 1) + (0,)
-        depths = range(len(rungs) - 1, -1, -1)
-        # A parent's wider rule can ask more of its children's, so each rise starts from the leaves.
-        while (depth := next((d for d in depths if self._falls_short(rungs, d)), None)) is not None:
-            rungs = self._raised(rungs, depth, 1) or rungs
+        ranks = (1,) * (len(self.candidates) - 1) + (0,)
+        depths = range(len(ranks) - 1, -1, -1)
+        # A parent's wider rule can need more of its children's, so always look at leaves first.
+        while (depth := next((d for d in depths if self._falls_short(ranks, d)), None)) is not None:
+            ranks = self._raised(ranks, depth, 1) or ranks
         offset, varying, constant = torch.zeros(()), 0.0, 0.0
         for depth in depths:
-            if judge := self._judge(rungs, depth):
-                missed, size = self._shortfall(rungs, judge, depth)
-                offset, pair = offset + missed, (rungs, judge)
+            if reference := self._reference(ranks, depth):
+                missed, size = self._shortfall(ranks, reference, depth)
+                offset, pair = offset + missed, (ranks, reference)
             else:  # the rules have run out, and the last change is all that is known of the error
-                pair = self._raised(rungs, depth, -min(1, rungs[depth])) or rungs, rungs
+                pair = self._raised(ranks, depth, -min(1, ranks[depth])) or ranks, ranks
                 size = typical((self._result(pair[1]) - self._result(pair[0]))[0].sum(0))
             varying, constant = varying + self._change(*pair), constant + size
-        return Choice(self._rules(rungs), offset, (varying, constant))
+        return Choice(self._rules(ranks), offset, (varying, constant))
 
-    def _judge(self, rungs: Rungs, depth: int) -> Rungs | None:
+    def _reference(self, ranks: Ranks, depth: int) -> Ranks | None:
+        """The larger rule against which one level's is compared."""
         # The two smallest rules make errors of one order, and can agree by chance.
-        return (rungs[depth] == 0 and self._raised(rungs, depth, 2)) or self._raised(
-            rungs, depth, 1
+        return (ranks[depth] == 0 and self._raised(ranks, depth, 2)) or self._raised(
+            ranks, depth, 1
         )
 
-    def _change(self, coarse: Rungs, fine: Rungs) -> float:
+    def _change(self, coarse: Ranks, fine: Ranks) -> float:
         values, slopes = (self._result(fine) - self._result(coarse)).sum(1)
         return typical(values - values.nanmedian()) + typical(slopes)
 
-    def _falls_short(self, rungs: Rungs, depth: int) -> bool:
-        judge = self._judge(rungs, depth)
-        return judge is not None and self._change(rungs, judge) > self._allowed(rungs)
+    def _falls_short(self, ranks: Ranks, depth: int) -> bool:
+        reference = self._reference(ranks, depth)
+        return reference is not None and self._change(ranks, reference) > self._allowed(ranks)
 
-    def _allowed(self, rungs: Rungs) -> float:
-        rules = self._rules(rungs)
+    def _allowed(self, ranks: Ranks) -> float:
+        rules = self._rules(ranks)
         if not self.provisional or any(rule.far_reaching for rule in rules):
             return self.tolerance
         return self.tolerance * max(1.0, nodes(rules) / 16) ** 0.5
 
-    def _shortfall(self, rungs: Rungs, judge: Rungs, depth: int) -> tuple[Tensor, float]:
-        """What a rule misses everywhere, as of heavy tails, and how well that is known."""
+    def _shortfall(self, ranks: Ranks, reference: Ranks, depth: int) -> tuple[Tensor, float]:
+        """The error that a rule makes at all draws, as from heavy tails, and its uncertainty."""
 
-        def gap(fine: Rungs, coarse: Rungs) -> Tensor:
+        def gap(fine: Ranks, coarse: Ranks) -> Tensor:
             change = self._result(fine)[0] - self._result(coarse)[0]
             return change.nanmedian(1, keepdim=True)[0].nan_to_num(0.0, 0.0, 0.0)
 
-        changes = [float(gap(judge, rungs).sum().abs())]
+        changes = [float(gap(reference, ranks).sum().abs())]
         # Once the rules have disagreed, one agreement between neighbours may be chance.
-        while max(changes[-2:]) > 2 * self._allowed(judge) and (
-            finer := self._raised(judge, depth, 1)
+        while max(changes[-2:]) > 2 * self._allowed(reference) and (
+            finer := self._raised(reference, depth, 1)
         ):
-            changes.append(float(gap(finer, judge).sum().abs()))
-            judge = finer
-        return gap(judge, rungs), changes[-1]
+            changes.append(float(gap(finer, reference).sum().abs()))
+            reference = finer
+        return gap(reference, ranks), changes[-1]
 
-    def _result(self, rungs: Rungs) -> Tensor:
-        if rungs not in self._results:
-            self._results[rungs] = self.trial(self._rules(rungs))
-        return self._results[rungs]
+    def _result(self, ranks: Ranks) -> Tensor:
+        if ranks not in self._results:
+            self._results[ranks] = self.trial(self._rules(ranks))
+        return self._results[ranks]
 
-    def _rules(self, rungs: Rungs) -> list[Rule]:
-        return [rules[rung] for rules, rung in zip(self.ladders, rungs, strict=True)]
+    def _rules(self, ranks: Ranks) -> list[Rule]:
+        return [rules[rank] for rules, rank in zip(self.candidates, ranks, strict=True)]
 
-    def _raised(self, rungs: Rungs, depth: int, by: int) -> Rungs | None:
+    def _raised(self, ranks: Ranks, depth: int, by: int) -> Ranks | None:
         """None if there is no such rule, or if it would cost too much."""
-        raised = (*rungs[:depth], rungs[depth] + by, *rungs[depth + 1 :])
-        exists = raised[depth] < len(self.ladders[depth])
+        raised = (*ranks[:depth], ranks[depth] + by, *ranks[depth + 1 :])
+        exists = raised[depth] < len(self.candidates[depth])
         return raised if exists and nodes(self._rules(raised)) <= MAX_NODES else None
 
 

@@ -17,13 +17,14 @@ from pyrofed.model.validation.reference_runs import check_shapes
 from pyrofed.model.validation.report import Report
 
 
-def agreed(
+def agree_on_specification(
     model: Model,
     constants: Arguments,
     reports: Mapping[str, Report],
     local: tuple[str, ...],
     coupled_rows: bool,
 ) -> Specification:
+    """Check the clients' reports against one another and against the server's own model."""
     _check_columns(reports)
     draft = _draft(model, constants, list(reports.values()), coupled_rows)
     run = DryRun.of(model, draft)
@@ -40,7 +41,7 @@ def agreed(
 def _draft(
     model: Model, constants: Arguments, reports: list[Report], coupled_rows: bool
 ) -> Specification:
-    """From the client whose arguments suit the server's model best."""
+    """A specification without factors, from the client whose arguments best suit the model."""
     signature = Signature.of(model)
     report = min(
         reports,
@@ -65,7 +66,7 @@ def _draft(
 
 
 def _check_columns(reports: Mapping[str, Report]) -> None:
-    """Clients in one process have been lined up where that was possible. Sites have not."""
+    """Refuse differing columns. Only clients in one process could be put in the same order."""
     first: dict[Hashable, tuple[str, ColumnNames]] = {}
     for client, report in reports.items():
         for key, names in made_up.columns_of(report.forms).items():
@@ -112,7 +113,8 @@ def _common_factors(run: DryRun, reports: Mapping[str, Report]) -> tuple[str, ..
         others = [c for c, report in holders.items() if not agree(report.factors[name], values)]
         if not others:
             common.append(name)
-        # With one like it, the server's model closes over that client's data. More make a prior.
+        # If just one client agrees, the server's model may hold that client's data in a closure.
+        # If several do, the term is a prior, and a client that differs has the wrong one.
         elif len(holders) - len(others) > 1 and reports[others[0]].own_model:
             raise _other_prior(
                 f"Site {name!r} depends on no argument, and", f"client {others[0]!r}"

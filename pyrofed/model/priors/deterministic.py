@@ -24,7 +24,8 @@ from pyrofed.model.validation.fingerprint import agree
 from pyrofed.support import internals
 from pyrofed.support.slowdowns import note_slowdown
 
-_DATA, _LOCAL = frozenset({"data"}), frozenset({"local"})
+_DATA = frozenset({"data"})
+_LOCAL = frozenset({"local"})
 #: Plain numbers are also tried at these values, since a model may branch on them.
 OTHER_NUMBERS = (0, 100)
 
@@ -48,7 +49,7 @@ class Deterministics:
         """Those that depend on shared sites alone, from a run on made-up arguments."""
         if not self._data_free:
             return {}
-        bound, sites = self._widest
+        bound, sites = self._fullest_run
         others = [self._run(bound, seed) for seed in (1, 2)]
         return {
             name: sites[name]
@@ -87,7 +88,8 @@ class Deterministics:
 
     @cached_property
     def _batches(self) -> list[Batch]:
-        specification, (bound, _) = self.dry_run.specification, self._widest
+        specification = self.dry_run.specification
+        bound, _ = self._fullest_run
         until = {*specification.shared.shapes, *self.shared}
         sites = specification.program.unsummed.run(bound, self._chooser(0), until=until)
         fixed = {
@@ -95,7 +97,8 @@ class Deterministics:
             for name, site in with_role(sites, Role.LOCAL, Role.SUMMED).items()
         }
         work = sum(site.value.numel() for site in sites.values())
-        program, layouts = specification.program.unsummed, (specification.shared, Layout({}))
+        program = specification.program.unsummed
+        layouts = (specification.shared, Layout({}))
         return [
             Batch(program, evaluator, [bound], *layouts, work, until=until, fixed=fixed)
             for evaluator in EVALUATORS
@@ -113,21 +116,23 @@ class Deterministics:
 
     @cached_property
     def _runs(self) -> list[tuple[Bound, Sites]]:
-        """Of the stand-ins, unless their first runs show that there is nothing to find."""
+        """A run on each made-up variant, or none if the model has no deterministic site."""
         specification = self.dry_run.specification
         bounds = made_up.variants(self.dry_run.made_up, specification.forms)
         # Made-up text is never what the model expects, and it may choose a branch by it.
         if made_up.Form("text") in specification.forms.values():
             return []
         with torch.no_grad():
-            program, choose = specification.program.unsummed, near_centre(0.0, 0, alike=True)
+            program = specification.program.unsummed
+            choose = near_centre(0.0, 0, alike=True)
             first = (program.run(bound, choose, partial=True) for bound in bounds)
             if not any(is_deterministic(site) for sites in first for site in sites.values()):
                 return []
         return [(bound, self._run(bound)) for bound in bounds]
 
     @cached_property
-    def _widest(self) -> tuple[Bound, Sites]:
+    def _fullest_run(self) -> tuple[Bound, Sites]:
+        """The run that reaches the most of the sites that need no data."""
         return max(self._runs, key=lambda run: sum(name in run[1] for name in self._data_free))
 
     @cached_property

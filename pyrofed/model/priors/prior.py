@@ -13,9 +13,10 @@ from torch.distributions import constraints
 
 from pyrofed.errors import require
 from pyrofed.gaussians.noise import normals
+from pyrofed.io.records import T
 from pyrofed.model.inputs.data import Arguments, accepts
 from pyrofed.model.inputs.signature import Model
-from pyrofed.model.priors.agreement import agreed
+from pyrofed.model.priors.agreement import agree_on_specification
 from pyrofed.model.priors.deterministic import Deterministics
 from pyrofed.model.priors.specification import DryRun, Specification
 from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch, Evaluator, gradient
@@ -28,7 +29,8 @@ from pyrofed.model.validation.first_runs import LATENT, reparametrised
 from pyrofed.model.validation.report import Report
 from pyrofed.support.slowdowns import note_slowdown
 
-#: The standard deviations that stand in for a flat prior while a fit starts.
+#: The standard deviations that replace a flat prior while a fit starts: on the real line, and on
+#: the unconstrained scale of any other support.
 FLAT_SCALE = 1e6
 FLAT_LOG_SCALE = 10.0
 
@@ -53,10 +55,13 @@ class Prior:
     """The prior's loss, and the map from unconstrained shared values to the model's sites."""
 
     def __init__(self, model: Model, specification: Specification) -> None:
-        self.model, self.specification = model, specification
-        self.program, self.shared = specification.program.unsummed, specification.shared
+        self.model = model
+        self.specification = specification
+        self.program = specification.program.unsummed
+        self.shared = specification.shared
         self._run = DryRun.of(model, specification)
-        self.made_up, self.sites = self._run.made_up, self._run.sites
+        self.made_up = self._run.made_up
+        self.sites = self._run.sites
         self.centre = self.shared.pack(free_values(self.sites, Role.SHARED))
         self.deterministics = Deterministics(self._run)
 
@@ -95,30 +100,24 @@ class Prior:
         """For each shared latent, its values (draws, *shape) and its log Jacobians (draws,)."""
         names = [name for name in self.sites if name in self.shared.shapes]
 
-        def both(sites: Sites) -> dict[str, Tensor]:
-            jacobians = {f"jacobian {n}": torch.zeros(()) + sites[n].log_jacobian(0) for n in names}
-            return {f"value {name}": sites[name].value for name in names} | jacobians
+        def both(sites: Sites) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+            values = {name: sites[name].value for name in names}
+            return values, {name: torch.zeros(()) + sites[name].log_jacobian(0) for name in names}
 
-        found = self._read(theta, both)
-        return {n: found[f"value {n}"] for n in names}, {n: found[f"jacobian {n}"] for n in names}
+        return self._read(theta, both)
 
     def fingerprint(self) -> dict[str, Tensor]:
         """What `Specification.fingerprint` holds, computed afresh from the model."""
         return self._run.fingerprint(self.specification.factors)
 
-    def _read(self, theta: Tensor, pick: Callable[[Sites], dict[str, Tensor]]) -> dict[str, Tensor]:
-        batch, layout = self._loss.batch, Layout.of(pick(self.sites))
-
-        def read(point: Tensor) -> Tensor:
-            return layout.pack(pick(batch.run(point, torch.zeros(0), {})))
-
-        with torch.no_grad():
-            parts = map(batch.evaluator.map(read, (0,)), theta.split(batch.draws_per_call()))
-            return layout.unpack(torch.cat([*parts]))
+    def _read(self, theta: Tensor, pick: Callable[[Sites], T]) -> T:
+        """What ``pick`` takes from a run of the model, for each draw."""
+        batch = self._loss.batch
+        return batch.over_draws(lambda point: pick(batch.run(point, torch.zeros(0), {})), theta)
 
     @cached_property
     def _loss(self) -> PriorLoss:
-        """Under the fastest evaluator that agrees with plain Pyro."""
+        """The prior's loss, under the fastest evaluator that agrees with plain Pyro."""
         point = self.centre + 0.01 * normals((1, 1, self.shared.dim), seed=0)
 
         def loss_under(evaluator: Evaluator) -> PriorLoss:
@@ -168,7 +167,7 @@ def agree_on_prior(
     coupled_rows: bool,
 ) -> Prior:
     """Build the server's prior from the clients' reports, and check that it is also theirs."""
-    return Prior(model, agreed(model, constants, reports, local, coupled_rows))
+    return Prior(model, agree_on_specification(model, constants, reports, local, coupled_rows))
 
 
 def check_constants(models: list[Model], constants: Arguments) -> None:

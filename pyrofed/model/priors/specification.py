@@ -29,7 +29,7 @@ class Specification:
     shared: Layout
     #: Factors and observed sites that depend on no data, and so count once.
     factors: tuple[str, ...]
-    #: Of each shared site and factor.
+    #: Each shared site and factor → its fingerprint.
     fingerprint: dict[str, Tensor]
     dtype: str
     coupled_rows: bool
@@ -46,11 +46,12 @@ class DryRun:
 
     @classmethod
     def of(cls, model: Model, specification: Specification) -> DryRun:
-        shapes, server = specification.shared.shapes, without_data(model, specification.constants)
+        shapes = specification.shared.shapes
+        server = without_data(model, specification.constants)
         for bound in variants(server, specification.forms):
             sites = specification.program.unsummed.run(bound, at_centre, partial=True)
-            found = Layout.of(free_values(sites, Role.SHARED)).shapes
-            wrong = [name for name in shapes if found.get(name) != shapes[name]]
+            reached = Layout.of(free_values(sites, Role.SHARED)).shapes
+            wrong = [name for name in shapes if reached.get(name) != shapes[name]]
             wrong += [name for name in specification.factors if name not in sites]
             if not wrong:
                 return cls(specification, bound, sites)

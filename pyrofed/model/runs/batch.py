@@ -26,7 +26,7 @@ LIKELIHOOD = (Role.OBSERVED, Role.LOCAL, Role.SUMMED)
 
 @dataclass(frozen=True)
 class Evaluator:
-    """One way of batching."""
+    """One way to run a model on many draws or clients: by `torch.vmap`, or in a loop."""
 
     name: str
     over_clients: bool
@@ -47,7 +47,7 @@ class Evaluator:
                 [map_tensors(itemgetter(i), a) if dim == 0 else a for a, dim in pairs]
                 for i in range(_length(arguments[in_dims.index(0)]))
             )
-            return map_tensors(lambda *found: torch.stack(found), *(function(*c) for c in calls))
+            return map_tensors(lambda *draws: torch.stack(draws), *(function(*c) for c in calls))
 
         return loop
 
@@ -70,7 +70,11 @@ OVER_DRAWS = tuple(e for e in EVALUATORS if e.over_draws and not e.over_clients)
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Members whose arguments have equal shapes, after any padding."""
+    """The log densities of some members, whose arguments have equal shapes after any padding.
+
+    A *member* is a client, or a stretch of a large client's rows. ``theta`` holds the shared sites'
+    unconstrained values, and ``z`` the continuous local sites'.
+    """
 
     program: Program
     evaluator: Evaluator
@@ -81,6 +85,7 @@ class Batch:
     work: int = 1
     #: (members, rows): False where a row is padding.
     real: Tensor | None = None
+    #: Site → the axis of its terms that runs over rows.
     axes: dict[str, int] = field(default_factory=dict)
     #: The terms to count are those of sites with these roles, or with these names.
     roles: tuple[Role, ...] = LIKELIHOOD
@@ -102,7 +107,7 @@ class Batch:
         return len(self.members)
 
     def measured(self, theta: Tensor, z: Tensor) -> Batch:
-        """This batch, with its ``work`` raised to the largest value that the model computes."""
+        """This batch, with its ``work`` raised to the size of the largest tensor in a run."""
         with LargestTensor() as largest:
             self.terms(theta.clone().requires_grad_(), z.clone().requires_grad_(), {}, None)
         return replace(self, work=max(self.work, largest.size))
@@ -118,13 +123,14 @@ class Batch:
                 mapped(*map_tensors(itemgetter(draws), (theta, *others)))
                 for draws in torch.arange(len(theta)).split(self.draws_per_call())
             ]
-        return map_tensors(lambda *found: torch.cat(found), *parts)
+        return map_tensors(lambda *stretches: torch.cat(stretches), *parts)
 
     def run(self, theta: Tensor, z: Tensor, data: dict[str, Tensor]) -> Sites:
         """Run the model at one point, with ``data`` in place of the first member's."""
         values = self.shared.unpack(theta) | self.local.unpack(z) | self.fixed
         batched = None
         if self.evaluator.rewrites:
+            # A zero that has every axis over which vmap is running.
             inputs = [theta, z, *data.values()]
             batched = total(t.detach().flatten()[:1].isnan() * 0.0 for t in inputs)
         bound = self.members[0].given(data)
@@ -165,6 +171,7 @@ class Batch:
             if count == 1:
                 shape = (len(self), 1) if z is None else z.shape[:3]
                 return torch.full((*shape, 1) if elementwise else shape, math.nan)
+        # One bad draw fails a whole call, so halve the draws until it is alone.
         halves = (slice(0, count // 2), slice(count // 2, count))
         parts = [self(theta[:, h], None if z is None else z[:, h], elementwise) for h in halves]
         width = max(part.shape[-1] for part in parts)
@@ -207,7 +214,7 @@ class LargestTensor(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.requires_grad:
-            # Broadcast axes cost nothing. A plate gives one to `pyro.deterministic`'s whole value.
+            # Broadcast axes take no memory, such as the one a plate gives `pyro.deterministic`.
             strides = result.stride() if result.layout is torch.strided else [1] * result.dim()
             stored = (size for size, stride in zip(result.shape, strides, strict=True) if stride)
             self.size = max(self.size, math.prod(stored))
@@ -215,10 +222,10 @@ class LargestTensor(TorchFunctionMode):
 
 
 def gradient(outputs: Tensor, inputs: Tensor, *, keep: bool = False, again: bool = False) -> Tensor:
-    """The gradient of a sum. ``keep`` retains the graph, and ``again`` extends it."""
+    """The gradient of a sum. ``keep`` retains the graph; ``again`` allows a second derivative."""
     if not outputs.requires_grad:
         return torch.zeros_like(inputs)
-    (found,) = torch.autograd.grad(
+    (slope,) = torch.autograd.grad(
         outputs.sum(), inputs, retain_graph=keep or again, create_graph=again, allow_unused=True
     )
-    return torch.zeros_like(inputs) if found is None else found
+    return torch.zeros_like(inputs) if slope is None else slope

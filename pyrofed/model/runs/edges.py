@@ -1,7 +1,9 @@
 """Hard edges: places where a latent site can take a finite density straight to zero.
 
-No Gaussian keeps all its mass inside such an edge. While one is fitted, the density therefore falls
-at a finite ``steepness`` beyond it. The correction then weighs draws by the true, infinite one.
+Examples are the top of `Uniform(0, top)`, and a Poisson rate that can become negative. A Gaussian
+always has some mass beyond such an edge, so its expected log density would be −∞. While one is
+fitted, the log density therefore falls at a finite slope beyond the edge, set by ``steepness``. The
+correction then weighs its draws by the true density, which has an infinite steepness.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ ROUNDING = 1e-12
 
 
 def has_moving_support(fn: Any) -> bool:
+    """Whether an end of a continuous support is one of the distribution's parameters."""
     support = declared_support(fn)
     return bool(moving_bounds(support)) and not support.is_discrete
 
@@ -39,7 +42,8 @@ def log_prob(fn: Any, value: Tensor, steepness: float | None) -> Tensor:
             return _continued(fn, value, steepness)
         # `log_prob` would stay finite off the support.
         return torch.where(fn.support.check(value), kernels.log_prob(fn, value), -math.inf)
-    if steepness is None or (beyond := excess(fn)) is None:
+    beyond = None if steepness is None else excess(fn)
+    if steepness is None or beyond is None:
         return kernels.log_prob(fn, value)
     if math.isinf(steepness):
         return torch.where(beyond > 0, -math.inf, kernels.log_prob(fn, value))
@@ -47,14 +51,16 @@ def log_prob(fn: Any, value: Tensor, steepness: float | None) -> Tensor:
 
 
 def _count_continued(fn: Any, count: Tensor, steepness: float) -> Tensor:
-    """A log that falls towards an edge goes on in a straight line.
+    """A count's log density, continued as a straight line where a parameter is out of range.
 
-    Rows pull on these edges from both sides, so a slope of the size of their noise is enough. The
-    log of a rare event, though, must stay exact down to one event in all rows.
+    Some rows push the parameter out of range and others push it back, so a gentle slope, of the
+    size of that noise, is enough. But for a row with an event, the density must stay exact down to
+    a rate of one event in all rows, and so the slope there is steep.
     """
     gentle = math.sqrt(3 * steepness)
     has_events = count > 0
-    least, slope = has_events / steepness, torch.where(has_events, steepness, gentle)
+    least = has_events / steepness
+    slope = torch.where(has_events, steepness, gentle)
     if isinstance(fn, torch.distributions.Poisson):
         rate = torch.maximum(fn.rate, least)
         return kernels.log_prob(dist.Poisson(rate), count) - slope * (rate - fn.rate)
@@ -65,10 +71,16 @@ def _count_continued(fn: Any, count: Tensor, steepness: float) -> Tensor:
 
 
 def _continued(fn: Any, value: Tensor, steepness: float) -> Tensor:
-    """The density at the edge sets the slope, as it is also how hard a row pulls the edge in."""
-    support, inside = base_support(fn.support), value
+    """A log density, continued as a straight line beyond the ends of its support.
+
+    The slope is in proportion to the density at the edge, as is the likelihood's gain from moving
+    that edge inwards.
+    """
+    support = base_support(fn.support)
+    inside = value
     for name, inward in (("lower_bound", math.inf), ("upper_bound", -math.inf)):
         if isinstance(end := getattr(support, name, None), Tensor):
+            # The nearest number inside the support, with the end's own gradient.
             end = end + (end.detach().nextafter(torch.tensor(inward)) - end.detach())
             inside = torch.maximum(inside, end) if inward > 0 else torch.minimum(inside, end)
     terms = fn.log_prob(inside)

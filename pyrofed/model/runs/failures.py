@@ -51,6 +51,7 @@ HINTS = {
 
 
 def explained(error: Exception, owner: str) -> DataError | ModelError:
+    """Our error for a model's own, with the site and the likely cause where those are known."""
     name, fn = _statement(error)
     where = "" if name is None else f" at site {name!r}"
     if cause := _matching(BAD_CODES, error):

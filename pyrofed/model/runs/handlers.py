@@ -36,7 +36,7 @@ MAX_LISTED = 50_000_000
 
 
 class Finished(BaseException):
-    """Not an `Exception`, so that a model's own `except` cannot swallow it."""
+    """Ends a run early. It is no `Exception`, so that a model's own `except` cannot catch it."""
 
 
 class Enumerate(EnumMessenger):
@@ -46,7 +46,8 @@ class Enumerate(EnumMessenger):
         self, first_available_dim: int, is_local: Callable[[str], bool], owner: str
     ) -> None:
         super().__init__(first_available_dim)
-        self.is_local, self.owner = is_local, owner
+        self.is_local = is_local
+        self.owner = owner
 
     def _pyro_sample(self, msg: Message) -> None:
         if self.is_local(msg["name"]) and not site_is_subsample(msg) and is_enumerable(msg["fn"]):
@@ -57,7 +58,7 @@ class Enumerate(EnumMessenger):
     def _pyro_post_sample(self, msg: Message) -> None:
         # Pyro reads a value's shape through `.data`, which `torch.vmap` forbids.
         if isinstance(msg["value"], Tensor):
-            blank = torch.empty((), dtype=torch.bool)  # `Lenient` would batch floats
+            blank = torch.empty((), dtype=torch.bool)  # `Lenient` gives vmap's axes to floats
             super()._pyro_post_sample({**msg, "value": blank.expand(msg["value"].shape)})
 
 
@@ -87,15 +88,19 @@ class Replay(Messenger):
         mode: Lenient | None,
     ) -> None:
         super().__init__()
-        self.owner, self.choose, self.is_local = owner, choose, is_local
-        self.allow_params, self.mode = allow_params, mode
+        self.owner = owner
+        self.choose = choose
+        self.is_local = is_local
+        self.allow_params = allow_params
+        self.mode = mode
         self.awaited = None if until is None else set(until)
         self.sites: Sites = {}
 
     def _pyro_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
             return
-        name, msg["owner"] = msg["name"], self.owner
+        name = msg["name"]
+        msg["owner"] = self.owner
         if name in self.sites:
             raise ModelError(
                 f"The model has two sites named {name!r} on {self.owner}. If they are weights, "
@@ -126,7 +131,8 @@ class Replay(Messenger):
         name = msg["name"]
         if name not in self.sites:
             self._continuous(self._as_flat_site(msg), Role.SHARED)
-        msg["value"], msg["done"] = self.sites[name].value, True
+        msg["value"] = self.sites[name].value
+        msg["done"] = True
 
     def _pyro_post_param(self, msg: Message) -> None:
         self._pyro_post_sample(msg)
@@ -145,10 +151,12 @@ class Replay(Messenger):
             ) from None
         free = self.choose(msg, role, transform)
         if free is not None:
-            msg["value"], msg["done"] = transform(free), True
+            msg["value"] = transform(free)
+            msg["done"] = True
         self._record(msg, role, free, transform)
 
     def _as_flat_site(self, msg: Message) -> Message:
+        """A `pyro.param` statement as a latent site with a flat prior."""
         name = msg["name"]
         if not self.allow_params or self.is_local(name):
             raise ModelError(

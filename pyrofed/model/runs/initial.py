@@ -21,12 +21,13 @@ def initial_point(sites: Sites, shared: Layout, seed: int) -> Tensor:
 
 
 def _initial(site: ModelSite, seed: int) -> Tensor:
-    centre, own = site.free, site.message.get("infer", {}).get(INITIAL)
+    centre = site.free
+    own = site.message.get("infer", {}).get(INITIAL)
     assert centre is not None
     if own is not None:
         return own.detach().to(centre)
     if centre.dim() < 2:
         return centre
-    # Hidden units that start alike stay alike. This is the spread of torch's own linear layers.
+    # Hidden units with equal weights would stay equal. This spread is that of torch's `Linear`.
     spread = (3 * math.prod(centre.shape[1:])) ** -0.5
     return centre + spread * normals(centre.shape, derive_seed(seed, "initial", site.name))

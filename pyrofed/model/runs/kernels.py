@@ -22,7 +22,7 @@ def log_prob(fn: Any, value: Tensor) -> Tensor:
 
 
 def sample(fn: Any) -> Tensor:
-    """Random numbers are most of a prediction's cost, and torch makes float32 ones far faster."""
+    """A draw from float32 random numbers, which are most of a prediction's cost in float64."""
     if type(fn) is dist.Normal:
         return torch.addcmul(fn.loc, fn.scale, torch.randn(fn.batch_shape, dtype=torch.float32))
     if type(fn) is dist.Bernoulli:
@@ -45,7 +45,7 @@ def _compact(parameter: Tensor) -> Tensor:
 
 
 def _softplus(logits: Tensor) -> Tensor:
-    # The default threshold is for float32.
+    # The default threshold, beyond which it returns its input, is accurate only for float32.
     return torch.nn.functional.softplus(logits, threshold=40)
 
 
@@ -77,8 +77,9 @@ def _poisson(fn: Any, count: Tensor) -> Tensor:
 
 
 def _laplace(fn: Any, value: Tensor) -> Tensor:
-    """A second derivative through `abs` makes torch import its compiler, which takes a second."""
-    scale, gap = _compact(fn.scale), value - fn.loc
+    """It avoids `abs`, whose second derivative makes torch spend a second on imports."""
+    scale = _compact(fn.scale)
+    gap = value - fn.loc
     return -(2 * scale).log() - gap * (gap.detach().sign() / scale)
 
 

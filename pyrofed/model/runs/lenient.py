@@ -18,7 +18,7 @@ _BUFFERS |= {f"new_{n}" for n in _BUFFERS} | {f"{n}_like" for n in _BUFFERS} | {
 
 
 class Float32Detector(TorchFunctionMode):
-    """Notices float32. It need not raise: a float64 scalar times it is quietly float32 too."""
+    """Notices any float32 tensor. One times a float64 scalar is float32, without any error."""
 
     seen = False
 
@@ -67,8 +67,8 @@ class Lenient(TorchFunctionMode):
         if name == "float":
             return args[0].double()
         if name in ("__get__", "__set__"):
-            found = func(*args)
-            return torch.float64 if found is torch.float32 else found
+            attribute = func(*args)
+            return torch.float64 if attribute is torch.float32 else attribute
         in_place = works_in_place(name)
         args = (*args[:in_place], *_widen(args[in_place:], name))
         if compares_floats(name, args):

@@ -24,7 +24,7 @@ from pyrofed.model.runs.supports import centre, from_last
 
 @record("Program")
 class Program:
-    """How to read a model's statements."""
+    """How to interpret a model's statements: which sites are local, and how it must be run."""
 
     #: Names or glob patterns of the local sites.
     local: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Program:
 
     @property
     def unsummed(self) -> Program:
-        """The same reading, with each discrete site at one chosen value."""
+        """The same program, but with each discrete site at one chosen value instead of all."""
         return self if self.nesting is None else replace(self, nesting=None)
 
     def run(
@@ -60,7 +60,9 @@ class Program:
         mode = Lenient(batched) if self.lenient or batched is not None else None
         handler = Replay(bound.owner, choose, self.is_local, self.point, until, mode)
         with ExitStack() as stack:
-            stack.enter_context(suppress(Finished, Exception if partial else Finished))
+            stack.enter_context(suppress(Finished))
+            if partial:
+                stack.enter_context(suppress(Exception))
             stack.enter_context(handler)
             if self.nesting is not None:
                 stack.enter_context(Enumerate(-1 - self.nesting, self.is_local, bound.owner))
@@ -81,7 +83,7 @@ def at_centre(msg: Message, role: Role, transform: transforms.Transform) -> Tens
 
 
 def near_centre(radius: float, seed: int, alike: bool = False) -> Chooser:
-    """A chooser of seeded points near typical values. ``alike`` moves them all by one amount."""
+    """A chooser of seeded points near typical values. ``alike`` moves every value equally."""
 
     def choose(msg: Message, role: Role, transform: transforms.Transform) -> Tensor:
         if role is Role.SUMMED and msg["fn"].has_enumerate_support:
@@ -120,6 +122,7 @@ def with_role(sites: Sites, *roles: Role) -> Sites:
 
 
 def free_values(sites: Sites, *roles: Role) -> dict[str, Tensor]:
+    """The unconstrained values of the continuous latents with these roles."""
     return {n: site.free for n, site in with_role(sites, *roles).items() if site.free is not None}
 
 
@@ -130,7 +133,7 @@ def total(terms: Iterable[Tensor]) -> Tensor:
 
 @contextmanager
 def blamed_on(owner: str) -> Iterator[None]:
-    """Name whose data a model failed on. Its own message may quote data, so is only chained."""
+    """Turn a model's exception into one of ours, which names the client and quotes no data."""
     try:
         yield
     except PyrofedError:

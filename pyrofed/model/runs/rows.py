@@ -27,38 +27,41 @@ class Rows:
         return len(bound.arguments[self.arguments[0]]) if self.arguments else 1
 
     def take(self, bound: Bound, index: Tensor | slice) -> Bound:
-        """A slice, which must lie within the rows, copies nothing."""
+        """The client with only these rows. A slice must lie within them, and copies nothing."""
         taken = {key: bound.arguments[key][index] for key in self.arguments}
         count = index.stop - index.start if isinstance(index, slice) else len(index)
         return bound.given({**taken, **dict.fromkeys(self.counts, count)})
 
     def join(self, clients: Sequence[Bound]) -> Bound:
-        """The first client, with all their rows."""
+        """One client that holds all these clients' rows."""
         if len(clients) == 1:
             return clients[0]
         joined = {key: torch.cat([c.arguments[key] for c in clients]) for key in self.arguments}
         return clients[0].given(joined | dict.fromkeys(self.counts, sum(map(self.count, clients))))
 
     def pools(self, clients: Sequence[Bound], most: int) -> Iterator[range]:
-        """Runs of clients that have at most so many rows together, or are one client."""
-        first, size = 0, 0
+        """Consecutive clients with at most ``most`` rows in all. A larger client is alone."""
+        first = 0
+        size = 0
         for position, bound in enumerate(clients):
             size += self.count(bound)
             if size > most and position > first:
                 yield range(first, position)
-                first, size = position, self.count(bound)
+                first = position
+                size = self.count(bound)
         yield range(first, len(clients))
 
 
-def guess_rows(cohort: Sequence[Bound], sites: Sites) -> Rows:
-    """Rows are arguments that are equally long on every client, and best as long as its outcomes.
+def guess_rows(clients: Sequence[Bound], sites: Sites) -> Rows:
+    """Guess the arguments that hold rows: a set of them that are equally long within each client.
 
-    ``sites`` is a run on the first client.
+    If there are several such sets, the one as long as the outcomes is preferred, and then one whose
+    length differs between clients. ``sites`` is a run on the first client.
     """
     by_lengths = defaultdict(list)
-    for key, tensor in cohort[0].tensors.items():
+    for key, tensor in clients[0].tensors.items():
         if tensor.dim():
-            by_lengths[tuple(len(bound.arguments[key]) for bound in cohort)].append(key)
+            by_lengths[tuple(len(bound.arguments[key]) for bound in clients)].append(key)
     if not by_lengths:
         return Rows()
     shapes = [site.value.shape for site in with_role(sites, Role.OBSERVED).values()]
@@ -72,14 +75,14 @@ def guess_rows(cohort: Sequence[Bound], sites: Sites) -> Rows:
         return Rows()  # a client lacks this kind of row, but there is another kind
     counts = [
         key
-        for key, value in cohort[0].arguments.items()
-        if type(value) is int and tuple(bound.arguments[key] for bound in cohort) == lengths
+        for key, value in clients[0].arguments.items()
+        if type(value) is int and tuple(bound.arguments[key] for bound in clients) == lengths
     ]
     return Rows(tuple(by_lengths[lengths]), tuple(counts))
 
 
 def rows_by_length(bound: Bound) -> Rows:
-    """Rows are as many as most arguments are long. For a model that is too costly to ask."""
+    """A guess that needs no run of the model: the commonest length is the number of rows."""
     lengths = {key: len(tensor) for key, tensor in bound.tensors.items() if tensor.dim()}
     votes = Counter(lengths.values())
     count = max(votes, key=lambda length: (votes[length], length), default=None)

@@ -57,7 +57,8 @@ def released() -> Iterator[None]:
 
     They are then entered afresh, and their random state starts again from its seed.
     """
-    scopes, _open.scopes = _open.scopes, []
+    scopes = _open.scopes
+    _open.scopes = []
     try:
         for stack, _ in reversed(scopes):
             stack.close()

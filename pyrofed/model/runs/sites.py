@@ -30,7 +30,7 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class ModelSite:
-    """``message`` is Pyro's. A continuous latent has its unconstrained value in ``free``."""
+    """One statement of a run. ``message`` is Pyro's, and ``free`` an unconstrained value."""
 
     message: dict[str, Any]
     role: Role
@@ -55,8 +55,9 @@ class ModelSite:
         return {f.name: f.dim for f in self.message["cond_indep_stack"] if f.vectorized}
 
     def unwrapped(self) -> tuple[Any, int, Tensor | bool]:
-        """The distribution under any `to_event` and `mask`, the dims so freed, and the mask."""
-        fn, freed = self.message["fn"], 0
+        """The distribution inside any `to_event` and `mask`, the axes in `to_event`, the mask."""
+        fn = self.message["fn"]
+        freed = 0
         mask = True if self.message["mask"] is None else self.message["mask"]
         while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
             if isinstance(fn, dist.MaskedDistribution):
@@ -117,7 +118,8 @@ class ModelSite:
 
     def log_density(self, jacobian: bool = True) -> Tensor:
         """The site's elementwise share of the log joint density of unconstrained values."""
-        terms, scale = self.log_prob(), self.scale()
+        terms = self.log_prob()
+        scale = self.scale()
         if isinstance(scale, Tensor) or scale != 1:
             terms = terms * scale
         change = self.log_jacobian(terms.dim()) if jacobian else 0.0

@@ -17,7 +17,7 @@ from torch.distributions import biject_to, constraints, transforms
 def declared_support(fn: Any) -> Any:
     """None for a distribution that declares none, as a user's own likelihood often does."""
     if isinstance(fn, torch.distributions.Multinomial):
-        # It cannot take a total for each row, and its density does not use the one that it has.
+        # Its own support allows one total for all rows, but its density works for any totals.
         return constraints.independent(constraints.nonnegative_integer, 1)
     try:
         support = fn.support
@@ -31,7 +31,7 @@ def is_discrete(fn: Any) -> bool:
 
 
 def is_enumerable(fn: Any) -> bool:
-    """`to_event` makes a joint support that Pyro claims to enumerate, and cannot."""
+    """Pyro claims that it can enumerate a distribution under `to_event`, but it cannot."""
     return fn.has_enumerate_support and not isinstance(fn, torch.distributions.Independent)
 
 
@@ -44,7 +44,8 @@ def trials(fn: Any) -> Tensor | None:
 
 def from_last(fn: Any, places: int) -> Tensor:
     """The value of an enumerable distribution that lies so many places before its last."""
-    if (most := trials(fn)) is not None:
+    most = trials(fn)
+    if most is not None:
         return (most - places % (most + 1)).expand(fn.batch_shape)
     if declared_support(fn) is constraints.one_hot:
         (size,) = fn.event_shape
@@ -89,7 +90,8 @@ class _Triangular(transforms.Transform):
 
     def _call(self, x: Tensor) -> Tensor:
         size = self.forward_shape(x.shape)[-1]
-        row, column = torch.arange(size)[:, None], torch.arange(size)
+        row = torch.arange(size)[:, None]
+        column = torch.arange(size)
         lower = x[..., row * (row + 1) // 2 + torch.minimum(row, column)]
         factor = lower.tril(-1) + torch.diag_embed(lower.diagonal(dim1=-2, dim2=-1).exp())
         return factor @ factor.mT if self.square else factor

@@ -67,7 +67,8 @@ def log_terms(
     summed = [site for site in sites.values() if site.role is Role.SUMMED]
     for site in summed:
         if tilts and site.name in tilts:
-            variables, scale = (_variable(site),), site.message["scale"]
+            variables = (_variable(site),)
+            scale = site.message["scale"]
             factors.append(_Factor(site.name, tilts[site.name], variables, site.plates, scale))
     return {factor.name: factor.terms * factor.scale for factor in _sum_out_all(factors, summed)}
 
@@ -104,10 +105,13 @@ def _factor(site: ModelSite, terms: Tensor, nesting: int) -> _Factor:
 
 
 def _sum_out_all(factors: list[_Factor], summed: list[ModelSite]) -> list[_Factor]:
-    """Innermost plates first. Within a plate, the model's order is the forward algorithm."""
+    """Sum out the discrete sites by variable elimination, innermost plates first.
+
+    Within a plate it follows the model's order, which for a Markov chain is the forward algorithm.
+    """
     order = {_variable(site): site for site in sorted(summed, key=lambda site: -len(site.plates))}
     rank = {variable: position for position, variable in enumerate(order)}
-    # Each factor waits for the first of its variables. The last bucket's have none left.
+    # A factor goes in the bucket of its first variable. The last bucket is for those with none.
     buckets: list[list[_Factor]] = [[] for _ in range(len(order) + 1)]
 
     def place(factor: _Factor) -> None:
@@ -123,7 +127,8 @@ def _sum_out_all(factors: list[_Factor], summed: list[ModelSite]) -> list[_Facto
 
 def _sum_out(site: ModelSite, touched: list[_Factor], summed: Mapping[int, ModelSite]) -> _Factor:
     variables = tuple(dict.fromkeys([_variable(site), *(v for f in touched for v in f.variables)]))
-    plates, scale = site.plates, site.message["scale"]
+    plates = site.plates
+    scale = site.message["scale"]
     if any(not summed[v].plates.keys() <= plates.keys() for v in variables) or any(
         not plates.keys() <= factor.plates.keys() for factor in touched
     ):

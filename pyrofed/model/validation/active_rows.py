@@ -20,7 +20,8 @@ STRETCH = 256
 @torch.no_grad()
 def count_active(bound: Bound, report: Report) -> int:
     """The rows that add something to the log likelihood, or all rows if `ENOUGH` of them do."""
-    rows, program = rows_of(bound, report.forms), report.program.unsummed
+    rows = rows_of(bound, report.forms)
+    program = report.program.unsummed
     priors = {name for name, values in report.factors.items() if values is not None}
 
     def adds(part: range) -> bool:
@@ -28,15 +29,21 @@ def count_active(bound: Bound, report: Report) -> int:
             sites = program.run(
                 rows.take(bound, torch.tensor(part)), at({}, reproducible_point(1e-2))
             )
-        except Exception:  # as a time series may on one row, which shows nothing about that row
+        except Exception:  # a time series may fail on one row, and that row may still count
             return True
         observed = with_role(sites, Role.OBSERVED)
         return any(observed[name].log_density().any() for name in observed.keys() - priors)
 
-    found, everything = 0, range(report.rows)
+    # Split each stretch that adds something, until single rows are left.
+    everything = range(report.rows)
     pending = [everything[first : first + STRETCH] for first in everything[::STRETCH]]
-    while pending and found < ENOUGH:
-        if adds(part := pending.pop()):
-            found += len(part) == 1
-            pending += [part[::2], part[1::2]] if len(part) > 1 else []
-    return found if found < ENOUGH else report.rows
+    active = 0
+    while pending and active < ENOUGH:
+        part = pending.pop()
+        if not adds(part):
+            continue
+        if len(part) == 1:
+            active += 1
+        else:
+            pending += [part[::2], part[1::2]]
+    return active if active < ENOUGH else report.rows

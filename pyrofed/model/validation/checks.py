@@ -40,9 +40,10 @@ def check_sites(sites: Sites, bound: Bound) -> None:
 
 
 def _check_broadcast(site: ModelSite, bound: Bound) -> None:
-    """A value may repeat along a plate, but only one for which it has no axis of its own."""
+    """Refuse an outcome that broadcasting repeats, except along a plate that it lacks."""
     fn, freed, _ = site.unwrapped()
-    value, batch = _batch_shape(site), tuple(fn.batch_shape)
+    value = _batch_shape(site)
+    batch = tuple(fn.batch_shape)
     plates = {dim - freed for dim in site.plates.values()}
     repeated = _stretched(value, batch)
     spare = {dim for dim in plates if dim < -len(value)}
@@ -102,6 +103,7 @@ def _misaligned(site: ModelSite, owner: str, what: str, batch: tuple[int, ...]) 
 
 
 def _violated(holds: Tensor, mask: Tensor | bool) -> bool:
+    """Whether a condition fails for some element that the mask does not hide."""
     if holds.all():
         return False
     try:
@@ -112,7 +114,8 @@ def _violated(holds: Tensor, mask: Tensor | bool) -> bool:
 
 def _check_support(site: ModelSite, owner: str) -> None:
     fn, _, mask = site.unwrapped()
-    support, value = declared_support(fn), site.value.double()
+    support = declared_support(fn)
+    value = site.value.double()
     if isinstance(fn, dist.Unit | dist.NanMaskedNormal | dist.NanMaskedMultivariateNormal):
         return
     if not _violated((support or constraints.real).check(value), mask):
@@ -142,7 +145,8 @@ def _check_support(site: ModelSite, owner: str) -> None:
 
 def _on_boundary(site: ModelSite) -> Tensor:
     """Which values lie on a fixed end of a continuous support."""
-    support, value = base_support(declared_support(site.unwrapped()[0])), site.value
+    support = base_support(declared_support(site.unwrapped()[0]))
+    value = site.value
     ends = [getattr(support, end, None) for end in ("lower_bound", "upper_bound")]
     on_end = (value == 0) & (support is constraints.simplex)
     for end in ends:
@@ -162,7 +166,8 @@ def _boundary_error(site: ModelSite, owner: str) -> DataError:
 
 def check_boundary(site: ModelSite, owner: str) -> None:
     """Blame the outcomes on a support's edge, if theirs are the only terms that are not finite."""
-    edge, finite = _on_boundary(site), site.log_prob().isfinite()
+    edge = _on_boundary(site)
+    finite = site.log_prob().isfinite()
     if event_dims := len(site.unwrapped()[0].event_shape):
         edge = edge.flatten(-event_dims).any(-1)
     if not finite.all() and (finite | edge).all():

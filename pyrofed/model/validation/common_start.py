@@ -1,4 +1,8 @@
-"""Starts for clients: one for a clients's checks, and each client's own move in a fit."""
+"""Finding a start when the density cannot be computed at the prior's centre.
+
+The checks need one start that suits all similar clients. In a fit, each client instead proposes its
+own move. `start` has the search itself.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from pyrofed.model.validation.start import Offsets, Score, added, directions, mo
 #: A parameter that is invalid until the log prior has fallen this far, as a Normal's does in ten
 #: standard deviations, is a slip in the model and not a bad start.
 IMPLAUSIBLE = 50.0
-#: Points are judged this far off, since an exact zero can be a fault, or hide one, by itself.
+#: Points are moved this much before they are scored: an exact zero can cause or hide a fault.
 JITTER = 1e-8
 
 
@@ -32,7 +36,7 @@ class StartFinder:
     local: tuple[str, ...]
 
     def after(self, fault: checks.BadPoint, clients: Sequence[Bound]) -> Start:
-        """The best start that there is, given a fault at the centre. It may still have faults."""
+        """The best start, which may still have faults. Raises ``fault`` if moving cannot help."""
         if any(map(self._has_missing_data, clients)):
             raise fault
         if isinstance(fault, checks.InvalidParameter):
@@ -46,19 +50,20 @@ class StartFinder:
         return start
 
     def faultless(self, clients: Sequence[Bound]) -> Start | None:
-        start, is_sound = self._search(clients)
-        return start if is_sound else None
+        """A start at which no client has a fault, if the search finds one."""
+        start, is_faultless = self._search(clients)
+        return start if is_faultless else None
 
     def move_from(self, theta: Tensor, bound: Bound) -> Tensor:
         """How the shared values must change to suit one client. NaN if no change was found."""
         base = at(self.shared.unpack(theta), at_centre)
 
-        def judge(offsets: Offsets) -> Score:
+        def score_at(offsets: Offsets) -> Score:
             return score(self.program, bound, moved(base, offsets))
 
-        offsets, best = search(judge, directions(self.shared, ()))
+        offsets, best = search(score_at, directions(self.shared, ()))
         if best.faults and self.local:
-            offsets, best = search(judge, directions(self.shared, self.local))
+            offsets, best = search(score_at, directions(self.shared, self.local))
         zeros = self.shared.unpack(torch.zeros_like(theta))
         move = self.shared.pack(added(zeros, offsets))
         return move * math.nan if best.faults and not move.any() else move
@@ -67,19 +72,20 @@ class StartFinder:
         return score(self.program, bound, moved(near_centre(JITTER, 0), offsets))
 
     def _search(self, clients: Sequence[Bound], climb: bool = True) -> tuple[Start, bool]:
-        """Mend one client after another, in ways that still suit those mended before."""
+        """Remove one client's faults after another's, without giving any back to earlier ones."""
         start = Start()
-        mended: list[Bound] = []
+        repaired: list[Bound] = []
         while True:
             faulty = (b for b in clients if self._score(b, start.offsets(b)).faults)
-            if (bound := next(faulty, None)) is None:
+            bound = next(faulty, None)
+            if bound is None:
                 return start, True
-            start, best = self._mend(start, bound, mended, climb)
+            start, best = self._repair(start, bound, repaired, climb)
             if best.faults:
                 return start, False
-            mended.append(bound)
+            repaired.append(bound)
 
-    def _mend(
+    def _repair(
         self, start: Start, bound: Bound, others: Sequence[Bound], climb: bool
     ) -> tuple[Start, Score]:
         def shifted(offsets: Offsets) -> Start:
@@ -88,14 +94,14 @@ class StartFinder:
             own = added(start.local.get(bound.owner, {}), local)
             return Start(added(start.shared, shared), {**start.local, bound.owner: own})
 
-        def judge(offsets: Offsets) -> Score:
+        def score_at(offsets: Offsets) -> Score:
             point = shifted(offsets)
             own = self._score(bound, point.offsets(bound))
             affected = others if offsets.keys() - set(self.local) else ()
             faults = sum(self._score(other, point.offsets(other)).faults for other in affected)
             return own + Score(faults)
 
-        offsets, best = search(judge, directions(self.shared, self.local), climb)
+        offsets, best = search(score_at, directions(self.shared, self.local), climb)
         return shifted(offsets), best
 
     def _has_missing_data(self, bound: Bound) -> bool:

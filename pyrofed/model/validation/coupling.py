@@ -1,6 +1,7 @@
-"""Whether a model treats rows independently, found by running it on other selections of them.
+"""Whether a model treats rows independently, tested by running it on other selections of them.
 
-One change to the rows must change the log likelihood by one amount, whatever other rows there are.
+If rows are independent, adding some must change the log likelihood by the same amount whichever
+other rows there are. A model that centres its inputs, or uses a lag, fails that test.
 """
 
 from __future__ import annotations
@@ -30,11 +31,11 @@ from pyrofed.support.slowdowns import note_slowdown
 TESTED_ROWS = 250
 #: Small clients are tested together, in pools of up to this many rows.
 POOLED_ROWS = 8192
-#: Three copies of a row for each row halve a spread. In a large table, far fewer move a threshold
-#: past some row.
+#: One test adds many copies of a single row. Three for each row halve a standard deviation, which
+#: exposes a model that uses one. In a large table, far fewer move a threshold past some row.
 COPIES_PER_ROW = 3
 MOST_COPIES = 2000
-#: Rounding, as a share of the terms' size. A row's own term varies with its place in a product.
+#: Rounding, as a share of the terms' size. Even one row's term varies with its place in a matrix.
 ROUNDING = 1e-11
 
 #: The rows before and after a change.
@@ -44,17 +45,18 @@ Trial = tuple[Tensor, Tensor]
 def verify_rows(
     rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
 ) -> tuple[Rows, ModelError | None]:
-    """Test a guess on a sample of the first client. Also returns the objection, if it has one.
+    """Test the guess ``rows`` on a sample of the first client, and find each site's axis of rows.
 
-    Coupled rows are left whole, and so are those of a model that fails on another number of them.
+    Also returns the error to raise if the rows are coupled. The result has no axes, so that rows
+    are neither padded nor split, if they are coupled or the model fails on another number of them.
     """
-    verified, objection = verify_guess(rows, clients[0], program, points)
-    if objection is not None and rows.counts and len({*map(rows.count, clients)}) == 1:
+    verified, coupling = verify_guess(rows, clients[0], program, points)
+    if coupling is not None and rows.counts and len({*map(rows.count, clients)}) == 1:
         # With one number of rows everywhere, an integer may equal it by chance.
         other = verify_guess(replace(rows, counts=()), clients[0], program, points)
         if other[0].axes is not None:
             return other
-    return verified, objection
+    return verified, coupling
 
 
 @torch.no_grad()
@@ -64,45 +66,46 @@ def verify_guess(
     """`verify_rows` for exactly this guess."""
     if not rows.arguments:
         return rows, None
-    test = _Test(ByArgument(_sample(bound, rows), rows), program.unsummed, points)
+    test = _CouplingTest(ByArgument(_sample(bound, rows), rows), program.unsummed, points)
     try:
         verified = replace(rows, axes=test.axes())
     except ModelError:
         raise
-    except Exception:
+    except Exception:  # the model needs this very number of rows
         return Rows(), None
-    objection = test.by_adding(verified.axes or {})
-    return verified if objection is None else replace(verified, axes=None), objection
+    coupling = test.by_adding(verified.axes or {})
+    return verified if coupling is None else replace(verified, axes=None), coupling
 
 
 @torch.no_grad()
 def find_coupling(
     rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
 ) -> ModelError | None:
-    """Test every row of every client. ``rows`` is what `verify_rows` gave, without an objection.
+    """Test every row of every client. ``rows`` is what `verify_rows` gave, without an error.
 
     A rare value, such as a missing one or an outlier, may be all that couples the rows.
     """
     program = program.unsummed
     for bound in _pooled(rows, clients, program, points[0]) if rows.arguments else ():
-        if objection := _Test(ByArgument(bound, rows), program, points).by_adding(rows.axes or {}):
-            return objection
+        test = _CouplingTest(ByArgument(bound, rows), program, points)
+        if coupling := test.by_adding(rows.axes or {}):
+            return coupling
     lengths_vary = len({*map(rows.count, clients)}) > 1
     for bound in clients:
         lengths = _other_lengths(bound, rows, lengths_vary, program.run(bound, points[0]))
         if not lengths and rows.arguments:
             return None  # the other clients have the same model, and arguments of the same kinds
         for length in lengths:
-            test = _Test(ByLength(bound, length), program, points)
+            test = _CouplingTest(ByLength(bound, length), program, points)
             # Beside known rows, these may be groups that the rows refer to by their position.
-            objection = test.by_swapping() or (None if rows.arguments else test.by_adding(()))
-            if objection:
-                return objection
+            coupling = test.by_swapping() or (None if rows.arguments else test.by_adding(()))
+            if coupling:
+                return coupling
     return None
 
 
 def _sample(bound: Bound, rows: Rows) -> Bound:
-    """A number of rows that is neither slow nor too small to show anything."""
+    """The client with at least two rows, and at most `TESTED_ROWS`."""
     count = rows.count(bound)
     if count > TESTED_ROWS:
         return rows.take(bound, permutation(count, seed=0)[:TESTED_ROWS].sort().values)
@@ -156,7 +159,7 @@ def _other_lengths(bound: Bound, rows: Rows, lengths_vary: bool, sites: Sites) -
 
 
 def _batch_axes(site: ModelSite, shape: torch.Size) -> torch.Size:
-    """`to_event` makes the axes that follow these the parts of one observation."""
+    """The leading axes of a site's terms. The rest, under `to_event`, are one observation."""
     return shape[: len(shape) - site.unwrapped()[1]]
 
 
@@ -178,7 +181,7 @@ class _Sums:
 
 
 @dataclass(frozen=True, eq=False)
-class _Test:
+class _CouplingTest:
     selection: Selection
     program: Program
     points: Sequence[Chooser]
@@ -198,7 +201,8 @@ class _Test:
             return None
         axes = {}
         for name, site in with_role(after, Role.OBSERVED, Role.LOCAL, Role.SUMMED).items():
-            old, new = before[name].log_density().shape, site.log_density().shape
+            old = before[name].log_density().shape
+            new = site.log_density().shape
             if len(old) != len(new):
                 return None
             for axis in (axis for axis in range(-len(old), 0) if old[axis] != new[axis]):
@@ -208,13 +212,13 @@ class _Test:
         return axes
 
     def by_adding(self, per_row: Collection[str]) -> ModelError | None:
-        """Add all the rows to very different ones."""
+        """Test whether all the rows add the same amount to very different sets of other rows."""
         whole = self.whole
         shuffled = permutation(len(whole), seed=0)
         copies = shuffled[-1:].repeat(min(COPIES_PER_ROW * len(whole), MOST_COPIES))
         # The bases end in different rows, which shows a lag. The last two keep every group present.
         bases = [shuffled[-2:].flip(0), copies, torch.cat([whole, copies]), whole]
-        return self._objection(((b, torch.cat([b, whole])) for b in bases), per_row, ())
+        return self._compare(((b, torch.cat([b, whole])) for b in bases), per_row, ())
 
     def by_swapping(self) -> ModelError | None:
         """For a model with a fixed number of rows: replace some of them with copies of one."""
@@ -222,19 +226,25 @@ class _Test:
         head, tail = whole.tensor_split(2)
         bases = (head, torch.full_like(head, len(whole) - 1))
         trials = [(torch.cat([b, tail]), torch.cat([b, torch.zeros_like(tail)])) for b in bases]
-        # If a site has no term for each of them, they are the parts of one observation.
+        # For a site without a term for each of them, these are parts of one observation, not rows.
         observed = with_role(self.program.run(self.selection.bound, self.points[0]), Role.OBSERVED)
         joint = [name for name, site in observed.items() if len(whole) not in site.log_prob().shape]
-        return self._objection(trials, (), joint)
+        return self._compare(trials, (), joint)
 
-    def _objection(
+    def _compare(
         self, trials: Iterable[Trial], also: Collection[str], but: Collection[str]
     ) -> ModelError | None:
-        """To the site most to blame, if the first two trials that run make unequal changes."""
+        """An error for the site most to blame, if the first two trials that run disagree.
+
+        The terms compared are the observed sites', with those in ``also`` and without ``but``.
+        """
         gaps: list[_Sums] = []
         for point, own in zip(self.points, tee(trials, len(self.points)), strict=True):
             changes = list(islice(self._changes(own, point, also, but), 2))
-            if len(changes) < 2 or (gap := changes[0] - changes[1]).vanishes:
+            if len(changes) < 2:
+                return None
+            gap = changes[0] - changes[1]
+            if gap.vanishes:
                 return None
             gaps.append(gap)
         # A constant gap, such as a binomial coefficient makes, changes no posterior.
@@ -260,11 +270,11 @@ class _Test:
             return _Sums({name: float(term.sum()) for name, term in terms.items()}, size)
 
         for before, after in trials:
-            with suppress(Exception):
+            with suppress(Exception):  # a model may fail on odd rows, and the next trial serves
                 yield sums(after) - sums(before)
 
     def _is_scaled_by_count(self, name: str) -> bool:
-        with suppress(Exception):
+        with suppress(Exception):  # this only chooses between two messages
             once, twice = (self._sites(self.whole.repeat(n))[name].scale() for n in (1, 2))
             return math.isclose(float(once), 2 * float(twice))
         return False

@@ -15,9 +15,13 @@ from pyrofed.model.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.model.runs.supports import is_enumerable
 from pyrofed.model.runs.terms import log_terms
 
+#: The share of a log density that rounding may explain.
+ROUNDING = 1e-8
+
 
 def check_discrete(site: ModelSite, program: Program, owner: str) -> None:
-    name, fn = site.name, site.message["fn"]
+    name = site.name
+    fn = site.message["fn"]
     if "num_samples" in site.message["infer"] or not is_enumerable(fn):
         advice = (
             "A latent is summed out only over all of finitely many values, and with a plate in "
@@ -61,8 +65,9 @@ def check_enumeration(bound: Bound, program: Program, point: Chooser) -> None:
         expected = total(log_terms(plain, program.unsummed).values())
         return float(picked - expected), float(expected.abs())
 
-    (first, size), (second, other_size) = gap(0), gap(1)
-    if abs(first - second) > 1e-8 * (1 + size + other_size):
+    first, size = gap(0)
+    second, other_size = gap(1)
+    if abs(first - second) > ROUNDING * (1 + size + other_size):
         raise ModelError(
             f"On {bound.owner}, the model gives another density when it gets all values of "
             f"{list(summed)[:5]} at once, along a new axis on the left, than for one at a time. "

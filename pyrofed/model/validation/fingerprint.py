@@ -1,4 +1,8 @@
-"""The parts of a model that depend on no data, as numbers that two parties can compare."""
+"""Fingerprints: the values of a model's data-free terms at a few fixed points.
+
+The server and the clients compare them to make sure that they have the same prior. Saved results
+hold them too, so the points must never change.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from pyrofed.model.runs.program import Program, at, free_values, near_centre, wi
 from pyrofed.model.runs.sites import Role
 
 #: The distances from the prior's centre at which parties compare.
-RADII = (0.1, 1.0, 3.0)
+FINGERPRINT_RADII = (0.1, 1.0, 3.0)
 
 #: Site → a vector that tells its distribution from others.
 Fingerprint = dict[str, Tensor]
@@ -31,7 +35,7 @@ def site_values(sites: Sites, role: Role) -> Fingerprint:
         fn = site.message["fn"]
         if site.free is not None and site.value.shape != fn.batch_shape + fn.event_shape:
             continue  # broadcasting would hide that its size depends on the arguments
-        with suppress(Exception), torch.no_grad():
+        with suppress(Exception), torch.no_grad():  # a made-up outcome may be invalid
             latent = [] if site.free is None else _digest(site.value.flatten())
             values[name] = torch.cat([site.log_density().sum()[None], *latent])
     return values
@@ -43,6 +47,7 @@ def _digest(value: Tensor) -> list[Tensor]:
 
 
 def agree(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether both exist, and are equal but for rounding."""
     if a is None or b is None or a.shape != b.shape:
         return False
     return a.equal(b) or torch.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True)
@@ -50,7 +55,7 @@ def agree(a: Tensor | None, b: Tensor | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Fingerprinter:
-    """Values of the shared sites that every party with the same prior finds alike."""
+    """Takes fingerprints at shared values on which all parties with the same prior agree."""
 
     program: Program
     points: list[dict[str, Tensor]]
@@ -58,11 +63,14 @@ class Fingerprinter:
     prior: Fingerprint
 
     @classmethod
-    def of(cls, program: Program, stand_in: Bound, shared: Layout) -> Fingerprinter:
+    def of(cls, program: Program, made_up: Bound, shared: Layout) -> Fingerprinter:
         program = program.unsummed
-        runs = [program.run(stand_in, reproducible_point(r), until=shared.shapes) for r in RADII]
-        found = _joined([site_values(sites, Role.SHARED) for sites in runs])
-        prior = {name: found[name] for name in shared.shapes}
+        runs = [
+            program.run(made_up, reproducible_point(r), until=shared.shapes)
+            for r in FINGERPRINT_RADII
+        ]
+        values = _joined([site_values(sites, Role.SHARED) for sites in runs])
+        prior = {name: values[name] for name in shared.shapes}
         points = [free_values(sites, Role.SHARED) for sites in runs]
         return cls(program, [{name: p[name] for name in shared.shapes} for p in points], prior)
 
@@ -72,21 +80,21 @@ class Fingerprinter:
         runs = (self.program.run(bound, point, partial=True) for point in points)
         return _joined([site_values(sites, Role.OBSERVED) for sites in runs])
 
-    def compared(self, stand_ins: Sequence[Bound]) -> dict[str, Tensor | None]:
-        """Each observed site that two stand-ins reach → its fingerprint; None if theirs differ."""
-        found = defaultdict(list)
-        for seed, bound in enumerate(stand_ins):
+    def compared(self, variants: Sequence[Bound]) -> dict[str, Tensor | None]:
+        """Each observed site that two variants reach → its fingerprint, or None if they differ."""
+        by_site = defaultdict(list)
+        for seed, bound in enumerate(variants):
             for name, values in self.observed(bound, seed).items():
-                found[name].append(values)
+                by_site[name].append(values)
         return {
             name: first if all(agree(first, other) for other in rest) else None
-            for name, (first, *rest) in found.items()
+            for name, (first, *rest) in by_site.items()
             if rest
         }
 
-    def data_free(self, stand_ins: Sequence[Bound]) -> Fingerprint:
+    def data_free(self, variants: Sequence[Bound]) -> Fingerprint:
         """Observed sites and factors that depend on neither data nor local sites."""
-        return {name: v for name, v in self.compared(stand_ins).items() if v is not None}
+        return {name: v for name, v in self.compared(variants).items() if v is not None}
 
 
 def reproducible_point(radius: float) -> Chooser:
@@ -96,13 +104,14 @@ def reproducible_point(radius: float) -> Chooser:
     def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:
         free = near(msg, role, transform)
         # A parameter's centre is its initial value, which may be random.
-        return (
-            torch.full_like(free, radius) if free is not None and msg["type"] == "param" else free
-        )
+        if free is not None and msg["type"] == "param":
+            return torch.full_like(free, radius)
+        return free
 
     return choose
 
 
 def _joined(parts: list[Fingerprint]) -> Fingerprint:
+    """One vector for each site that is in all the parts."""
     complete = [name for name in parts[0] if all(name in part for part in parts)]
     return {name: torch.cat([part[name] for part in parts]) for name in complete}

@@ -1,4 +1,4 @@
-"""Finding latent sites whose gradient the model loses."""
+"""Finding latent sites whose gradient the model loses, as through `.item()` or NumPy."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ FEWEST_SITES = 2
 KINKS = 0.2
 #: A kink beside one point can look like a lost gradient, so that must show at this many.
 POINTS = 4
+#: The steps of the coarse and the fine central difference, as shares of the points' radius.
+STEPS = (1e-2, 1e-3)
+#: The relative difference from autograd that a central difference may have by itself.
+TOLERANCE = 1e-3
 
 
 def check_gradients(batch: Batch, theta: Tensor, z: Tensor, radius: float) -> None:
@@ -49,11 +53,12 @@ def _disagree(
     radius: float,
     batch: Batch,
 ) -> Tensor:
+    """For each direction, whether autograd's slope differs from a central difference."""
     point = point.detach().requires_grad_()
     value = evaluate(point[None])
     slopes = gradient(value, point)
     slope = directions @ slopes
-    steps = radius * torch.tensor([1e-2, 1e-3])[:, None]
+    steps = radius * torch.tensor(STEPS)[:, None]
     moves = (steps[..., None] * directions).flatten(0, 1)
     with torch.no_grad():
         points = torch.cat([point + moves, point - moves])
@@ -61,15 +66,16 @@ def _disagree(
         coarse, fine = (up - down).view(2, -1) / (2 * steps)
         # Where the two differences disagree, as at a kink, they say nothing against autograd.
         doubt = 10 * (coarse - fine).abs() + 1e-13 * (1 + value.abs()) / steps[1]
-        # A network of ReLUs has so many kinks that the two can also be wrong alike.
+        # A network of ReLUs has so many kinks that both differences can be wrong in the same way.
         moved = directions != 0
         doubt += KINKS * (moved * slopes).norm(dim=1) * (moved.sum(1) > TESTED_ALONE)
-        return (fine - slope).abs() > 1e-3 * (fine.abs() + slope.abs()) + doubt
+        return (fine - slope).abs() > TOLERANCE * (fine.abs() + slope.abs()) + doubt
 
 
 def _directions(layout: Layout, shared_dim: int) -> Tensor:
     """Each shared coordinate if they are few, and one random direction within each site."""
-    sites, sizes = torch.arange(len(layout.sizes)), torch.tensor(layout.sizes)
+    sites = torch.arange(len(layout.sizes))
+    sizes = torch.tensor(layout.sizes)
     affordable = max(FEWEST_SITES, TESTED_NUMBERS // layout.dim)
     tested = sites if affordable >= len(sites) else sizes.argsort(stable=True)[:affordable]
     own = sites.repeat_interleave(sizes) == tested[:TESTED_ALONE, None]

@@ -36,6 +36,7 @@ class Form:
 
 
 def forms(bound: Bound, rows: Rows) -> dict[str, Any]:
+    """Argument → its `Form`, or a dict or tuple of forms for a container."""
     described = {key: _form(key, value, bound.columns) for key, value in bound.arguments.items()}
     for key in rows.arguments:
         described[key] = replace(described[key], shape=(None, *described[key].shape[1:]))
@@ -53,7 +54,7 @@ def columns_of(described: Arguments) -> ColumnNames:
 
 
 def rows_of(bound: Bound, described: Arguments) -> Rows:
-    """Those of its arguments that held the rows, or counted them, where the forms come from."""
+    """The arguments that hold or count rows, according to the forms from the fit."""
     known = {key: form for key, form in described.items() if isinstance(form, Form)}
     return Rows(
         tuple(key for key in bound.tensors if key in known and known[key].shape[:1] == (None,)),
@@ -101,12 +102,12 @@ def forms_for(bound: Bound, described: Arguments) -> Arguments:
 
 
 def wave(count: int, phase: int) -> Tensor:
-    """Numbers in (0, 1) without a pattern that a model could share."""
+    """Fixed numbers in (0, 1) that look random, and so match no pattern in a model."""
     return 0.5 + 0.49 * (2.4 * torch.arange(count) + 1.7 * phase).sin()
 
 
 def varied(bound: Bound) -> Iterator[Bound]:
-    """Arguments that differ from one another: proportions, zeros and ones, counts and any sign.
+    """Four variants whose values vary: as proportions, zeros and ones, counts, and either sign.
 
     Saved results depend on these exact values.
     """
@@ -125,7 +126,7 @@ def varied(bound: Bound) -> Iterator[Bound]:
 
 
 def swept(bound: Bound, described: Arguments, values: int, most: int) -> Iterator[Bound]:
-    """Each argument with rows in turn takes whole numbers and, if it holds floats, any magnitude.
+    """Variants in which one argument runs through whole numbers, or through many magnitudes.
 
     The others hold zeros and ones. Saved results depend on these exact values.
     """
@@ -140,7 +141,8 @@ def swept(bound: Bound, described: Arguments, values: int, most: int) -> Iterato
     for phase, (key, form) in enumerate(with_rows.items()):
         shape = [size or rows for size in form.shape]
         usual[key] = wave(math.prod(shape), phase).view(shape).round().to(_DTYPES[form.kind])
-    whole, magnitudes = torch.arange(rows), torch.logspace(-3, 5, rows)
+    whole = torch.arange(rows)
+    magnitudes = torch.logspace(-3, 5, rows)
     for key, form in with_rows.items():
         for column in {"int": [whole], "float": [whole, magnitudes]}.get(form.kind, []):
             filled = column.view(-1, *[1] * (len(form.shape) - 1)).expand_as(usual[key])

@@ -17,6 +17,7 @@ from pyrofed.support import internals
 
 
 def check_repeatable(program: Program, bound: Bound, point: Chooser) -> None:
+    """Refuse a model that gives two densities at one point."""
     first, second = (program.unsummed.run(bound, point) for _ in range(2))
     for name, site in first.items():
         if site.role is Role.DERIVED:

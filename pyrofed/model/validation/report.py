@@ -18,6 +18,7 @@ class Report:
     """A client's reply in the set-up exchange. Its tensors come from made-up arguments."""
 
     rows: int
+    #: Argument → its type and shape, as `made_up.forms` gives them.
     forms: dict[str, Any]
     #: "float32" or "float64", as the data came; None if it has no floats.
     dtype: str | None
@@ -33,6 +34,7 @@ class Report:
     matched: tuple[str, ...]
     #: Whether the likelihood involves a numerical integral.
     integrates: bool
+    #: How the client's likelihood is computed, and why if a faster way was given up.
     evaluator: str
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 from torch.distributions.transforms import Transform
@@ -17,18 +17,6 @@ from pyrofed.model.runs.handlers import Message
 from pyrofed.model.runs.program import Chooser, Program, Sites
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
-
-
-class Selection(Protocol):
-    @property
-    def bound(self) -> Bound: ...
-
-    @property
-    def count(self) -> int:
-        """Of the rows to select from."""
-
-    def run(self, program: Program, index: Tensor, point: Chooser) -> Any:
-        """A context that gives the sites of a run on these rows. Score them inside it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +64,19 @@ class ByLength:
             yield program.run(self.bound.given(resized), choose)
 
 
+#: Each one's `run` is a context that gives the sites of a run on some rows. Score them inside it.
+Selection = ByArgument | ByLength
+
+
 class _SelectOnUse(TorchFunctionMode):
     """Hands each operation the selected rows of any tensor that came from outside the run."""
 
     def __init__(self, count: int, index: Tensor) -> None:
         super().__init__()
-        self.count, self.index, self.is_paused = count, index, False
-        #: By identity: each tensor seen, which keeps that identity taken, and what replaces it.
+        self.count = count
+        self.index = index
+        self.is_paused = False
+        #: By `id`: each tensor seen, held so that its `id` is not reused, and its replacement.
         self._seen: dict[int, tuple[Tensor, Tensor]] = {}
 
     def leave_alone(self, tree: Any) -> Any:

@@ -20,12 +20,12 @@ from pyrofed.model.validation.purity import refusing_impure
 
 #: A table of all pairs of this many rows takes 32 MB.
 MANY_ROWS = 2000
-#: Two counts, since one may equal another size of the model by chance.
+#: The numbers of rows to try first. One alone may equal another size of the model by chance.
 FEW_ROWS = (7, 11)
 
 
 def count_shared(bound: Bound, program: Program, most: int) -> int:
-    """The count stops once it is past ``most``, or where the model fails: the checks say why."""
+    """The number of shared values. Counting stops beyond ``most``, or where the model fails."""
     count = 0
 
     def choose(msg: Message, role: Role, transform: Transform) -> Tensor:
@@ -76,6 +76,6 @@ def _has_pairs(site: ModelSite, count: int) -> bool:
 
 
 def with_few_rows(bound: Bound) -> Bound:
-    """Two rows, for a model that is too costly to run on all."""
+    """The client with two rows, for a model that is too costly to run on all of them."""
     rows = rows_by_length(bound)
     return rows.take(bound, slice(0, min(2, rows.count(bound))))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -23,12 +24,14 @@ from pyrofed.model.runs.program import Program, total, with_role
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation import checks
 
-#: From 1e-12 to 1e15. They are closest together where they suit the log of a scale.
+#: The lengths of step that are tried, from 1e-12 to 1e15. They are densest around 1, which is the
+#: range that suits the log of a scale.
 STEPS = (
     *(8.0**power for power in range(-13, -1)),
     *(2.0**power for power in range(-4, 7)),
     *(4.0**power for power in range(4, 26)),
 )
+#: These two bound the cost of a search that cannot succeed.
 MAX_MOVES = 8
 MAX_DIRECTIONS = 64
 #: What a gradient that is not finite counts for: less than any term that is not.
@@ -39,6 +42,8 @@ Offsets = Mapping[str, Tensor]
 
 
 def moved(base: Chooser, offsets: Offsets) -> Chooser:
+    """A chooser of ``base``'s values plus the offsets."""
+
     def choose(msg: Message, role: Role, transform: Transform) -> Tensor | None:
         free = base(msg, role, transform)
         return free + offsets[msg["name"]] if free is not None and msg["name"] in offsets else free
@@ -61,6 +66,7 @@ class Score:
 
 @torch.enable_grad()
 def score(program: Program, bound: Bound, point: Chooser) -> Score:
+    # Adding this to every latent shows, in one number, whether the gradient is finite.
     nudge = torch.zeros((), requires_grad=True)
 
     def tracked(msg: Message, role: Role, transform: Transform) -> Tensor | None:
@@ -82,7 +88,7 @@ def score(program: Program, bound: Bound, point: Chooser) -> Score:
 
 def _score_site(site: ModelSite, terms: Tensor) -> Score:
     faults = int((~terms.isfinite()).sum()) + checks.count_invalid(site) + count_saturated(site)
-    # At its centre a local site's density has no bound as its scale shrinks, so it is left out.
+    # A local site is left out: at its centre, its density grows without limit as its scale shrinks.
     loss = 0.0 if site.role is Role.LOCAL else -float(terms.nan_to_num(0.0, 0.0, 0.0).sum())
     return Score(faults, loss)
 
@@ -92,7 +98,8 @@ def count_saturated(site: ModelSite) -> int:
     fn, _, mask = site.unwrapped()
     if site.role is not Role.OBSERVED or not kernels.is_given_probs(fn):
         return 0
-    successes, tiny = site.scored_value(), torch.finfo(torch.float64).eps
+    successes = site.scored_value()
+    tiny = torch.finfo(torch.float64).eps
     failures = getattr(fn, "total_count", 1) - successes
     stuck = ((fn.probs < tiny) & (successes > 0)) | ((fn.probs > 1 - tiny) & (failures > 0))
     return int((stuck & mask).sum())
@@ -106,51 +113,53 @@ def directions(shared: Layout, local: Sequence[str]) -> list[Offsets]:
         yield from ({name: torch.ones(shape)} for name, shape in shapes)
         yield from ({name: torch.ones(())} for name in local)
         for name, shape in shapes:
-            if (size := math.prod(shape)) > 1:
+            size = math.prod(shape)
+            if size > 1:
                 for index in range(size):
                     yield {name: (torch.arange(size) == index).double().view(shape)}
 
-    return [direction for direction, _ in zip(candidates(), range(MAX_DIRECTIONS), strict=False)]
+    return list(islice(candidates(), MAX_DIRECTIONS))
 
 
 def search(
-    judge: Callable[[Offsets], Score], directions: Sequence[Offsets], climb: bool = True
+    score_at: Callable[[Offsets], Score], directions: Sequence[Offsets], climb: bool = True
 ) -> tuple[Offsets, Score]:
     """Offsets with no faults or, failing that, with the fewest that could be found.
 
-    The shortest step that mends everything is preferred. That tends to widen a scale rather than
-    to shift a mean, and so suits other clients too. It ends on the brink of a fault, so with
-    ``climb`` the search goes on along the same line to the lowest loss.
+    The shortest step that removes all faults is preferred. That tends to widen a scale rather than
+    to shift a mean, and so suits other clients too. Such a step ends only just clear of a fault, so
+    with ``climb`` the search goes on along the same line to the lowest loss.
     """
     offsets: Offsets = {}
-    best = judge(offsets)
+    best = score_at(offsets)
     signed = [(direction, sign) for direction in directions for sign in (1, -1)]
     for _ in range(MAX_MOVES):
         if not best.faults or not signed:
             break
         tried: list[tuple[Score, Offsets]] = []
-        for rung, step in enumerate(STEPS):
+        for position, step in enumerate(STEPS):
             points = [_along(offsets, direction, sign * step) for direction, sign in signed]
-            scores = list(map(judge, points))
+            scores = list(map(score_at, points))
             tried += zip(scores, points, strict=True)
-            mending = [line for line, each in zip(signed, scores, strict=True) if not each.faults]
-            if mending:
-                for direction, sign in mending if climb else ():
-                    line = (_along(offsets, direction, sign * far) for far in STEPS[rung:])
-                    tried.append(_lowest_along(line, judge))
+            faultless = [line for line, each in zip(signed, scores, strict=True) if not each.faults]
+            if faultless:
+                for direction, sign in faultless if climb else ():
+                    line = (_along(offsets, direction, sign * far) for far in STEPS[position:])
+                    tried.append(_lowest_along(line, score_at))
                 break
         lowest, point = min(tried, key=lambda pair: pair[0])
         if lowest.faults >= best.faults:
             break
-        best, offsets = lowest, point
+        best = lowest
+        offsets = point
     return offsets, best
 
 
 def _lowest_along(
-    line: Iterator[Offsets], judge: Callable[[Offsets], Score]
+    line: Iterator[Offsets], score_at: Callable[[Offsets], Score]
 ) -> tuple[Score, Offsets]:
     """The last point before the score rises."""
-    scored = ((judge(point), point) for point in line)
+    scored = ((score_at(point), point) for point in line)
     lowest = next(scored)
     for further in scored:
         if further[0] > lowest[0]:

@@ -44,7 +44,8 @@ def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphM
 class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.graph, self.constants = Graph(), torch.nn.Module()
+        self.graph = Graph()
+        self.constants = torch.nn.Module()
         #: By id. Holding each tensor keeps its id from being used again.
         self.nodes: dict[int, tuple[Tensor, Node]] = {}
         #: The storages that hold something derived from the inputs.
@@ -65,9 +66,11 @@ class _Recorder(DispatchMode):
         varies = any(map(self.varies, leaves((args, kwargs))))
         recorded: Any
         if func is aten.lift_fresh.default:  # a new constant, which the function may write to
-            target, recorded = aten.clone.default, ((self._node(args[0].clone()),), {})
+            target = aten.clone.default
+            recorded = ((self._node(args[0].clone()),), {})
         else:
-            target, recorded = func, self.arguments((args, kwargs))
+            target = func
+            recorded = self.arguments((args, kwargs))
         result = func(*args, **kwargs)
         if not isinstance(result, bool | int | float):
             self._note(result, self.graph.call_function(target, *recorded), varies)
@@ -75,7 +78,7 @@ class _Recorder(DispatchMode):
 
     def _node(self, tensor: Tensor) -> Node:
         if id(tensor) not in self.nodes:
-            if self.varies(tensor):  # an alias that was made out of sight
+            if self.varies(tensor):  # a view of an input, made without the dispatcher
                 raise ReadsValues
             name = f"constant_{len(self.nodes)}"
             self.constants.register_buffer(name, tensor.detach())
@@ -93,6 +96,8 @@ class _Recorder(DispatchMode):
 
 
 class _Guard(TorchFunctionMode):
+    """Catches the ways of reading an input's values that `_Recorder` cannot see."""
+
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -117,4 +122,5 @@ def _read_by(func: Any, args: Any) -> list[Any]:
 
 
 def _form(value: Any) -> Any:
+    """A tensor of the same shape, type and device that takes no memory."""
     return value.new_empty(()).expand(value.shape) if isinstance(value, Tensor) else value

@@ -1,4 +1,4 @@
-"""Recording a function as a graph of tensor operations, so that no later call pays for Pyro."""
+"""Rewrites that make a recorded graph faster. Calling a graph skips all of Pyro's overhead."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _fold_constants(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
         if node.op == "get_attr":
             known[node] = getattr(graph, node.target)
-        elif node.target is aten.ones_like.default:  # which is all that ties a gradient to its loss
+        elif node.target is aten.ones_like.default:  # or the gradient would need the loss itself
             like = node.meta["val"]
             known[node] = torch.ones(_shape(node), dtype=like.dtype, device=like.device)
         elif _is_function_of(node, known):
@@ -60,7 +60,10 @@ def _fold_constants(graph: GraphModule) -> None:
             known[node] = node.target(*args, **kwargs)
         if node.op == "call_function" and isinstance(known.get(node), Tensor):
             graph.register_buffer(f"folded_{node.name}", known[node].detach())
-            node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}
+            node.op = "get_attr"
+            node.target = f"folded_{node.name}"
+            node.args = ()
+            node.kwargs = {}
 
 
 def _is_function_of(node: Node, known: Container[Node]) -> bool:
@@ -153,13 +156,15 @@ def with_onednn(graph: GraphModule) -> GraphModule:
             *bias, left, right = node.args
             is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
             if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
-                node.target, node.args = internals.onednn_product, (left, right, *bias)
+                node.target = internals.onednn_product
+                node.args = (left, right, *bias)
     return _rebuilt(graph)
 
 
 def with_channels_last(graph: GraphModule) -> GraphModule:
-    """A CPU graph whose images lie as oneDNN's convolutions want them, which saves a third."""
-    graph, nodes = _copied(graph), list(graph.graph.nodes)
+    """A CPU graph with channels last in memory, which saves a third of a convolution's time."""
+    nodes = list(graph.graph.nodes)
+    graph = _copied(graph)
     convolves = any(node.target is aten.convolution.default for node in nodes)
     # In another layout a view may have to be a copy, and a write to it would be lost.
     if not convolves or any(
@@ -194,5 +199,6 @@ def with_direct_calls(graph: GraphModule) -> GraphModule:
     for node in graph.graph.nodes:
         name = internals.operation_name(node.target)
         if name in _METHODS and isinstance(node.args[0], Node) and not node.kwargs:
-            node.op, node.target = "call_method", name
+            node.op = "call_method"
+            node.target = name
     return _rebuilt(graph)
