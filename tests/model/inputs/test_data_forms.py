@@ -151,9 +151,9 @@ def test_a_dict_argument_is_batched_and_checked_like_separate_ones():
         regression(data["x"] - data["x"].mean(), data["y"])
 
     clients = each(lambda data: (data,))
-    found = SetUp(model, clients)
-    assert_density(found, plain_pyro(regression, POOLED))
-    assert len(found.likelihood.parts) == 1
+    set_up = SetUp(model, clients)
+    assert_density(set_up, plain_pyro(regression, POOLED))
+    assert len(set_up.likelihood.parts) == 1
     refusal(centring, clients, "couples the rows")
 
 
@@ -174,9 +174,9 @@ def test_an_integer_that_counts_the_rows_follows_the_padding():
         with pyro.plate("rows", n):
             pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
-    found = SetUp(model, each(lambda data: {**data, "n": len(data["y"])}))
-    assert_density(found, plain_pyro(model, {**POOLED, "n": sum(SIZES)}))
-    assert len(found.likelihood.parts) == 1
+    set_up = SetUp(model, each(lambda data: {**data, "n": len(data["y"])}))
+    assert_density(set_up, plain_pyro(model, {**POOLED, "n": sum(SIZES)}))
+    assert len(set_up.likelihood.parts) == 1
 
 
 def test_an_integer_may_equal_the_number_of_rows_by_chance():
@@ -184,8 +184,8 @@ def test_an_integer_may_equal_the_number_of_rows_by_chance():
         observe(dist.StudentT(freedom, coefficient()), y)
 
     pooled = table("y", rows=8)
-    found = SetUp(model, [(4, part) for part in pooled["y"].split(4)])
-    assert_density(found, plain_pyro(model, {**pooled, "freedom": 4}))
+    set_up = SetUp(model, [(4, part) for part in pooled["y"].split(4)])
+    assert_density(set_up, plain_pyro(model, {**pooled, "freedom": 4}))
 
 
 def test_a_boolean_column_can_be_subtracted():
@@ -193,8 +193,8 @@ def test_a_boolean_column_can_be_subtracted():
         observe(dist.Normal(coefficient() * (1 - keep), 1.0), y)
 
     pooled = table("keep", "y")
-    found = SetUp(model, frame(pooled).groupby("site"))
-    assert_density(found, plain_pyro(model, pooled | {"keep": pooled["keep"].double()}))
+    set_up = SetUp(model, frame(pooled).groupby("site"))
+    assert_density(set_up, plain_pyro(model, pooled | {"keep": pooled["keep"].double()}))
 
 
 def grouped(levels, scale, group, y):
@@ -206,9 +206,9 @@ def grouped(levels, scale, group, y):
 def test_constants_size_and_scale_the_prior(array):
     pooled = table("group", "y")
     clients = each(lambda data: (data["group"], data["y"]), pooled)
-    found = SetUp(grouped, clients, constants={"levels": np.int64(3), "scale": array([1.0, 2, 4])})
+    set_up = SetUp(grouped, clients, constants={"levels": np.int64(3), "scale": array([1.0, 2, 4])})
     constants = {"levels": 3, "scale": torch.tensor([1.0, 2, 4], dtype=torch.float64)}
-    assert_density(found, plain_pyro(grouped, pooled | constants))
+    assert_density(set_up, plain_pyro(grouped, pooled | constants))
 
 
 def test_a_size_passed_as_data_is_pointed_to_constants():
@@ -229,14 +229,14 @@ def test_columns_are_chosen_through_wrappers(wrap):
     def model(x, y, power):
         regression(x**power, y)
 
-    found = SetUp(wrap(model), frame().groupby("site"))
-    assert_density(found, plain_pyro(model, {**POOLED, "power": 2}))
+    set_up = SetUp(wrap(model), frame().groupby("site"))
+    assert_density(set_up, plain_pyro(model, {**POOLED, "power": 2}))
 
 
 def test_models_may_take_any_positional_or_keyword_arguments():
     assert_pooled(lambda **data: regression(**data), POOLED)
-    found = SetUp(lambda *data: regression(*data), FORMS["tuples"])
-    assert_density(found, plain_pyro(regression, POOLED))
+    set_up = SetUp(lambda *data: regression(*data), FORMS["tuples"])
+    assert_density(set_up, plain_pyro(regression, POOLED))
 
 
 def test_clients_of_one_row_are_padded_and_batched():
@@ -310,19 +310,19 @@ def test_a_client_may_have_its_own_likelihood_and_arguments():
         observe(dist.Bernoulli(logits=mean / sigma), binary)
 
     other = {"z": table("x")["x"], **table("binary")}
-    found = SetUp(regression, {**split(POOLED), "lima": Client(other, coarse)})
+    set_up = SetUp(regression, {**split(POOLED), "lima": Client(other, coarse)})
 
     def either(**data):
         (coarse if "z" in data else regression)(**data)
 
-    assert_density(found, plain_pyro(either, POOLED, other))
+    assert_density(set_up, plain_pyro(either, POOLED, other))
 
 
 def test_models_may_close_over_their_data():
     closures = [functools.partial(regression, **data) for data in split(POOLED).values()]
-    found = SetUp(closures[0], [Client({}, closure) for closure in closures])
-    assert_density(found, plain_pyro(regression, POOLED))
-    assert [report.rows for report in found.reports.values()] == list(SIZES)
+    set_up = SetUp(closures[0], [Client({}, closure) for closure in closures])
+    assert_density(set_up, plain_pyro(regression, POOLED))
+    assert [report.rows for report in set_up.reports.values()] == list(SIZES)
 
 
 def test_each_client_may_condition_one_model_on_its_outcomes():

@@ -75,9 +75,9 @@ def non_centred(model):
 
 @pytest.mark.parametrize("model", [client_effect, non_centred(client_effect)])
 def test_an_effect_of_each_client_is_integrated_out(model):
-    found = SetUp(model, CLIENTS, local=["effect"])
-    assert_density(found, gaussian_marginal(lambda y: torch.ones(len(y), len(y))))
-    assert found.prior.reported == ["mu", "effect_scale"]
+    set_up = SetUp(model, CLIENTS, local=["effect"])
+    assert_density(set_up, gaussian_marginal(lambda y: torch.ones(len(y), len(y))))
+    assert set_up.prior.reported == ["mu", "effect_scale"]
 
 
 @pytest.mark.parametrize(
@@ -124,13 +124,13 @@ def changing_at(bend):
 
 def test_a_term_without_a_slope_at_the_priors_centre_is_still_integrated():
     pooled = table("x", "y")
-    found = SetUp(changing_at(torch.relu), split(pooled), ["change"])
-    theta, grid = found.draws(3), torch.linspace(-7, 9, 16_001, dtype=torch.float64)[:, None]
+    set_up = SetUp(changing_at(torch.relu), split(pooled), ["change"])
+    theta, grid = set_up.draws(3), torch.linspace(-7, 9, 16_001, dtype=torch.float64)[:, None]
     noise = dist.Normal(theta[..., None] + (pooled["x"] - grid).relu(), 1.0).log_prob(pooled["y"])
     rows = (noise + dist.Normal(1.0, 1.0).log_prob(grid)).logsumexp(1) + math.log(1e-3)
     exact = rows.sum(1) + dist.Normal(0.0, 2.0).log_prob(theta[:, 0])
     # The finest rule has 160 nodes, and each of 19 integrands has a kink.
-    assert (found.log_joint(theta)[0] - exact).abs().max() < 0.02
+    assert (set_up.log_joint(theta)[0] - exact).abs().max() < 0.02
 
 
 def test_a_step_in_a_local_site_is_refused():
@@ -154,9 +154,9 @@ def test_a_client_with_its_own_model_need_not_have_the_local_site():
     def without(y):
         observe(dist.Normal(hyperprior()[0], 1.0), y)
 
-    found = SetUp(client_effect, CLIENTS | {"kobe": Client(CLIENTS["kobe"], without)}, ["effect"])
+    set_up = SetUp(client_effect, CLIENTS | {"kobe": Client(CLIENTS["kobe"], without)}, ["effect"])
     exact = gaussian_marginal(lambda y: torch.full((len(y), len(y)), float(len(y) > 4)))
-    assert_density(found, exact)
+    assert_density(set_up, exact)
 
 
 def test_a_factor_on_a_local_site_counts_for_each_client():
@@ -188,8 +188,8 @@ def test_obs_mask_imputes_with_a_local_site():
     def complete(x, y):
         observe(dist.Normal(coefficient() * x, 1.0), y)
 
-    found = SetUp(model, clients, ["y_unobserved"])
-    assert_density(found, plain_pyro(complete, {"x": x[keep], "y": y[keep]}))
+    set_up = SetUp(model, clients, ["y_unobserved"])
+    assert_density(set_up, plain_pyro(complete, {"x": x[keep], "y": y[keep]}))
 
 
 def test_obs_mask_on_counts_points_to_a_plain_mask():
@@ -341,9 +341,9 @@ def test_chains_of_unequal_length_in_a_plate_are_summed_out():
                     pyro.sample(f"y_{t}", dist.Normal(means[state], 1.0), obs=sequences[:, t])
 
     sequences, lengths = normal(5, 3), torch.tensor([3, 1, 2, 3, 2])
-    found = SetUp(model, split({"sequences": sequences, "lengths": lengths}, (3, 2)), ["z_*"])
+    set_up = SetUp(model, split({"sequences": sequences, "lengths": lengths}, (3, 2)), ["z_*"])
     each = {i: {"y": row[:n]} for i, (row, n) in enumerate(zip(sequences, lengths, strict=True))}
-    assert_density(found, brute_force(chain, each, chain_sites))
+    assert_density(set_up, brute_force(chain, each, chain_sites))
 
 
 def test_a_value_that_the_data_rules_out_is_not_taken_for_coupling():

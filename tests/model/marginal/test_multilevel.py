@@ -196,9 +196,9 @@ def test_discrete_states_are_drawn_jointly_from_their_posterior():
     before = torch.cat([torch.zeros(8, 1, dtype=torch.long), paths[:, :2]], 1)
     moves = torch.tensor([[0.9, 0.1], [0.2, 0.8]]).log()[before, paths]
     exact = (moves + dist.Normal(1.5 * paths, 1.0).log_prob(y)).sum(1).softmax(0)
-    found = (4 * draws["state_0"] + 2 * draws["state_1"] + draws["state_2"]).bincount(minlength=8)
+    counts = (4 * draws["state_0"] + 2 * draws["state_1"] + draws["state_2"]).bincount(minlength=8)
     # Four standard errors of a proportion from 4,000 draws.
-    assert (found / 4000 - exact).abs().max() < 4 * 0.5 / 4000**0.5
+    assert (counts / 4000 - exact).abs().max() < 4 * 0.5 / 4000**0.5
 
 
 def test_a_block_past_the_limit_is_refused():

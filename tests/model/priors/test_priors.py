@@ -86,9 +86,9 @@ def test_a_factor_that_few_rows_touch_is_still_data():
         pyro.factor("rare", -((y < -1e4) * w[0].exp()).sum())
 
     pooled = POOLED | {"y": POOLED["y"].index_fill(0, torch.tensor(18), -2e4)}
-    found = SetUp(model, split(pooled))
-    assert found.prior.specification.factors == ()
-    assert_density(found, plain_pyro(model, pooled), PER_CLIENT, atol=1e-4)  # rounding of 2e8
+    set_up = SetUp(model, split(pooled))
+    assert set_up.prior.specification.factors == ()
+    assert_density(set_up, plain_pyro(model, pooled), PER_CLIENT, atol=1e-4)  # rounding of 2e8
 
 
 def test_a_shared_site_whose_prior_depends_on_a_local_one_is_refused():
@@ -116,13 +116,13 @@ def test_a_shared_site_whose_prior_depends_on_a_local_one_is_refused():
     ],
 )
 def test_the_jacobian_is_that_of_the_map_to_the_free_entries(prior, entries):
-    found = SetUp(
+    set_up = SetUp(
         lambda y: observe(dist.Normal(pyro.sample("w", prior()).sum(), 1.0), y), [table("y")]
     )
-    theta, dim = found.draws(1), found.prior.shared.dim
+    theta, dim = set_up.draws(1), set_up.prior.shared.dim
     moves = 1e-6 * torch.eye(dim, dtype=torch.float64)
     with isolated():
-        values, jacobians = found.prior.change_variables(
+        values, jacobians = set_up.prior.change_variables(
             torch.cat([theta + moves, theta - moves, theta])
         )
     up, down = torch.stack([entries(value) for value in values["w"][:-1]]).chunk(2)
@@ -208,8 +208,8 @@ def test_parameters_are_estimated_without_a_penalty(model, method):
 
 @pytest.mark.parametrize("initial", [lambda y: torch.randn(2), lambda y: lambda: torch.randn(2)])
 def test_a_random_initial_value_is_no_difference_between_priors(initial):
-    found = fit(parameters(initial), split(POOLED), method=baselines.ADMM(), rounds=1)
-    assert list(found.values) == ["w", "sigma"]
+    result = fit(parameters(initial), split(POOLED), method=baselines.ADMM(), rounds=1)
+    assert list(result.values) == ["w", "sigma"]
 
 
 def test_parameters_that_cannot_be_set_are_refused_for_an_estimate():

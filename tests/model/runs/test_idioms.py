@@ -372,8 +372,8 @@ def test_nan_outcomes_under_a_mask_count_for_nothing():
         observe(dist.LogNormal(coefficient() * x, 1.0).mask(~positive.isnan()), positive)
 
     x, y, keep = table("x", "positive", "keep").values()
-    found = SetUp(model, split({"x": x, "positive": y.masked_fill(~keep, math.nan)}))
-    assert_density(found, plain_pyro(model, {"x": x[keep], "positive": y[keep]}))
+    set_up = SetUp(model, split({"x": x, "positive": y.masked_fill(~keep, math.nan)}))
+    assert_density(set_up, plain_pyro(model, {"x": x[keep], "positive": y[keep]}))
 
 
 def test_a_row_without_exposure_counts_for_nothing():
@@ -381,8 +381,8 @@ def test_a_row_without_exposure_counts_for_nothing():
         observe(dist.Poisson(positive * coefficient().exp()), count)
 
     exposure, count, keep = table("positive", "count", "keep").values()
-    found = SetUp(model, split({"positive": exposure * keep, "count": count * keep}))
-    assert_density(found, plain_pyro(model, {"positive": exposure[keep], "count": count[keep]}))
+    set_up = SetUp(model, split({"positive": exposure * keep, "count": count * keep}))
+    assert_density(set_up, plain_pyro(model, {"positive": exposure[keep], "count": count[keep]}))
     refusal(model, split({"positive": exposure * keep, "count": count + 1}), "'y'", "not finite")
 
 
@@ -417,9 +417,9 @@ def test_a_covariate_of_the_columns_is_not_taken_for_rows():
         observe(dist.Normal(mean, 1.0).to_event(1), y)
 
     times, y = normal(5), normal(6, 5, seed=1)
-    found = SetUp(model, [{"times": times, "y": part} for part in y.split(3)])
-    assert_density(found, plain_pyro(model, {"times": times, "y": y}))
-    assert found.reports["0"].rows == 3
+    set_up = SetUp(model, [{"times": times, "y": part} for part in y.split(3)])
+    assert_density(set_up, plain_pyro(model, {"times": times, "y": y}))
+    assert set_up.reports["0"].rows == 3
 
 
 def test_covariates_that_overflow_near_the_centre_are_probed_nearer():
@@ -430,10 +430,10 @@ def test_covariates_that_overflow_near_the_centre_are_probed_nearer():
     pooled["x"] = 1e7 * pooled["x"].abs()
     for sign in (1, -1):
         signed = pooled | {"x": sign * pooled["x"]}
-        found, theta = SetUp(model, split(signed)), 1e-7 * normal(2, 1)
-        expected = found.through(plain_pyro(model, signed), theta)
+        set_up, theta = SetUp(model, split(signed)), 1e-7 * normal(2, 1)
+        expected = set_up.through(plain_pyro(model, signed), theta)
         torch.testing.assert_close(
-            found.log_joint(theta)[0], expected, rtol=1e-12, atol=0
+            set_up.log_joint(theta)[0], expected, rtol=1e-12, atol=0
         )  # rounding
 
 
@@ -454,12 +454,12 @@ def test_a_draw_that_fails_a_cholesky_spoils_no_other():
         observe(dist.MultivariateNormal(torch.zeros(2), covariance), matrix)
 
     pooled, theta = table("matrix"), torch.tensor([[0.2], [3.0], [-0.4]]).double()
-    found = SetUp(model, split(pooled))
+    set_up = SetUp(model, split(pooled))
     values, expected = (
-        found.log_joint(theta)[0],
-        found.through(plain_pyro(model, pooled), theta[::2]),
+        set_up.log_joint(theta)[0],
+        set_up.through(plain_pyro(model, pooled), theta[::2]),
     )
-    assert found.evaluators == {BATCHED}
+    assert set_up.evaluators == {BATCHED}
     assert not values[1].isfinite()
     torch.testing.assert_close(values[::2], expected, rtol=1e-12, atol=0)  # rounding
 
@@ -468,8 +468,8 @@ def test_probabilities_are_not_clamped_as_in_float32():
     def model(x, binary):
         observe(dist.Bernoulli(torch.sigmoid(coefficient() * x)), binary)
 
-    found = SetUp(model, [{"x": torch.ones(1), "binary": torch.ones(1)}])
-    _, slopes = found.log_joint(torch.tensor([[-20.0]]).double())
+    set_up = SetUp(model, [{"x": torch.ones(1), "binary": torch.ones(1)}])
+    _, slopes = set_up.log_joint(torch.tensor([[-20.0]]).double())
     # The likelihood's slope is 1 - sigmoid(-20), and the prior's 20 / 2².
     assert slopes.item() == pytest.approx(6, abs=1e-8)
 
@@ -541,10 +541,10 @@ def test_float32_modules_run_in_float64(layer, forward, evaluator):
         torch.manual_seed(0)
         narrow = layer().eval()
     wide, pooled = copy.deepcopy(narrow).double(), table("matrix", "y")
-    found = SetUp(network(functools.partial(forward, narrow)), split(pooled))
+    set_up = SetUp(network(functools.partial(forward, narrow)), split(pooled))
     with in_float64():
         like = network(functools.partial(forward, wide))
-    assert_density(found, plain_pyro(like, pooled), evaluator)
+    assert_density(set_up, plain_pyro(like, pooled), evaluator)
     assert all(parameter.dtype == torch.float32 for parameter in narrow.parameters())
 
 
@@ -574,5 +574,5 @@ def process():
 def test_coupled_rows_are_refused_or_else_each_client_is_left_whole(model):
     clients = split(data_for(model))
     refusal(model, clients, "y'", "'oslo'", "coupled_rows=True")
-    found = SetUp(model, clients, coupled_rows=True)
-    assert_density(found, plain_pyro(model, *clients.values()), PER_CLIENT)
+    set_up = SetUp(model, clients, coupled_rows=True)
+    assert_density(set_up, plain_pyro(model, *clients.values()), PER_CLIENT)

@@ -113,18 +113,18 @@ def test_the_set_up_messages_are_the_same_whatever_the_values_in_the_rows(model,
         if closures:
             data = clients["kobe"]
             clients["kobe"] = Client({}, functools.partial(model, **data))
-        found = SetUp(model, clients)
-        return encode([found.reports, found.prior.specification])
+        set_up = SetUp(model, clients)
+        return encode([set_up.reports, set_up.prior.specification])
 
     assert messages(0.0) == messages(1.5)
 
 
 def test_a_report_does_not_grow_with_the_number_of_shared_values():
     def size(dim):
-        found = SetUp(
+        set_up = SetUp(
             lambda y: observe(dist.Normal(coefficient("w", dim).sum(), 1.0), y), [table("y")]
         )
-        return len(encode(found.reports))
+        return len(encode(set_up.reports))
 
     assert size(9000) == size(1000)
 

@@ -21,15 +21,15 @@ def test_each_client_keeps_its_own_likelihood_however_it_is_packed(sizes):
 
     x, y = table("x", "positive", rows=sum(sizes)).values()
     clients = list(zip(x.split(sizes), y.split(sizes), strict=True))
-    found = SetUp(model, clients)
-    theta = found.draws(2)
+    set_up = SetUp(model, clients)
+    theta = set_up.draws(2)
     with isolated():
-        losses = found.likelihood.losses().values(theta[None])
+        losses = set_up.likelihood.losses().values(theta[None])
     with in_float64():
         exact = [-dist.LogNormal(theta * x, 1.0).log_prob(y).sum(-1) for x, y in clients]
     assert_close(losses, torch.stack(exact), rtol=1e-12, atol=0)  # the order of summation
-    padded = sum(len(m.arguments["x"]) for p in found.likelihood.parts for m in p.batch.members)
-    assert padded <= sum(sizes) + CALL_COST * len(found.likelihood.parts)
+    padded = sum(len(m.arguments["x"]) for p in set_up.likelihood.parts for m in p.batch.members)
+    assert padded <= sum(sizes) + CALL_COST * len(set_up.likelihood.parts)
 
 
 def test_a_deterministic_site_in_a_plate_is_not_costed_as_rows_squared():

@@ -41,8 +41,8 @@ def test_naming_a_discrete_site_local_is_enough_to_sum_it_out(infer):
         observe(dist.MixtureSameFamily(groups, dist.Normal(means.sum(-1), 1.0)), y)
 
     pooled = table("y")
-    found = SetUp(two_groups(lambda rows: rows.sum(-1), infer), split(pooled), ["group"])
-    assert_density(found, plain_pyro(summed, pooled))
+    set_up = SetUp(two_groups(lambda rows: rows.sum(-1), infer), split(pooled), ["group"])
+    assert_density(set_up, plain_pyro(summed, pooled))
 
 
 @pytest.mark.parametrize("infer", [None, {"enumerate": "parallel"}])
@@ -117,8 +117,8 @@ def test_the_data_of_a_model_with_one_argument_needs_no_tuple(form):
         for row in range(len(y)):
             pyro.sample(f"y_{row}", dist.Normal(mean, 1.0), obs=y[row])
 
-    found = SetUp(model, [form(part) for part in POOLED["y"].split((2, 1))])
-    assert_density(found, plain_pyro(model, POOLED), PER_CLIENT)
+    set_up = SetUp(model, [form(part) for part in POOLED["y"].split((2, 1))])
+    assert_density(set_up, plain_pyro(model, POOLED), PER_CLIENT)
 
 
 def test_a_lone_array_is_the_first_argument_of_a_prediction():

@@ -36,14 +36,14 @@ def selecting(x, positive):
 @pytest.mark.parametrize("model", [plain, with_factor, selecting])
 def test_each_client_keeps_its_own_likelihood(model):
     data = list(map(tuple, clients()))
-    found = SetUp(model, data)
-    theta = found.draws(2)
+    set_up = SetUp(model, data)
+    theta = set_up.draws(2)
     with isolated():
-        losses = found.likelihood.losses().values(theta[None])
+        losses = set_up.likelihood.losses().values(theta[None])
     with in_float64():
         exact = [-dist.LogNormal(theta * x, 1.0).log_prob(y).sum(-1) for x, y in data]
     assert_close(losses, torch.stack(exact), rtol=1e-12, atol=0)  # the order of summation
-    assert [report.rows for report in found.likelihood.reports] == SIZES
+    assert [report.rows for report in set_up.likelihood.reports] == SIZES
 
 
 def test_the_model_runs_fewer_times_than_there_are_clients():
