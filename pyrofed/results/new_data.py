@@ -14,6 +14,7 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import at_centre, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checks import check_not_empty
+from pyrofed.model.validation.codes import check_codes
 from pyrofed.model.validation.made_up import columns_of
 
 
@@ -46,6 +47,7 @@ def bind_new(
         _check_shapes(prior, bound)
         if not complete:
             _check_covariates(prior, bound)
+    check_codes([bound], prior.program)
     return bound
 
 
@@ -78,7 +80,7 @@ def _check_covariates(prior: Prior, bound: Bound) -> None:
 
 def _is_outcome(prior: Prior, key: str) -> bool:
     """Whether the model runs without an argument, and then has one observed site fewer."""
-    bound = replace(prior.stand_in, arguments=prior.stand_in.arguments | {key: None})
+    bound = replace(prior.made_up, arguments=prior.made_up.arguments | {key: None})
     without = prior.program.run(bound, at_centre, partial=True)
     observed = with_role(prior.sites, Role.OBSERVED)
     return not observed or any(

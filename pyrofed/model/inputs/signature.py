@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from pyro.poutine.messenger import Messenger
 
+from pyrofed.support import internals
+
 Model = Callable[..., Any]
 #: Joins the keys of a dict argument to its name, as in "data/y".
 NESTED = "/"
@@ -30,14 +32,14 @@ class Signature:
 
     @classmethod
     def of(cls, model: Model) -> Signature:
-        found = inspect.signature(_unwrapped(model)).parameters.values()
-        named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        parameters = inspect.signature(_unwrapped(model)).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         return cls(
             names=tuple(p.name for p in named),
             required=tuple(p.name for p in named if p.default is p.empty),
             unset=tuple(p.name for p in named if p.default is None),
             positional=tuple(p.name for p in named if p.kind is p.POSITIONAL_OR_KEYWORD),
-            takes_any=any(p.kind is p.VAR_KEYWORD for p in found),
+            takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
         )
 
     def accepts(self, key: str) -> bool:
@@ -57,8 +59,9 @@ def root(key: str) -> str:
 
 def layers(model: Any) -> list[Any]:
     """The model, and then each callable inside Pyro's handlers and `functools.partial`."""
-    if isinstance(getattr(model, "msngr", None), Messenger):
-        return [model, *layers(model.fn)]
+    inner = internals.handled_model(model)
+    if inner is not None:
+        return [model, *layers(inner)]
     if isinstance(model, partial):
         return [model, *layers(model.args[1] if _is_handler(model) else model.func)]
     return [model]
@@ -72,8 +75,9 @@ def _unwrapped(model: Any) -> Model:
     """The function inside a module or inside Pyro's handlers, which hide its signature."""
     if isinstance(model, torch.nn.Module):
         return model.forward
-    if isinstance(getattr(model, "msngr", None), Messenger):
-        return _unwrapped(model.fn)
+    inner = internals.handled_model(model)
+    if inner is not None:
+        return _unwrapped(inner)
     if not isinstance(model, partial):
         return model
     function, *args = model.args[1:] if _is_handler(model) else (model.func, *model.args)

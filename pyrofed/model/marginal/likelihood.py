@@ -16,7 +16,6 @@ from pyrofed.model.marginal.modes import Joint, find_modes
 from pyrofed.model.runs.batch import Batch, gradient
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.validation.checked_clients import CheckedClients
-from pyrofed.model.validation.client_setup import Checked
 from pyrofed.model.validation.common_start import StartFinder
 from pyrofed.model.validation.packing import Packed
 
@@ -24,9 +23,11 @@ from pyrofed.model.validation.packing import Packed
 class Likelihood:
     """The checked batches of some clients. `losses` evaluates them."""
 
-    def __init__(self, survey: CheckedClients, names: tuple[str, ...] = ()) -> None:
-        self._survey, self.reports, self.shared = survey, survey.reports, survey.shared
-        #: Of the clients, for a method that derives their randomness from them.
+    def __init__(self, checked: CheckedClients, names: tuple[str, ...] = ()) -> None:
+        self._checked = checked
+        self.reports = checked.reports
+        self.shared = checked.shared
+        #: The clients' names, for a method that derives their seeds from them.
         self.names = names
         self._skipped: tuple[str, ...] = ()
 
@@ -37,7 +38,7 @@ class Likelihood:
     def parts(self) -> list[Packed]:
         measured = (
             replace(p, batch=replace(p.batch, skipped=self._skipped).measured(p.theta, p.start[0]))
-            for p in self._survey.parts
+            for p in self._checked.parts
         )
         return list(map(_with_own_start, measured))
 
@@ -56,7 +57,8 @@ class Likelihood:
 
     def prior(self, without: Collection[str] = ()) -> Direct:
         """The log prior less some sites, as the clients' model has it, at (1, draws, dim)."""
-        batch, start = self.parts[0].batch, self.parts[0].start[0]
+        batch = self.parts[0].batch
+        start = self.parts[0].start[0]
         names = {*self.shared.shapes, *self._skipped} - {*without}
         fixed = batch.local.unpack(start)
         alone = replace(batch, members=batch.members[:1], real=None, local=Layout({}), fixed=fixed)
@@ -66,16 +68,15 @@ class Likelihood:
     @property
     def is_central(self) -> bool:
         """Whether every client's density could be computed at the prior's centre."""
-        return all(part.batch.is_central for part in self._survey.parts)
+        return all(part.batch.is_central for part in self._checked.parts)
 
     def moves_from(self, theta: Tensor) -> Tensor:
-        """(clients, dim): each one's way to where its density is sound. NaN if it finds none."""
+        """(clients, dim): a move to where each one's density is finite. NaN if it finds none."""
         moves: dict[int, Tensor] = {}
-        for part in self._survey.parts:
-            assert isinstance(part, Checked)
+        for part in self._checked.parts:
             finder = StartFinder(part.batch.program, self.shared, tuple(part.batch.local.shapes))
             for index in set(part.clients.tolist()) - moves.keys():
-                moves[index] = finder.move_from(theta, part.whole[index])
+                moves[index] = finder.move_from(theta, self._checked.clients[index])
         return torch.stack([moves[index] for index in range(len(self))])
 
     def losses(self, tolerance: float = math.inf, steepness: float = math.inf) -> ClientLosses:
@@ -115,7 +116,8 @@ class Direct:
         self.batch = batch
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        values, slopes = [], []
+        values = []
+        slopes = []
         for part in theta.split(self.batch.draws_per_call(), 1):
             with torch.set_grad_enabled(differentiate):
                 part = part.detach().requires_grad_(differentiate)
@@ -126,10 +128,14 @@ class Direct:
 
 
 class ClientLosses:
+    """Minus each client's log likelihood, added up over the batches that hold its rows."""
+
     def __init__(
         self, parts: Sequence[Packed], evaluators: Sequence[Direct | Marginal], count: int
     ) -> None:
-        self.parts, self.evaluators, self.count = parts, evaluators, count
+        self.parts = parts
+        self.evaluators = evaluators
+        self.count = count
 
     def values(self, theta: Tensor) -> Tensor:
         """(clients, draws), at draws (1, draws, dim) that all clients have in common."""
@@ -141,7 +147,8 @@ class ClientLosses:
     def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Values and gradients at (clients or 1, draws, dim). Inactive clients' are arbitrary."""
         theta = theta.expand(self.count, -1, -1)
-        values, slopes = torch.zeros(theta.shape[:2]), torch.zeros(theta.shape)
+        values = torch.zeros(theta.shape[:2])
+        slopes = torch.zeros(theta.shape)
         for part, evaluate in zip(self.parts, self.evaluators, strict=True):
             if active is None or active[part.clients].any():
                 value, slope = evaluate(theta[part.clients], True)

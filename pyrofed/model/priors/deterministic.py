@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,19 +15,23 @@ from pyrofed.io.records import map_tensors
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.specification import DryRun
 from pyrofed.model.runs.batch import EVALUATORS, Batch
+from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Sites, at, near_centre, with_role
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation import made_up
 from pyrofed.model.validation.fingerprint import agree
+from pyrofed.support import internals
+from pyrofed.support.slowdowns import note_slowdown
 
-_DATA, _LOCAL = frozenset({"data"}), frozenset({"local"})
+_DATA = frozenset({"data"})
+_LOCAL = frozenset({"local"})
 #: Plain numbers are also tried at these values, since a model may branch on them.
 OTHER_NUMBERS = (0, 100)
 
 
 def is_deterministic(site: ModelSite) -> bool:
-    return bool(site.message["infer"].get("_deterministic"))
+    return internals.is_deterministic(site.message)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,7 @@ class Deterministics:
         """Those that depend on shared sites alone, from a run on made-up arguments."""
         if not self._data_free:
             return {}
-        bound, sites = self._widest
+        bound, sites = self._fullest_run
         others = [self._run(bound, seed) for seed in (1, 2)]
         return {
             name: sites[name]
@@ -69,11 +72,12 @@ class Deterministics:
         """Site in `shared` → (draws, *shape)."""
         if not self.shared:
             return {}
-        *faster, loop = self._batches
-        for batch in faster:
-            with suppress(Exception):  # vmap refuses some operations, and the loop reports the rest
-                return self._read(batch, theta)
-        return self._read(loop, theta)
+        *batched, plain = self._batches
+        values, reason = fastest_agreeing(partial(self._read, batch, theta) for batch in batched)
+        if values is None:
+            note_slowdown("deterministic sites one draw at a time", reason)
+            return self._read(plain, theta)
+        return values
 
     def _read(self, batch: Batch, theta: Tensor) -> dict[str, Tensor]:
         def read(point: Tensor) -> dict[str, Tensor]:
@@ -84,7 +88,8 @@ class Deterministics:
 
     @cached_property
     def _batches(self) -> list[Batch]:
-        specification, (bound, _) = self.dry_run.specification, self._widest
+        specification = self.dry_run.specification
+        bound, _ = self._fullest_run
         until = {*specification.shared.shapes, *self.shared}
         sites = specification.program.unsummed.run(bound, self._chooser(0), until=until)
         fixed = {
@@ -92,7 +97,8 @@ class Deterministics:
             for name, site in with_role(sites, Role.LOCAL, Role.SUMMED).items()
         }
         work = sum(site.value.numel() for site in sites.values())
-        program, layouts = specification.program.unsummed, (specification.shared, Layout({}))
+        program = specification.program.unsummed
+        layouts = (specification.shared, Layout({}))
         return [
             Batch(program, evaluator, [bound], *layouts, work, until=until, fixed=fixed)
             for evaluator in EVALUATORS
@@ -101,7 +107,7 @@ class Deterministics:
 
     def _chooser(self, seed: int) -> Any:
         """The shared sites at one point, and the local ones where the seed puts them."""
-        return at(self.dry_run.landmarks.points[0], near_centre(1.0, seed, alike=seed == 0))
+        return at(self.dry_run.fingerprinter.points[0], near_centre(1.0, seed, alike=seed == 0))
 
     def _run(self, bound: Bound, seed: int = 0) -> Sites:
         with torch.no_grad():
@@ -110,21 +116,23 @@ class Deterministics:
 
     @cached_property
     def _runs(self) -> list[tuple[Bound, Sites]]:
-        """Of the stand-ins, unless their first runs show that there is nothing to find."""
+        """A run on each made-up variant, or none if the model has no deterministic site."""
         specification = self.dry_run.specification
-        bounds = made_up.stand_ins(self.dry_run.stand_in, specification.forms)
+        bounds = made_up.variants(self.dry_run.made_up, specification.forms)
         # Made-up text is never what the model expects, and it may choose a branch by it.
         if made_up.Form("text") in specification.forms.values():
             return []
         with torch.no_grad():
-            program, choose = specification.program.unsummed, near_centre(0.0, 0, alike=True)
+            program = specification.program.unsummed
+            choose = near_centre(0.0, 0, alike=True)
             first = (program.run(bound, choose, partial=True) for bound in bounds)
             if not any(is_deterministic(site) for sites in first for site in sites.values()):
                 return []
         return [(bound, self._run(bound)) for bound in bounds]
 
     @cached_property
-    def _widest(self) -> tuple[Bound, Sites]:
+    def _fullest_run(self) -> tuple[Bound, Sites]:
+        """The run that reaches the most of the sites that need no data."""
         return max(self._runs, key=lambda run: sum(name in run[1] for name in self._data_free))
 
     @cached_property
@@ -143,7 +151,7 @@ class Deterministics:
         forms = self.dry_run.specification.forms
         keys = [key for key, form in forms.items() if form == made_up.Form("number")]
         for number in OTHER_NUMBERS if keys else ():
-            yield self.dry_run.stand_in.given(dict.fromkeys(keys, number))
+            yield self.dry_run.made_up.given(dict.fromkeys(keys, number))
 
     @cached_property
     def _provenance(self) -> dict[str, frozenset[str]]:
@@ -156,7 +164,7 @@ class Deterministics:
             free = untracked(msg, role, transform)
             if role is Role.SHARED:
                 return free
-            return track_provenance(getattr(free, "_t", free), _LOCAL)
+            return track_provenance(internals.without_provenance(free), _LOCAL)
 
         program = self.dry_run.specification.program.unsummed
         with torch.no_grad():

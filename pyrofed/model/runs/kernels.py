@@ -10,6 +10,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrofed.support import internals
+
 
 def log_prob(fn: Any, value: Tensor) -> Tensor:
     kernel = _KERNELS.get(type(fn))
@@ -20,7 +22,7 @@ def log_prob(fn: Any, value: Tensor) -> Tensor:
 
 
 def sample(fn: Any) -> Tensor:
-    """Random numbers are most of a prediction's cost, and torch makes float32 ones far faster."""
+    """A draw from float32 random numbers, which are most of a prediction's cost in float64."""
     if type(fn) is dist.Normal:
         return torch.addcmul(fn.loc, fn.scale, torch.randn(fn.batch_shape, dtype=torch.float32))
     if type(fn) is dist.Bernoulli:
@@ -31,7 +33,7 @@ def sample(fn: Any) -> Tensor:
 def is_given_probs(fn: Any) -> bool:
     """Whether it counts successes, and was given ``probs``, which torch clamps into (0, 1)."""
     families = torch.distributions.Bernoulli | torch.distributions.Binomial
-    return isinstance(fn, families) and fn._param is vars(fn).get("probs")
+    return isinstance(fn, families) and internals.given_parameter(fn) is vars(fn).get("probs")
 
 
 def _compact(parameter: Tensor) -> Tensor:
@@ -43,7 +45,7 @@ def _compact(parameter: Tensor) -> Tensor:
 
 
 def _softplus(logits: Tensor) -> Tensor:
-    # The default threshold is for float32.
+    # The default threshold, beyond which it returns its input, is accurate only for float32.
     return torch.nn.functional.softplus(logits, threshold=40)
 
 
@@ -75,8 +77,9 @@ def _poisson(fn: Any, count: Tensor) -> Tensor:
 
 
 def _laplace(fn: Any, value: Tensor) -> Tensor:
-    """A second derivative through `abs` makes torch import its compiler, which takes a second."""
-    scale, gap = _compact(fn.scale), value - fn.loc
+    """It avoids `abs`, whose second derivative makes torch spend a second on imports."""
+    scale = _compact(fn.scale)
+    gap = value - fn.loc
     return -(2 * scale).log() - gap * (gap.detach().sign() / scale)
 
 

@@ -15,6 +15,7 @@ from torch.distributions import transforms
 
 from pyrofed.model.runs import edges, kernels
 from pyrofed.model.runs.supports import feasible
+from pyrofed.support import internals
 
 
 class Role(Enum):
@@ -29,7 +30,7 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class ModelSite:
-    """``message`` is Pyro's. A continuous latent has its unconstrained value in ``free``."""
+    """One statement of a run. ``message`` is Pyro's, and ``free`` an unconstrained value."""
 
     message: dict[str, Any]
     role: Role
@@ -54,12 +55,13 @@ class ModelSite:
         return {f.name: f.dim for f in self.message["cond_indep_stack"] if f.vectorized}
 
     def unwrapped(self) -> tuple[Any, int, Tensor | bool]:
-        """The distribution under any `to_event` and `mask`, the dims so freed, and the mask."""
-        fn, freed = self.message["fn"], 0
+        """The distribution inside any `to_event` and `mask`, the axes in `to_event`, the mask."""
+        fn = self.message["fn"]
+        freed = 0
         mask = True if self.message["mask"] is None else self.message["mask"]
         while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
             if isinstance(fn, dist.MaskedDistribution):
-                mask = mask & fn._mask
+                mask = mask & internals.mask_of(fn)
             else:
                 freed += fn.reinterpreted_batch_ndims
                 mask = with_trailing(mask, fn.reinterpreted_batch_ndims)
@@ -94,7 +96,7 @@ class ModelSite:
 
     def masked_value(self) -> float:
         """What a masked element counts for. An enumerated one must still sum to one."""
-        enumerated = self.role is Role.SUMMED and "_enumerate_dim" in self.message["infer"]
+        enumerated = self.role is Role.SUMMED and internals.own_variable(self.message) is not None
         return -math.log(len(self.value)) if enumerated else 0.0
 
     def scale(self) -> Tensor | float:
@@ -116,7 +118,8 @@ class ModelSite:
 
     def log_density(self, jacobian: bool = True) -> Tensor:
         """The site's elementwise share of the log joint density of unconstrained values."""
-        terms, scale = self.log_prob(), self.scale()
+        terms = self.log_prob()
+        scale = self.scale()
         if isinstance(scale, Tensor) or scale != 1:
             terms = terms * scale
         change = self.log_jacobian(terms.dim()) if jacobian else 0.0

@@ -14,8 +14,9 @@ from torch import Tag, Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from pyrofed.model.runs.fastest import Obstacle
+from pyrofed.support.internals import DispatchMode, leaves, storage_id
 
 aten = torch.ops.aten
 
@@ -23,8 +24,11 @@ aten = torch.ops.aten
 _EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}
 
 
-class ReadsValues(RuntimeError):
+class ReadsValues(Obstacle):
     """What the function does depends on its inputs' values, so no one graph stands for it."""
+
+    def __init__(self) -> None:
+        super().__init__("it reads a tensor's values, as `.item()`, `if` and NumPy do")
 
 
 def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
@@ -37,10 +41,11 @@ def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphM
     return GraphModule(recorder.constants, recorder.graph)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.graph, self.constants = Graph(), torch.nn.Module()
+        self.graph = Graph()
+        self.constants = torch.nn.Module()
         #: By id. Holding each tensor keeps its id from being used again.
         self.nodes: dict[int, tuple[Tensor, Node]] = {}
         #: The storages that hold something derived from the inputs.
@@ -48,13 +53,8 @@ class _Recorder(TorchDispatchMode):
         for number, tensor in enumerate(inputs):
             self._note(tensor, self.graph.placeholder(f"input_{number}"), varies=True)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Skipping it means importing it."""
-        return False
-
     def varies(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and _storage(tensor) in self.varying
+        return isinstance(tensor, Tensor) and storage_id(tensor) in self.varying
 
     def arguments(self, tree: Any) -> Any:
         return map_aggregate(tree, lambda x: self._node(x) if isinstance(x, Tensor) else x)
@@ -63,12 +63,14 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(map(self.varies, _read_by(func, args))):
             raise ReadsValues
-        varies = any(map(self.varies, tree_leaves((args, kwargs))))
+        varies = any(map(self.varies, leaves((args, kwargs))))
         recorded: Any
         if func is aten.lift_fresh.default:  # a new constant, which the function may write to
-            target, recorded = aten.clone.default, ((self._node(args[0].clone()),), {})
+            target = aten.clone.default
+            recorded = ((self._node(args[0].clone()),), {})
         else:
-            target, recorded = func, self.arguments((args, kwargs))
+            target = func
+            recorded = self.arguments((args, kwargs))
         result = func(*args, **kwargs)
         if not isinstance(result, bool | int | float):
             self._note(result, self.graph.call_function(target, *recorded), varies)
@@ -76,7 +78,7 @@ class _Recorder(TorchDispatchMode):
 
     def _node(self, tensor: Tensor) -> Node:
         if id(tensor) not in self.nodes:
-            if self.varies(tensor):  # an alias that was made out of sight
+            if self.varies(tensor):  # a view of an input, made without the dispatcher
                 raise ReadsValues
             name = f"constant_{len(self.nodes)}"
             self.constants.register_buffer(name, tensor.detach())
@@ -87,13 +89,15 @@ class _Recorder(TorchDispatchMode):
         node.meta["val"] = map_aggregate(result, _form)
         if isinstance(result, Tensor):
             self.nodes[id(result)] = result, node
-            self.varying |= {_storage(result)} if varies else set()
+            self.varying |= {storage_id(result)} if varies else set()
         elif isinstance(result, list | tuple):
             for index, part in enumerate(result):
                 self._note(part, self.graph.call_function(operator.getitem, (node, index)), varies)
 
 
 class _Guard(TorchFunctionMode):
+    """Catches the ways of reading an input's values that `_Recorder` cannot see."""
+
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -104,7 +108,7 @@ class _Guard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         # Both copy the numbers out of a list of tensors.
         listed = name in ("tensor", "as_tensor") and args and isinstance(args[0], list | tuple)
-        if (name in _EXPORTS or listed) and any(map(self.recorder.varies, tree_leaves(args[0]))):
+        if (name in _EXPORTS or listed) and any(map(self.recorder.varies, leaves(args[0]))):
             raise ReadsValues
         return func(*args, **(kwargs or {}))
 
@@ -114,12 +118,9 @@ def _read_by(func: Any, args: Any) -> list[Any]:
     if func is aten.index.Tensor:
         return [index for index in args[1] if index is not None and index.dtype == torch.bool]
     reads = Tag.data_dependent_output in func.tags or Tag.dynamic_output_shape in func.tags
-    return tree_leaves(args) if reads else []
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return leaves(args) if reads else []
 
 
 def _form(value: Any) -> Any:
+    """A tensor of the same shape, type and device that takes no memory."""
     return value.new_empty(()).expand(value.shape) if isinstance(value, Tensor) else value

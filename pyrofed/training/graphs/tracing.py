@@ -1,4 +1,4 @@
-"""Recording a function as a graph of tensor operations, so that no later call pays for Pyro."""
+"""Rewrites that make a recorded graph faster. Calling a graph skips all of Pyro's overhead."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_leaves
 
+from pyrofed.support import internals
 from pyrofed.training.graphs.recorder import record_run
 
 aten = torch.ops.aten
@@ -39,15 +39,11 @@ _METHODS = {
 def record_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
     """The graph for inputs of these shapes. It raises if the function reads a tensor's values."""
     graph = record_run(function, inputs)
-    if not any(_writes(node) for node in graph.graph.nodes):
+    if not any(internals.writes_to_argument(node.target) for node in graph.graph.nodes):
         _fold_constants(graph)
         for node in graph.graph.nodes:
             node.replace_all_uses_with(_equivalent(node))
     return _rebuilt(graph)
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _fold_constants(graph: GraphModule) -> None:
@@ -56,7 +52,7 @@ def _fold_constants(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
         if node.op == "get_attr":
             known[node] = getattr(graph, node.target)
-        elif node.target is aten.ones_like.default:  # which is all that ties a gradient to its loss
+        elif node.target is aten.ones_like.default:  # or the gradient would need the loss itself
             like = node.meta["val"]
             known[node] = torch.ones(_shape(node), dtype=like.dtype, device=like.device)
         elif _is_function_of(node, known):
@@ -64,7 +60,10 @@ def _fold_constants(graph: GraphModule) -> None:
             known[node] = node.target(*args, **kwargs)
         if node.op == "call_function" and isinstance(known.get(node), Tensor):
             graph.register_buffer(f"folded_{node.name}", known[node].detach())
-            node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}
+            node.op = "get_attr"
+            node.target = f"folded_{node.name}"
+            node.args = ()
+            node.kwargs = {}
 
 
 def _is_function_of(node: Node, known: Container[Node]) -> bool:
@@ -91,8 +90,8 @@ def _shape(node: Any) -> torch.Size:
 
 
 def computed_numbers(graph: GraphModule) -> int:
-    made = (node for node in graph.graph.nodes if not getattr(node.target, "is_view", True))
-    values = tree_leaves([node.meta.get("val") for node in made])
+    made = (node for node in graph.graph.nodes if internals.returns_view(node.target) is False)
+    values = internals.leaves([node.meta.get("val") for node in made])
     return sum(value.numel() for value in values if isinstance(value, Tensor))
 
 
@@ -143,13 +142,10 @@ def _limits(dtype: torch.dtype) -> tuple[float, ...]:
 
 
 def _takes_default_dtype(node: Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    has_option = schema and any(a.name == "dtype" and a.kwarg_only for a in schema.arguments)
-    return (
-        bool(has_option)
-        and not node.all_input_nodes
-        and getattr(node.meta.get("val"), "dtype", None) == torch.float64
-    )
+    """Whether it makes a new tensor, as `zeros` does, that is float64 only by default."""
+    if not internals.has_dtype_option(node.target) or node.all_input_nodes:
+        return False
+    return getattr(node.meta.get("val"), "dtype", None) == torch.float64
 
 
 def with_onednn(graph: GraphModule) -> GraphModule:
@@ -160,19 +156,23 @@ def with_onednn(graph: GraphModule) -> GraphModule:
             *bias, left, right = node.args
             is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
             if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
-                node.target, node.args = _product, (left, right, *bias)
+                node.target = internals.onednn_product
+                node.args = (left, right, *bias)
     return _rebuilt(graph)
 
 
 def with_channels_last(graph: GraphModule) -> GraphModule:
-    """A CPU graph whose images lie as oneDNN's convolutions want them, which saves a third."""
-    graph, nodes = _copied(graph), list(graph.graph.nodes)
+    """A CPU graph with channels last in memory, which saves a third of a convolution's time."""
+    nodes = list(graph.graph.nodes)
+    graph = _copied(graph)
     convolves = any(node.target is aten.convolution.default for node in nodes)
     # In another layout a view may have to be a copy, and a write to it would be lost.
-    if not convolves or any(_writes(node) and _is_view(node.args[0]) for node in nodes):
+    if not convolves or any(
+        internals.writes_to_argument(node.target) and _is_view(node.args[0]) for node in nodes
+    ):
         return graph
     for node in list(graph.graph.nodes):
-        if node.target in (aten.view.default, aten._unsafe_view.default):
+        if node.target in (aten.view.default, internals.UNSAFE_VIEW):
             node.target = aten.reshape.default
         for position in range(_IMAGE_ARGUMENTS.get(node.target, 0)):
             if len(_shape(node.args[position])) == 4:
@@ -184,7 +184,7 @@ def with_channels_last(graph: GraphModule) -> GraphModule:
 
 def _is_view(node: Any) -> bool:
     source = node.args[0] if node.target is operator.getitem else node
-    return getattr(source.target, "is_view", False)
+    return bool(internals.returns_view(source.target))
 
 
 def _channels_last(images: Tensor) -> Tensor:
@@ -197,11 +197,8 @@ def with_direct_calls(graph: GraphModule) -> GraphModule:
     """A graph that calls tensors' own methods, at half the overhead of `torch.ops`."""
     graph = _copied(graph)
     for node in graph.graph.nodes:
-        name = getattr(node.target, "_opname", None)
+        name = internals.operation_name(node.target)
         if name in _METHODS and isinstance(node.args[0], Node) and not node.kwargs:
-            node.op, node.target = "call_method", name
+            node.op = "call_method"
+            node.target = name
     return _rebuilt(graph)
-
-
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
