@@ -36,7 +36,7 @@ class Study:
         module = ARCHITECTURES[options.network](scored.x.shape[1:], int(self.test.y.max()) + 1)
         network = pyrofed.bayesian(module, trial.prior_scale)
 
-        def watch(result: pyrofed.Posterior | pyrofed.Estimate) -> dict[str, float]:
+        def on_round(result: pyrofed.Posterior | pyrofed.Estimate) -> dict[str, float]:
             is_late = result.rounds > options.rounds - LAST_ROUNDS
             is_due = is_late or result.rounds % options.every == 0 or result.rounds in options.also
             return evaluate(result, network, scored, options.draws) if is_due else {}
@@ -54,7 +54,7 @@ class Study:
             rounds=options.rounds,
             seed=seed,
             device=options.device,
-            callback=watch,
+            callback=on_round,
             progress=not options.quiet,
         )
         history = result.history.query("stage == 'round'")

@@ -20,7 +20,7 @@ from pyrofed.fitting.ending import Ending, conclude
 from pyrofed.fitting.run import Run
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
-from pyrofed.methods.ivon_admm.settings import IVONADMM
+from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
 from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Arguments, Model
 from pyrofed.model.inputs.roster import Roster

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from dataclasses import dataclass
 
@@ -10,49 +9,54 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.global_seeds import seeded
-from pyrofed.training.epochs import BatchPlan, Epochs, batches_in_epoch
+from pyrofed.training.epochs import Epochs, first_batches
 from pyrofed.training.trainer import OFFSETS, Group, stacked
 
+#: Names the random numbers for estimates of curvature. Another name would change seeded fits.
+CURVATURE_STREAM = "probe"
 #: Simulations use the global random state, and clients may train in threads.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Probed:
+class HessianEstimate:
     #: An unbiased estimate of the Hessian's diagonal, averaged over the draws.
     diagonal: Tensor
     #: The mean squared gradient, times the rows in a minibatch.
     squares: Tensor
-    #: How many times those overstate the Hessian's rows, and at least 1. It is large
-    #: far from the optimum, where gradients grow with the residuals and curvature does not.
+    #: How many times ``squares`` overstates the curvature, and at least 1. It is large far from
+    #: the optimum, where gradients grow with the residuals and curvature does not.
     overstatement: Tensor
 
 
-def probe(group: Group, mean: Tensor, scale: Tensor, offset: Tensor, pairs: Tensor) -> Probed:
-    """Price's estimate, from ``pairs`` (a column) of opposite draws on the same minibatches.
+def hessian_diagonal(
+    group: Group, mean: Tensor, scale: Tensor, dual: Tensor, pairs: Tensor
+) -> HessianEstimate:
+    """Price's estimate, from ``pairs`` (a column) of opposite draws around ``mean``.
 
-    The minibatch's noise, which would swamp a lone draw's, cancels. ``offset`` joins each gradient.
+    Both draws of a pair use the same minibatch, so its noise cancels. ``dual`` is added to each
+    gradient before that is squared.
     """
-    plans, starts = [], []
+    plans, offsets = [], []
     for holding, count in zip(group.holdings, pairs[:, 0].int().tolist(), strict=True):
-        rng = group.generator(holding, "probe")
-        plan = Epochs(math.ceil(count / batches_in_epoch(holding))).plan(holding, rng, False)
-        plans.append(BatchPlan(plan.index[:count], plan.weights[:count]))
-        starts.append(rng.integers(OFFSETS, size=count))
-    windows = group.session.pool.unfold(0, mean.shape[1], 1)
-    diagonal, bends, slopes = (torch.zeros_like(mean) for _ in range(3))
-    for number, (*batch, start) in enumerate(
-        zip(*group.tables(plans), stacked(starts), strict=True)
-    ):
-        step, share = windows[start].sign_().mul_(scale), (number < pairs) / pairs
-        up, down = (group.gradient(at, *batch) for at in (mean + step, mean - step))
-        bend = (up - down).div_(2 * step)
-        diagonal.addcmul_(bend, share)
-        bends.addcmul_(bend.square_(), share)
-        slopes.addcmul_(up.lerp_(down, 0.5).add_(offset).square_(), share)
-    squares, variance = slopes.mul_(group.batch_rows), scale**2
-    ratio = (squares * variance).sum(1, True) / (bends.sqrt_() * variance).sum(1, True)
-    return Probed(diagonal, squares, ratio.nan_to_num(nan=1, posinf=1).clamp(min=1))
+        rng = group.generator(holding, CURVATURE_STREAM)
+        plans.append(first_batches(holding, count, rng))
+        offsets.append(rng.integers(OFFSETS, size=count))
+    noise = group.trainer.pool.unfold(0, mean.shape[1], 1)
+    diagonal, squared_diagonal, squares = (torch.zeros_like(mean) for _ in range(3))
+    batches = zip(*group.tables(plans), stacked(offsets), strict=True)
+    for number, (index, weights, offset) in enumerate(batches):
+        step = noise[offset].sign_().mul_(scale)
+        share = (number < pairs) / pairs
+        up, down = (group.gradient(at, index, weights) for at in (mean + step, mean - step))
+        curvature = (up - down).div_(2 * step)
+        diagonal.addcmul_(curvature, share)
+        squared_diagonal.addcmul_(curvature.square_(), share)
+        squares.addcmul_(up.lerp_(down, 0.5).add_(dual).square_(), share)
+    squares.mul_(group.batch_rows)
+    variance = scale**2
+    ratio = (squares * variance).sum(1, True) / (squared_diagonal.sqrt_() * variance).sum(1, True)
+    return HessianEstimate(diagonal, squares, ratio.nan_to_num(nan=1, posinf=1).clamp(min=1))
 
 
 def gauss_newton(group: Group, theta: Tensor) -> Tensor:
@@ -61,14 +65,14 @@ def gauss_newton(group: Group, theta: Tensor) -> Tensor:
     Under outcomes drawn from the model, rows' gradients are independent with mean zero. So the
     square of their sum estimates the sum of their squares, at one gradient for a minibatch.
     """
-    found = torch.zeros_like(theta)
+    sums = torch.zeros_like(theta)
     sound = group.losses(theta).isfinite()[:, 0].tolist()
-    for total, point, holding, is_sound in zip(found, theta, group.holdings, sound, strict=True):
+    for total, point, holding, is_sound in zip(sums, theta, group.holdings, sound, strict=True):
         if not is_sound:  # nothing can be drawn, and the round will be undone
             continue
         rng = group.generator(holding, "simulation")
-        index, weights = group.tables([Epochs(1).plan(holding, rng, independent=False)])
+        index, weights = group.tables([Epochs(1).plan(holding, rng)])
         with _ONE_AT_A_TIME, seeded(int(rng.integers(2**62)), theta.device):
             for rows, counted in zip(index[:, 0], weights[:, 0].sign(), strict=True):
                 total += group.gradients.simulated_gradient(point, rows, counted).square()
-    return found / group.rows
+    return sums / group.rows

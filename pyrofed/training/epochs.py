@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from pyrofed.training.minibatch.minibatches import Holding
 
-#: A client's loss is watched on at most this many of its rows, the same in every round.
-WATCHED_ROWS = 128
+#: A client's loss is monitored on at most this many of its rows, the same in every round.
+MONITORED_ROWS = 128
 #: With fewer minibatches in an epoch, drawing without replacement hides much of their spread.
 FEW_BATCHES = 4
 
@@ -27,14 +26,6 @@ class BatchPlan:
         return len(self.index)
 
 
-class Schedule(Protocol):
-    """How long a client trains in a round, and on which minibatches."""
-
-    def steps(self, holding: Holding) -> int: ...
-
-    def plan(self, holding: Holding, rng: np.random.Generator, independent: bool) -> BatchPlan: ...
-
-
 def batches_in_epoch(holding: Holding) -> int:
     return math.ceil(holding.rows / holding.gradients.width)
 
@@ -48,7 +39,9 @@ class Epochs:
     def steps(self, holding: Holding) -> int:
         return self.count * batches_in_epoch(holding)
 
-    def plan(self, holding: Holding, rng: np.random.Generator, independent: bool) -> BatchPlan:
+    def plan(
+        self, holding: Holding, rng: np.random.Generator, independent: bool = False
+    ) -> BatchPlan:
         """With ``independent``, a small client draws with replacement, so that its gradients vary
         as much as its rows do.
         """
@@ -56,7 +49,7 @@ class Epochs:
             order = rng.integers(holding.rows, size=(self.count, holding.rows))
         else:
             order = rng.permuted(np.tile(np.arange(holding.rows), (self.count, 1)), axis=1)
-        return _dealt(holding, order)
+        return _in_batches(holding, order)
 
 
 @dataclass(frozen=True)
@@ -68,23 +61,32 @@ class FixedSteps:
     def steps(self, holding: Holding) -> int:
         return self.count
 
-    def plan(self, holding: Holding, rng: np.random.Generator, independent: bool) -> BatchPlan:
+    def plan(
+        self, holding: Holding, rng: np.random.Generator, independent: bool = False
+    ) -> BatchPlan:
         wanted = self.count * holding.gradients.width
         if wanted <= holding.rows:
-            return _dealt(holding, rng.choice(holding.rows, wanted, replace=False)[None])
-        epochs = Epochs(math.ceil(self.count / batches_in_epoch(holding)))
-        plan = epochs.plan(holding, rng, independent)
-        return BatchPlan(plan.index[: self.count], plan.weights[: self.count])
+            return _in_batches(holding, rng.choice(holding.rows, wanted, replace=False)[None])
+        return first_batches(holding, self.count, rng, independent)
 
 
-def watched(holding: Holding) -> BatchPlan:
-    count = min(holding.rows, WATCHED_ROWS)
-    return _dealt(holding, np.arange(count)[None] * holding.rows // count)
+def first_batches(
+    holding: Holding, count: int, rng: np.random.Generator, independent: bool = False
+) -> BatchPlan:
+    """The first ``count`` minibatches of as many epochs as that takes."""
+    plan = Epochs(math.ceil(count / batches_in_epoch(holding))).plan(holding, rng, independent)
+    return BatchPlan(plan.index[:count], plan.weights[:count])
 
 
-def _dealt(holding: Holding, order: np.ndarray) -> BatchPlan:
+def monitored_batches(holding: Holding) -> BatchPlan:
+    count = min(holding.rows, MONITORED_ROWS)
+    return _in_batches(holding, np.arange(count)[None] * holding.rows // count)
+
+
+def _in_batches(holding: Holding, order: np.ndarray) -> BatchPlan:
     """Deal each epoch's rows out in turn, so that no minibatch is left with just a few."""
-    (epochs, count), width = order.shape, holding.gradients.width
+    epochs, count = order.shape
+    width = holding.gradients.width
     batches = math.ceil(count / width)
     slots = np.arange(width * batches).reshape(width, batches).T
     index = holding.first + order[:, slots % count].reshape(-1, width)

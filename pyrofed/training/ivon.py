@@ -31,7 +31,7 @@ class IVON:
     precision: Tensor
     #: ḡ, and the number of steps that it has seen in earlier rounds.
     momentum: Tensor
-    age: Tensor
+    earlier_steps: Tensor
     penalty: Quadratic
     weight: Tensor
     lr: Tensor
@@ -43,7 +43,8 @@ class IVON:
     period: ClassVar[int] = 1
 
     def rates(self, step: Tensor) -> list[Tensor]:
-        forgetting, newest = 1 - self.beta2, debiased(self.beta1, step + self.age)
+        forgetting = 1 - self.beta2
+        newest = debiased(self.beta1, step + self.earlier_steps)
         return [self.weight, forgetting, forgetting * self.weight, newest, -self.lr]
 
     def point(self, noise: Tensor) -> Tensor:
@@ -85,10 +86,10 @@ class AnchoredIVON:
     anchor: Tensor
     floor: Tensor
     #: Each coordinate's lr · weight, and that divided by S.
-    reach: Tensor
+    step_size: Tensor
     gain: Tensor
     beta1: float
-    #: Columns.
+    #: These four are columns, with one number for each client.
     pull: Tensor
     beta2: Tensor
     #: What turns a squared gradient into a precision.
@@ -116,7 +117,7 @@ class AnchoredIVON:
             self.precision.lerp_(self.floor, forgetting)
             accumulate(self.precision.addcmul_, gradient, gradient, per_square)
             torch.rsqrt(self.precision, out=self.scale).clamp_(max=self.widest)
-            torch.div(self.reach, self.precision, out=self.gain)
+            torch.div(self.step_size, self.precision, out=self.gain)
             self.mean.lerp_(self.anchor, pull)
         self.momentum.lerp_(gradient, 1 - self.beta1)
         self.mean.addcmul_(self.momentum, self.gain, value=-1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import map_tensors
-from pyrofed.training.graphs import cuda_graphs as replay
+from pyrofed.training.graphs import cuda_graphs
 from pyrofed.training.minibatch.gradients import MinibatchGradients
 from pyrofed.training.optimisers import Optimiser
 
@@ -17,14 +17,16 @@ from pyrofed.training.optimisers import Optimiser
 class Lockstep:
     """Buffers for one optimiser, which outlive a round so that captured steps stay valid.
 
-    Clients come longest first. As they finish, the batch shrinks by halves; in between, a
-    finished client's result is set aside and its lane runs on unheeded.
+    Each client has a lane, a row of the buffers, and those with the most steps come first. As they
+    finish, the batch shrinks by halves. Until it does, a finished client's result is copied out,
+    and the further steps of its lane are ignored.
     """
 
     def __init__(self, gradients: MinibatchGradients, optimiser: Optimiser, pool: Tensor) -> None:
-        self._gradients, self._pool = gradients, pool
+        self._gradients = gradients
+        self._pool = pool
         self._live = map_tensors(_own_copy, optimiser)
-        self._replays = replay.Replays(pool.device) if replay.captures(pool) else None
+        self._replays = cuda_graphs.Replays(pool.device) if cuda_graphs.captures(pool) else None
 
     def suits(self, optimiser: Optimiser) -> bool:
         """A captured step has the shapes, and the optimiser's plain numbers, built in."""
@@ -37,14 +39,16 @@ class Lockstep:
         """``tables`` are the index, weights, noise offsets and rates, as (steps, clients, ...)."""
         live = _first_lanes(self._live, len(lengths))
         map_tensors(Tensor.copy_, live, optimiser)
-        finished, first = map_tensors(torch.empty_like, live), 0
+        finished = map_tensors(torch.empty_like, live)
+        first = 0
         for length in sorted(set(lengths)):
-            active, later = (sum(n > bound for n in lengths) for bound in (length - 1, length))
+            active = sum(steps >= length for steps in lengths)
+            unfinished = sum(steps > length for steps in lengths)
             lanes = min(len(lengths), 1 << (active - 1).bit_length())
             parts = (table[first:length, :lanes] for table in tables)
             for number, inputs in enumerate(zip(*parts, strict=True), first):
                 self._step(lanes, number % optimiser.period == 0, inputs)
-            map_tensors(partial(_copy_lanes, slice(later, active)), finished, live)
+            map_tensors(partial(_copy_lanes, slice(unfinished, active)), finished, live)
             first = length
         return finished
 
@@ -58,8 +62,10 @@ class Lockstep:
     def _advance(self, lanes: int, refresh: bool, *inputs: Tensor) -> None:
         index, weights, offsets, rates = inputs
         live = _first_lanes(self._live, lanes)
-        point: replay.Function = _point if self._replays is None else replay.fused(_point)
-        update: replay.Function = _update if self._replays is None else replay.fused(_update)
+        point: cuda_graphs.Function = _point
+        update: cuda_graphs.Function = _update
+        if self._replays is not None:
+            point, update = cuda_graphs.fused(_point), cuda_graphs.fused(_update)
         gradient = self._gradients.gradients(point(live, self._pool, offsets), index, weights)
         update(live, self._pool, offsets, gradient, rates, refresh)
 

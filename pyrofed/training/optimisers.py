@@ -16,6 +16,7 @@ from pyrofed.io.records import record
 
 #: A number for a lone client, and a column for several.
 Rate = float | Tensor
+#: As in torch.
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 
@@ -38,7 +39,7 @@ class Optimiser(Protocol):
 
 
 def accumulate(operation: Callable[..., Tensor], a: Tensor, b: Tensor, rate: Rate) -> Tensor:
-    """`addcmul` or `addcdiv` at a rate. They take a number at no cost, but not a tensor."""
+    """`addcmul` or `addcdiv` at a rate. Their own ``value`` argument cannot be a tensor."""
     return operation(a * rate, b) if isinstance(rate, Tensor) else operation(a, b, value=rate)
 
 

@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import pyrofed
 from pyrofed.baselines import FedDyn
-from pyrofed.training import lockstep
-from pyrofed.training import trainer as training
-from pyrofed.training.graphs import cuda_graphs as replay
+from pyrofed.training import lockstep, trainer
+from pyrofed.training.graphs import cuda_graphs
 
 CLIENTS = [(x.double(), y) for x, y in blobs(sizes=(9, 100, 3, 40, 41))]
 MODEL = classifier(pyrofed.bayesian(small_network()))
@@ -27,7 +26,7 @@ METHODS = {
 }
 
 
-def found(method):
+def fitted(method):
     return fit(MODEL, CLIENTS, method, 3)._record.gaussian
 
 
@@ -35,13 +34,13 @@ def found(method):
 def reference(request):
     """A method, and its result when clients train one after another."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "CPU_LOCKSTEP_DIM", 0)
-        return METHODS[request.param], found(METHODS[request.param])
+        patch.setattr(trainer, "CPU_LOCKSTEP_DIM", 0)
+        return METHODS[request.param], fitted(METHODS[request.param])
 
 
 def assert_same(method, expected):
     # Only the order of float64 sums differs.
-    actual = found(method)
+    actual = fitted(method)
     assert_close((actual.loc, actual.precision), (expected.loc, expected.precision))
 
 
@@ -80,15 +79,15 @@ class Recording(TorchDispatchMode):
 
 @contextmanager
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(replay, "captures", lambda tensor: True)
+    monkeypatch.setattr(cuda_graphs, "captures", lambda tensor: True)
     unused = "Stream current_stream graph_pool_handle get_sync_debug_mode set_sync_debug_mode"
     for name in unused.split():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: Mock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    replay.fused.cache_clear()
+    cuda_graphs.fused.cache_clear()
     yield
-    replay.fused.cache_clear()
+    cuda_graphs.fused.cache_clear()
 
 
 def test_clients_in_one_batch_take_the_same_steps(reference, monkeypatch):
@@ -110,7 +109,7 @@ def test_each_update_compiles_as_one_graph(reference, monkeypatch):
     graphs = []
     compile_ = partial(torch.compile, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     monkeypatch.setattr(torch, "compile", compile_)
-    monkeypatch.setattr(replay.Replays, "call", lambda _, key, step, *inputs: step(*inputs))
+    monkeypatch.setattr(cuda_graphs.Replays, "call", lambda _, key, step, *inputs: step(*inputs))
     with as_on_a_gpu(monkeypatch):
         assert_same(*reference)
     # A point and two kinds of update, for one client or more. More would compile in every round.
@@ -123,7 +122,7 @@ def test_an_update_that_cannot_be_compiled_still_runs_once(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
     count = torch.zeros(2)
-    replay.Fused(lambda tensor: tensor.add_(1))(count)
+    cuda_graphs.Fused(lambda tensor: tensor.add_(1))(count)
     assert count.tolist() == [1, 1]
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from pyrofed.errors import require, require_positive
 from pyrofed.gaussians.families import DiagonalGaussian
 from pyrofed.io.records import encodable
-from pyrofed.methods.minibatch.messages import Consensus, RoundTotal, Trained, TrainingRound
+from pyrofed.methods.minibatch.iterates import Consensus, RoundTotal, Trained
+from pyrofed.methods.minibatch.messages import TrainingRound
 from pyrofed.methods.minibatch.method import LocalTraining
 from pyrofed.methods.protocol import Server
 from pyrofed.training.optimisers import OPTIMISERS, Quadratic
@@ -39,8 +40,10 @@ class PointTraining(LocalTraining):
         )
 
     def minimise(self, group: Group, request: TrainingRound, penalty: Quadratic | None) -> Tensor:
-        start, lr = group.each(request.point), self.lr * request.pace
-        return group.train(OPTIMISERS[self.optimiser].at(start, lr, penalty)).mean
+        """Where each client's steps on its mean loss, plus the penalty, end."""
+        lr = self.lr * request.step_factor
+        optimiser = OPTIMISERS[self.optimiser].at(group.each(request.point), lr, penalty)
+        return group.train(optimiser).mean
 
 
 @encodable("FedAvg")
@@ -57,18 +60,15 @@ class FedAvg(PointTraining):
     def penalty(self, group: Group, request: TrainingRound) -> Quadratic | None:
         return None
 
-    def open(self, server: Server, start: Tensor) -> Consensus:
-        return Consensus.opening(DiagonalGaussian(start, torch.ones_like(start)))
-
-    def blank(self, zeros: Tensor) -> Any:
-        return None
+    def first_iterate(self, server: Server, start: Tensor) -> Consensus:
+        return Consensus.first(DiagonalGaussian(start, torch.ones_like(start)))
 
     def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
         local = self.minimise(group, request, self.penalty(group, request))
         return Trained(local, None, group.rows * (local - request.loc))
 
-    def combine(self, server: Server, old: Consensus, turnout: RoundTotal) -> Consensus:
-        return _moved(old, turnout.total / turnout.rows)
+    def combine(self, server: Server, old: Consensus, replies: RoundTotal) -> Consensus:
+        return _moved(old, replies.contribution / replies.rows)
 
 
 @encodable("FedProx")
@@ -103,7 +103,7 @@ class FedDyn(FedAvg):
         super().__post_init__()
         require_positive("alpha", self.alpha)
 
-    def blank(self, zeros: Tensor) -> Tensor:
+    def initial_state(self, zeros: Tensor) -> Tensor:
         return zeros
 
     def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
@@ -113,9 +113,9 @@ class FedDyn(FedAvg):
         change = self.alpha * (local - request.loc)
         return Trained(local, state + change, change)
 
-    def combine(self, server: Server, old: Consensus, turnout: RoundTotal) -> Consensus:
-        duals = replace(old.total, shift=old.total.shift + turnout.total)
-        step = (turnout.total / turnout.clients + duals.shift / server.clients) / self.alpha
+    def combine(self, server: Server, old: Consensus, replies: RoundTotal) -> Consensus:
+        duals = replace(old.total, shift=old.total.shift + replies.contribution)
+        step = (replies.contribution / replies.clients + duals.shift / server.clients) / self.alpha
         return replace(_moved(old, step), total=duals)
 
 

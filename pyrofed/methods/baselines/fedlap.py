@@ -13,8 +13,9 @@ from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.io.records import encodable
 from pyrofed.methods.baselines.averaging import PointTraining
 from pyrofed.methods.ivon_admm.defaults import default_temperature
-from pyrofed.methods.ivon_admm.diagonal import advanced, cavity, from_prior, prior_slope
-from pyrofed.methods.minibatch.messages import Consensus, RoundTotal, Trained, TrainingRound
+from pyrofed.methods.ivon_admm.diagonal import at_prior, cavity, prior_derivatives, towards
+from pyrofed.methods.minibatch.iterates import Consensus, RoundTotal, Trained
+from pyrofed.methods.minibatch.messages import TrainingRound
 from pyrofed.methods.protocol import Server
 from pyrofed.training.curvature import gauss_newton
 from pyrofed.training.trainer import Group
@@ -36,10 +37,10 @@ class FedLap(PointTraining):
         if self.damping is not None:
             require_positive("damping", self.damping, most=1)
 
-    def open(self, server: Server, start: Tensor) -> Consensus:
-        return from_prior(server, start)
+    def first_iterate(self, server: Server, start: Tensor) -> Consensus:
+        return Consensus.first(at_prior(server), start)
 
-    def blank(self, zeros: Tensor) -> Natural:
+    def initial_state(self, zeros: Tensor) -> Natural:
         return Natural(zeros, zeros)
 
     def contribution_form(self, zeros: Tensor) -> Natural:
@@ -54,11 +55,12 @@ class FedLap(PointTraining):
         change = Natural(damping * gap.shift, damping * gap.precision)
         return Trained(mean, state + change, change)
 
-    def combine(self, server: Server, old: Consensus, turnout: RoundTotal) -> Consensus:
-        shared, duals = old.shared, old.total + turnout.total
+    def combine(self, server: Server, old: Consensus, replies: RoundTotal) -> Consensus:
+        shared = old.shared
+        duals = old.total + replies.contribution
         slope = server.prior.gradients(shared.loc[None])[1][0]
-        prior = shared.tangent(slope, self.prior_precision(server, old, turnout))
-        return advanced(shared, prior + duals, duals)
+        prior = shared.tangent(slope, self.prior_precision(server, old, replies))
+        return Consensus(towards(shared, prior + duals), duals)
 
     def default_damping(self, group: Group, request: TrainingRound) -> Tensor:
         return group.rows / request.rows
@@ -68,7 +70,7 @@ class FedLap(PointTraining):
     ) -> Tensor:
         return group.each(shared.precision)
 
-    def prior_precision(self, server: Server, old: Consensus, turnout: RoundTotal) -> Tensor:
+    def prior_precision(self, server: Server, old: Consensus, replies: RoundTotal) -> Tensor:
         return old.shared.precision
 
 
@@ -80,7 +82,7 @@ class FedLapCov(FedLap):
     Args:
         damping: γ, the step of the dual update. The default is 1 / K.
         temperature: τ, which multiplies the variances of the result and leaves its mean alone.
-            The default is that of `IVONADMM`: a network's own Laplace draws predict nothing.
+            The default is that of `IVONADMM`: untempered, a network's draws predict badly.
     """
 
     temperature: float | None = None
@@ -99,10 +101,8 @@ class FedLapCov(FedLap):
     def temperature_for(self, rows: int, dim: int) -> float:
         return self.temperature or default_temperature(rows, dim)
 
-    def reported(
-        self, server: Server, consensus: Consensus, request: TrainingRound
-    ) -> DiagonalGaussian:
-        return replace(consensus.shared, precision=consensus.shared.precision / request.temperature)
+    def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
+        return replace(new.shared, precision=new.shared.precision / request.temperature)
 
     def default_damping(self, group: Group, request: TrainingRound) -> Tensor:
         return torch.full_like(group.rows, 1 / request.clients)
@@ -112,5 +112,5 @@ class FedLapCov(FedLap):
     ) -> Tensor:
         return group.rows * gauss_newton(group, mean) + shared.precision - dual.precision
 
-    def prior_precision(self, server: Server, old: Consensus, turnout: RoundTotal) -> Tensor:
-        return prior_slope(server, old.shared, turnout.request.seed)[1]
+    def prior_precision(self, server: Server, old: Consensus, replies: RoundTotal) -> Tensor:
+        return prior_derivatives(server, old.shared, replies.request.seed)[1]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import record
 from pyrofed.methods.fedcef import wire
-from pyrofed.methods.fedcef.backoff import Backoff
+from pyrofed.methods.fedcef.best_point import BestPoint
 from pyrofed.methods.fedcef.messages import RoundRequest, Task
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.methods.fedcef.step_control import Decision, Observation, Status
+from pyrofed.methods.minibatch.backoff import Backoff, UndoRule
 
 #: A self-chosen local step is this over the sharpness. A network's may be some times longer.
 STEP_SHARE = 0.5
@@ -22,10 +24,13 @@ MOST_EXCESS = 6.0
 SHARPNESS_PERIOD = 10
 #: The diagonal is measured again after this many rounds, and whenever their number has doubled.
 FIRST_RENEWAL = 8
+#: A step that the user gave can be far too long, so halvings escalate. After 60 it is nothing.
+UNDO_RULE = UndoRule(escalates=True, recovery=1.0, most_in_a_row=math.inf, most_halvings=60)
 
 
 @record("AnnealingState")
 class AnnealingState:
+    best: BestPoint
     backoff: Backoff
     #: The rounds of local steps so far, and since the last start.
     rounds: int
@@ -64,8 +69,6 @@ class Annealing:
     noisy_stalls: int = 5
     #: On all rows there is no such floor, so a smooth loss cannot stall this often.
     most_stalls: int = 10
-    #: A step that has been halved so often is lost in rounding.
-    most_halvings: int = 60
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -74,31 +77,34 @@ class Annealing:
         return Task.GRADIENT, *sharpness, *((Task.DIAGONAL,) if self.preconditions else ())
 
     def start(self, point: Tensor, rounds: int) -> Decision:
-        return self._from_best_point(AnnealingState(Backoff(point), rounds))
+        return self._from_best_point(AnnealingState(BestPoint(point), Backoff(), rounds))
 
     def _from_best_point(self, state: AnnealingState) -> Decision:
-        point = state.backoff.best_point
+        point = state.best.point
         state, request = self._request(state, self.tasks[-1], moves=False)
         return Decision(Status.STARTING, state, point, request, target=point)
 
     def reject(
         self, state: AnnealingState, seen: Observation, accepted: SharedState | None
     ) -> Decision | None:
-        if state.backoff.tolerates(seen.objective):
+        best = math.inf if state.best.objective is None else state.best.objective
+        if -math.inf < seen.objective < UNDO_RULE.limit(torch.tensor(best)):
             return None
-        backoff = state.backoff.after_blow_up()
+        backoff = UNDO_RULE.after_bad(state.backoff)
         state = replace(state, backoff=backoff, since_start=0, sharpness=None, window=(0, 0.0, 0.0))
-        figures = {"loss": math.nan, "restarts": backoff.restarts}
-        if backoff.halvings <= self.most_halvings:
+        figures = {"loss": math.nan, "restarts": backoff.undone}
+        if not UNDO_RULE.gives_up(backoff):
             return replace(self._from_best_point(state), figures=figures)
         failure = "the loss blew up however short the steps were. Check the model and the data"
-        return Decision(Status.FAILED, state, backoff.best_point, failure=failure, figures=figures)
+        return Decision(Status.FAILED, state, state.best.point, failure=failure, figures=figures)
 
     def decide(self, state: AnnealingState, seen: Observation, shared: SharedState) -> Decision:
         last = seen.request.task
-        state = replace(state, backoff=state.backoff.after_round(shared.point, seen.objective))
-        point = state.backoff.estimate(shared.point, seen.objective)
-        figures = {"loss": seen.objective, "restarts": state.backoff.restarts}
+        if state.best.is_beaten_by(seen.objective):
+            state = replace(state, backoff=UNDO_RULE.after_good(state.backoff))
+        state = replace(state, best=state.best.after_round(shared.point, seen.objective))
+        point = state.best.estimate(shared.point, seen.objective)
+        figures = {"loss": seen.objective, "restarts": state.backoff.undone}
         if last in (Task.SHARPNESS, Task.GRADIENT_AND_SHARPNESS):
             state = _with_sharpness(state, math.sqrt(max(0, seen.totals.bend)))
         if last in (Task.SHARPNESS, Task.DIAGONAL):
@@ -146,9 +152,9 @@ class Annealing:
             return state, Task.GRADIENT
         count, backoff = state.since_start, state.backoff
         is_renewal = count >= FIRST_RENEWAL and count.bit_count() == 1
-        if is_renewal and count > FIRST_RENEWAL * 2**backoff.restarts:
+        if is_renewal and count > FIRST_RENEWAL * 2**backoff.undone:
             # A blow-up long ago says little about the loss here.
-            state = replace(state, backoff=replace(backoff, halvings=max(0, backoff.halvings - 1)))
+            state = replace(state, backoff=UNDO_RULE.recovered(backoff))
         if is_renewal and self.preconditions:
             return state, Task.DIAGONAL
         is_due = count < SHARPNESS_PERIOD or count % SHARPNESS_PERIOD == 0
@@ -160,13 +166,13 @@ class Annealing:
         stalls, sharpness = state.stalls, state.sharpness or 1.0
         if self.is_noisy:
             stalls = min(stalls, self.noisy_stalls) if self.lr is None else 0
-        share = 0.5 ** (state.backoff.halvings + stalls)
+        share = state.backoff.step_factor * 0.5**stalls
         # A network sharpens until its steps are barely stable, so to follow it fully is to stall.
         excess = 1 if self.preconditions else math.sqrt(sharpness / (state.flattest or sharpness))
         natural = STEP_SHARE * min(excess, MOST_EXCESS) / sharpness
         lr = share * self.lr if self.lr else wire.rounded(share * natural)
         step = share * self.server_lr if self.server_lr else lr * self.local_steps
-        seed = derive_seed(self.seed, state.rounds, state.backoff.restarts, int(task)) % 2**31
+        seed = derive_seed(self.seed, state.rounds, state.backoff.undone, int(task)) % 2**31
         request = RoundRequest(task, seed, step if moves else 0, lr, wire.rounded(sharpness))
         return replace(state, step=step), request
 

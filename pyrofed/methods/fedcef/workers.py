@@ -14,10 +14,11 @@ from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.solvers.scales import Bend
+from pyrofed.training.curvature import CURVATURE_STREAM
 from pyrofed.training.epochs import FixedSteps
 from pyrofed.training.minibatch.minibatches import Minibatches
 from pyrofed.training.proximal_sgd import ProximalSGD
-from pyrofed.training.trainer import Group, Session
+from pyrofed.training.trainer import Group, Trainer
 
 #: The error allowed in the change of all integrals over one standard error, in nats.
 INTEGRAL_TOLERANCE = 0.003
@@ -39,7 +40,8 @@ class AllRowsWorker:
 
     def bending(self, count: int) -> tuple[Tensor, Bend]:
         """The gradients at z, and a function that gives their changes under so many steps."""
-        point, gradients = self._shared.point, self._at_point[1]
+        point = self._shared.point
+        gradients = self._at_point[1]
 
         def changes(steps: Tensor) -> Tensor:
             if not self._shared.totals.integrates:
@@ -64,7 +66,8 @@ class AllRowsWorker:
     def _evaluate(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Values (clients, draws) and gradients, at (clients or 1, draws, dim)."""
         values, slopes = self._of_data(theta)
-        values, slopes = values / self.rows, slopes / self.rows[..., None]
+        values = values / self.rows
+        slopes = slopes / self.rows[..., None]
         if not self._prior.batch.names:
             return values, slopes
         densities, pulls = self._prior(theta.flatten(0, 1)[None], True)
@@ -104,10 +107,10 @@ class MinibatchWorker:
 
     def bending(self, count: int) -> tuple[Tensor, Bend]:
         """The first ``count`` steps have a minibatch each. Others share that of the gradients."""
-        group, here = self.group, self.group.each(self.point)
-        plans = [
-            FixedSteps(count).plan(h, group.generator(h, "probe"), False) for h in group.holdings
-        ]
+        group = self.group
+        here = group.each(self.point)
+        schedule = FixedSteps(count)
+        plans = [schedule.plan(h, group.generator(h, CURVATURE_STREAM)) for h in group.holdings]
         batches = zip(*group.tables(plans), strict=True)
         pending = ((batch, group.gradient(here, *batch)) for batch in batches)
         first = next(pending)
@@ -136,9 +139,7 @@ def over_workers(
     """What ``work`` gives for all clients, in their order."""
     if isinstance(likelihood, Likelihood):
         return work(AllRowsWorker(likelihood, shared, steps))
-    session = Session(FixedSteps(steps), seed, shared.point, likelihood.workspaces)
-    groups = list(session.groups(likelihood.holdings(shared.totals.rows)))
-    with session.running(groups) as mapper:
-        parts = list(mapper(lambda group: work(MinibatchWorker(group, shared.point)), groups))
-    order = torch.tensor([position for group in groups for position in group.positions]).argsort()
+    trainer = Trainer(likelihood, shared.totals.rows, FixedSteps(steps), seed, shared.point)
+    parts = trainer.run(lambda group: work(MinibatchWorker(group, shared.point)), list)
+    order = torch.tensor([i for group in trainer.groups for i in group.positions]).argsort()
     return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}

@@ -1,8 +1,9 @@
-"""Settings of IVON-ADMM that follow from the sizes of the model and of the data."""
+"""The default temperature and step sizes, which follow from the sizes of the model and the data."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,62 +17,43 @@ from pyrofed.training.trainer import Group
 ROWS_PER_WEIGHT = 10
 #: Weights that do not count towards that, so that a small model is never tempered.
 FREE_WEIGHTS = 100
-#: lr · dim / (rows in a minibatch). The noise of the steps costs about a quarter of it, in nats.
-STEP_NOISE = 0.5
-#: That noise is let die down, to a half after this many rounds and to this share in the end.
-ROUNDS_TO_HALVE = 4
-LEAST_NOISE = 1 / 8
-#: Beyond this many rows in a minibatch, curvature limits the step and noise does not.
-LARGE_BATCH = 64
-#: Limits on lr · steps, the round's length in Newton steps, and on lr itself.
-LONGEST_ROUND = 2.0
-LONGEST_STEP = 1.0
-#: A site of up to this size steps as if the model had no more than so many weights.
-SMALL_SITE = 4
-SMALL_CROWD = 256
-#: A tempered fit's draws spread no more than this, times the typical size of the site's values.
-#: It starts at half that, and gets there in so many rounds.
-WIDEST_DRAW = 0.5
-ROUNDS_TO_WIDEN = 16
-#: For a site that starts at zero.
-LEAST_WIDTH = 0.01
 #: Training starts with draws no wider than 0.1.
 START_PRECISION = 100.0
-#: The pairs of gradients in a probe of the curvature.
-PROBES = 8
 
 
 def default_temperature(rows: int, dim: int) -> float:
     return rows / max(rows, ROWS_PER_WEIGHT * (dim - FREE_WEIGHTS))
 
 
-def step_size(group: Group, request: TrainingRound, lr: float | None, dim: Tensor | int) -> Tensor:
-    """Each client's lr, for coordinates that are among ``dim`` which add their noise to the loss.
+@dataclass(frozen=True)
+class StepSizes:
+    #: lr · dim / (rows in a minibatch). Noisy steps raise a row's loss by about a quarter of it.
+    noise: float = 0.5
+    #: That allowance falls to a half after this many rounds, and to this share in the end.
+    rounds_to_halve: int = 4
+    least_share: float = 1 / 8
+    #: Beyond this many rows in a minibatch, curvature limits the step and noise does not.
+    large_batch: int = 64
+    #: Limits on lr · steps and on lr itself. Both are in Newton steps.
+    longest_round: float = 2.0
+    longest_step: float = 1.0
+    #: A site of up to this size, such as a noise scale, would barely move at a network's lr.
+    #: So it steps as if the model had no more than ``small_model`` weights.
+    small_site: int = 4
+    small_model: int = 256
 
-    The default also shrinks as rounds stall, after Kesten's rule.
-    """
-    noise = STEP_NOISE * max(LEAST_NOISE, 1 / (1 + request.turns / ROUNDS_TO_HALVE))
-    longest = (LONGEST_ROUND / group.steps).clamp(max=LONGEST_STEP)
-    default = longest.minimum(noise * group.batch_rows.clamp(max=LARGE_BATCH) / dim)
-    return request.pace * group.setting(lr, default / math.sqrt(1 + request.stalls / 2))
+    def lr(
+        self, group: Group, request: TrainingRound, given: float | None, dim: Tensor | int
+    ) -> Tensor:
+        """Each client's step size. The default also shrinks as rounds stall (Kesten's rule)."""
+        noise = self.noise * max(self.least_share, 1 / (1 + request.turns / self.rounds_to_halve))
+        longest = (self.longest_round / group.steps).clamp(max=self.longest_step)
+        default = longest.minimum(noise * group.batch_rows.clamp(max=self.large_batch) / dim)
+        default = default / math.sqrt(1 + request.stalls / 2)
+        return request.step_factor * group.setting(given, default)
 
-
-def crowds(shared: Layout) -> Tensor:
-    """A network's weights share one allowance of noise. A scalar, such as a scale, has its own."""
-    sizes = torch.tensor(shared.sizes)
-    crowds = torch.where(sizes <= SMALL_SITE, min(shared.dim, SMALL_CROWD), shared.dim)
-    return crowds.repeat_interleave(sizes, output_size=shared.dim)
-
-
-def widest_draws(shared: Layout, loc: Tensor, request: TrainingRound) -> Tensor:
-    """The most that each weight's draws may spread.
-
-    Until its later layers have grown, a network barely feels its earlier ones. Their draws would
-    drown the signal, which keeps the later layers small.
-    """
-    if request.temperature >= 1:
-        return torch.full_like(loc, math.inf)
-    sites = loc.split(shared.sizes, 1)
-    sizes = [(site.norm() / math.sqrt(site.numel())).expand_as(site) for site in sites]
-    width = WIDEST_DRAW * (1 + min(1, request.turns / ROUNDS_TO_WIDEN)) / 2
-    return (width * torch.cat(sizes, 1)).clamp(min=LEAST_WIDTH)
+    def dims(self, shared: Layout) -> Tensor:
+        """For each weight, the ``dim`` to give to `lr`."""
+        sizes = torch.tensor(shared.sizes)
+        dims = torch.where(sizes <= self.small_site, min(shared.dim, self.small_model), shared.dim)
+        return dims.repeat_interleave(sizes, output_size=shared.dim)

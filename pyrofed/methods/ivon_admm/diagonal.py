@@ -1,11 +1,4 @@
-"""The steps of Bayesian-ADMM for a diagonal Gaussian of any size.
-
-client   q_k = argmin E[ℓ_k + ⟨η_k, T⟩] + ρ KL(q ‖ q_g)
-dual     η_k ← η_k + γ ρ (λ_k − λ_g)
-server   λ_g ← (1 − α) mean λ_k + α (λ_0 + Σ η_k)
-
-A client sends the change in its part of that sum, so the total is right whoever takes part.
-"""
+"""Pieces of Bayesian-ADMM for a diagonal Gaussian of any size, which FedLap uses too."""
 
 from __future__ import annotations
 
@@ -15,10 +8,10 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.gaussians.noise import derive_seed
-from pyrofed.methods.minibatch.messages import Consensus
 from pyrofed.methods.protocol import Server
 from pyrofed.training.optimisers import Quadratic
 
+#: The pairs of opposite draws from which the prior's derivatives are estimated.
 PRIOR_PAIRS = 2
 #: Stands in for the precision of a flat prior.
 LEAST_PRECISION = 1e-6
@@ -26,7 +19,7 @@ LEAST_PRECISION = 1e-6
 LEAST_SHARE = 0.1
 
 
-def prior_slope(server: Server, q: DiagonalGaussian, seed: int) -> tuple[Tensor, Tensor]:
+def prior_derivatives(server: Server, q: DiagonalGaussian, seed: int) -> tuple[Tensor, Tensor]:
     """E[∇ℓ₀] and the positive part of E[∇²ℓ₀] under q. Both are exact for a Normal prior."""
     # Signs have a variance of exactly one, so a few draws suffice, and none lies far out.
     rng = np.random.default_rng(derive_seed(seed, "prior"))
@@ -36,24 +29,24 @@ def prior_slope(server: Server, q: DiagonalGaussian, seed: int) -> tuple[Tensor,
     return gradients.mean(1), q.curvature(gradients, noise).clamp(min=0)
 
 
-def from_prior(server: Server, start: Tensor) -> Consensus:
-    """q_g at the prior, or at the Gaussian that stands for it, with clients starting elsewhere."""
+def at_prior(server: Server) -> DiagonalGaussian:
+    """The prior, or the Gaussian that stands for it."""
     centre = server.prior.centre[None]
-    ball = DiagonalGaussian(centre, torch.ones_like(centre))
-    precision = prior_slope(server, ball, server.seed)[1].clamp(min=LEAST_PRECISION)
-    return Consensus.opening(DiagonalGaussian(centre, precision), start)
+    unit = DiagonalGaussian(centre, torch.ones_like(centre))
+    precision = prior_derivatives(server, unit, server.seed)[1].clamp(min=LEAST_PRECISION)
+    return DiagonalGaussian(centre, precision)
 
 
 def cavity(
-    shared: DiagonalGaussian, dual: Natural, penalty: float, weight: Tensor | float
+    shared: DiagonalGaussian, dual: Natural, rho: float, weight: Tensor | float
 ) -> Quadratic:
     """What a client adds to its loss: minus the log of q_g / exp⟨η_k / ρ, T⟩, times ``weight``."""
-    rest = shared.natural - dual * (1 / penalty)
+    rest = shared.natural - dual * (1 / rho)
     return Quadratic(-weight * rest.shift, weight * rest.precision)
 
 
-def advanced(old: DiagonalGaussian, natural: Natural, total: Natural) -> Consensus:
+def towards(old: DiagonalGaussian, natural: Natural) -> DiagonalGaussian:
     """The Gaussian with this natural parameter. A precision that would fall too far is held."""
     precision = torch.maximum(natural.precision, LEAST_SHARE * old.precision)
     loc = old.loc + (natural.shift - natural.precision * old.loc) / precision
-    return Consensus(DiagonalGaussian(loc, precision), total)
+    return DiagonalGaussian(loc, precision)

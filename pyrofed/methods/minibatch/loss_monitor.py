@@ -1,80 +1,70 @@
-"""Judging rounds of minibatch training by the clients' losses: bad, stalled or converged."""
+"""The training loss from round to round, which shows a fit to be bad, stalled or converged."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from pyrofed.io.records import record
-
-#: A fit has converged after this many rounds without a gain of its tolerance.
-PATIENCE = 10
-#: It fails after this many bad rounds in a row, each with half the step of the last.
-MAX_BAD_ROUNDS = 12
-#: Each good round takes back this much of one halving.
-RECOVERY = 0.125
-
-
-@record("LastLoss")
-class LastLoss:
-    """A client's mean loss at the server's last point, and 1 if it has had one."""
-
-    loss: Tensor
-    known: Tensor
+from pyrofed.methods.minibatch.backoff import Backoff, UndoRule
 
 
 @record("LossReport")
 class LossReport:
-    """A client's part in the judgement. Every loss is multiplied by its number of rows."""
+    """What a client says about its loss. Each mean loss is multiplied by the client's rows."""
 
     rows: Tensor
-    #: How far the loss at the server's point, and after training, lies above what is tolerable.
+    #: How far the loss lies above `UndoRule.limit`, at the server's point and after training.
     excess_before: Tensor
     excess_after: Tensor
-    #: The changes in what the client adds to the total loss, and to the rows behind that total.
+    #: The change in the loss since the client last took part.
     change: Tensor
+    #: The client's rows if this is its first report, and otherwise zero.
     new_rows: Tensor
 
 
-def report(
-    last: LastLoss, rows: Tensor, before: Tensor, after: Tensor
-) -> tuple[LastLoss, LossReport]:
-    """Each loss is compared with the same client's, so any clients may take part."""
-    earlier = torch.where(last.known > 0, last.loss, before)
-    losses = LossReport(
-        rows,
-        rows * (before - tolerable(earlier)),
-        rows * (after - tolerable(before)),
-        rows * (before - last.loss),
-        rows * (1 - last.known),
-    )
-    return LastLoss(before, torch.ones_like(before)), losses
+@record("LastLoss")
+class LastLoss:
+    """A client's mean loss at the last point that the server sent it."""
+
+    loss: Tensor
+    #: 1 once the client has taken part, and 0 before.
+    known: Tensor
+
+    def report(self, rule: UndoRule, rows: Tensor, before: Tensor, after: Tensor) -> LossReport:
+        """A client compares only its own losses, so it does not matter who else takes part."""
+        earlier = torch.where(self.known > 0, self.loss, before)
+        return LossReport(
+            rows=rows,
+            excess_before=rows * (before - rule.limit(earlier)),
+            excess_after=rows * (after - rule.limit(before)),
+            change=rows * (before - self.loss),
+            new_rows=rows * (1 - self.known),
+        )
 
 
-def tolerable(loss: Tensor) -> Tensor:
-    """A sound round can raise a loss, but not by both its own size and a whole nat."""
-    return loss + loss.abs().clamp(min=1)
-
-
-@record("Watch")
-class LossMonitor:
-    """The server's side. Losses are means over the rows of all clients that have taken part."""
+@record(
+    "Watch",
+    renamed={"halvings": "caution", "at_last_gain": "mark", "rounds_since_gain": "since_mark"},
+)
+class LossMonitor(Backoff):
+    """The server's record of the mean loss, over the rows of all clients that have taken part."""
 
     total: float = 0.0
     rows: float = 0.0
     best: float = math.inf
     #: The rounds that set no new best.
     stalls: int = 0
-    #: The loss when it last gained a tolerance, and the rounds since.
-    mark: float = math.inf
-    since_mark: int = 0
-    undone: int = 0
-    undone_in_a_row: int = 0
-    #: How many times the step is halved.
-    caution: float = 0.0
+    #: The loss when it last fell by the fit's tolerance, and the rounds since.
+    at_last_gain: float = math.inf
+    rounds_since_gain: int = 0
+
+    #: One round's gain is noisy, so a fit has converged only after this many rounds without one.
+    patience: ClassVar[int] = 10
 
     @property
     def loss(self) -> float:
@@ -82,32 +72,18 @@ class LossMonitor:
 
     @property
     def converged(self) -> bool:
-        return self.since_mark >= PATIENCE
+        return self.rounds_since_gain >= self.patience
 
-    @property
-    def hopeless(self) -> bool:
-        return self.undone_in_a_row >= MAX_BAD_ROUNDS
-
-    def after_good(self, losses: LossReport, tolerance: float) -> LossMonitor:
-        total, rows = self.total + float(losses.change), self.rows + float(losses.new_rows)
-        caution = max(0.0, self.caution - RECOVERY)
-        watch = replace(self, total=total, rows=rows, undone_in_a_row=0, caution=caution)
-        if watch.loss < self.mark - tolerance or losses.new_rows > 0:
-            watch = replace(watch, mark=watch.loss, since_mark=0)
+    def updated(self, report: LossReport, tolerance: float) -> LossMonitor:
+        """After a good round, from the sum of the clients' reports."""
+        total = self.total + float(report.change)
+        new = replace(self, total=total, rows=self.rows + float(report.new_rows))
+        # Losses over different clients cannot be compared, so a new client restarts both counts.
+        has_new_clients = report.new_rows > 0
+        if has_new_clients or new.loss < self.at_last_gain - tolerance:
+            new = replace(new, at_last_gain=new.loss, rounds_since_gain=0)
         else:
-            watch = replace(watch, since_mark=self.since_mark + 1)
-        # Losses over different clients cannot be compared.
-        if watch.loss < self.best or losses.new_rows > 0:
-            return replace(watch, best=watch.loss)
-        return replace(watch, stalls=self.stalls + 1)
-
-    def after_bad(self, slower: bool = True) -> LossMonitor:
-        return replace(
-            self,
-            undone=self.undone + 1,
-            undone_in_a_row=self.undone_in_a_row + 1,
-            caution=self.caution + slower,
-        )
-
-    def without_totals(self) -> LossMonitor:
-        return replace(self, total=0.0, rows=0.0)
+            new = replace(new, rounds_since_gain=self.rounds_since_gain + 1)
+        if has_new_clients or new.loss < self.best:
+            return replace(new, best=new.loss)
+        return replace(new, stalls=self.stalls + 1)

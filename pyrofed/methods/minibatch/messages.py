@@ -1,69 +1,39 @@
-"""What the server and the clients of a minibatch method hold, and what they exchange."""
+"""The two requests of a minibatch method, and how clients answer them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import DiagonalGaussian, Natural
-from pyrofed.io.records import map_tensors, record
-from pyrofed.methods.minibatch import loss_monitor as watch
-from pyrofed.methods.protocol import Party, Request, Server, require_one_iterate
+from pyrofed.gaussians.families import DiagonalGaussian
+from pyrofed.io.records import T, map_tensors, record, sum_trees
+from pyrofed.methods.minibatch.loss_monitor import LastLoss, LossReport
+from pyrofed.methods.protocol import Party, Request, Server, over_clients, require_one_iterate
+from pyrofed.training.epochs import Epochs
+from pyrofed.training.trainer import Group, Trainer
 
 
-@record("Consensus")
-class Consensus:
-    """The server's iterate. Vectors are (1, dim)."""
-
-    shared: DiagonalGaussian
-    #: The sum of all the changes that clients have sent, for a method that keeps it.
-    total: Natural
-    #: Where clients start, in a round before which they have no state.
-    start: Tensor | None = None
-    #: For a method that averages its iterates. Its mean is the one to report.
-    average: DiagonalGaussian | None = None
-
-    @classmethod
-    def opening(cls, shared: DiagonalGaussian, start: Tensor | None = None) -> Consensus:
-        return cls(shared, map_tensors(torch.zeros_like, shared.natural), start)
-
-    @property
-    def reported(self) -> DiagonalGaussian:
-        return self.shared if self.average is None else replace(self.shared, loc=self.average.loc)
-
-
-class _MinibatchRequest(Request):
-    def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
-        state, reply = party.method.client_step(party.likelihood, state, self)
-        return state, [reply]
-
-    def reply_form(self, server: Server) -> Any:
-        return server.method.reply_form(server, self)
-
-    def evaluations(self, server: Server) -> int:
-        require_one_iterate(self, server.dim)
-        return 1
-
-
-@record("TrainingRound")
-class TrainingRound(_MinibatchRequest):
-    """The server's request."""
+@record("TrainingRound", renamed={"step_factor": "pace"})
+class TrainingRound(Request):
+    """Asks clients to train from the server's iterate. Vectors are (1, dim)."""
 
     loc: Tensor
     #: None for a method that finds a point.
     precision: Tensor | None
+    #: Where clients that have no state yet begin, if that is not ``loc``.
     start: Tensor | None
     #: The rounds that a client has taken part in so far, on average.
     turns: float
     seed: int
+    #: Of the whole fit.
     clients: int
     rows: int
     temperature: float
     #: What step sizes are multiplied by. It halves with a bad round, and recovers slowly.
-    pace: float
+    step_factor: float
     #: The turns that did not lower the loss.
     stalls: float
 
@@ -76,44 +46,70 @@ class TrainingRound(_MinibatchRequest):
         assert self.precision is not None
         return DiagonalGaussian(self.loc, self.precision)
 
+    @property
+    def is_tempered(self) -> bool:
+        return self.temperature < 1
+
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
+        method, likelihood = party.method, party.likelihood
+        request = in_dtype(self, likelihood.dtype)
+        if state is None:
+            zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
+            state = LastLoss(zeros[:, :1], zeros[:, :1]), method.initial_state(zeros)
+        new_state = map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state)
+
+        def advance(group: Group) -> Any:
+            index = torch.tensor(group.positions)
+            own, replies = request._train(party, group, map_tensors(itemgetter(index), state))
+            map_tensors(lambda whole, part: whole.index_copy_(0, index, part), new_state, own)
+            return over_clients(replies)
+
+        trainer = Trainer(likelihood, self.rows, Epochs(method.epochs), self.seed, request.loc)
+        # Replies are added as they come, since one for each client would take too much memory.
+        return new_state, [trainer.run(advance, sum_trees, method.simulates)]
+
+    def _train(self, party: Party, group: Group, state: Any) -> tuple[Any, Any]:
+        last, own = state
+        before = group.losses(group.each(self.point))
+        mean, own, contribution = party.method.train(group, own, self)
+        report = last.report(party.method.undo_rule, group.rows, before, group.losses(mean))
+        return (LastLoss(before, torch.ones_like(before)), own), (report, contribution)
+
+    def reply_form(self, server: Server) -> Any:
+        zeros = torch.zeros_like(self.loc)
+        return LossReport(*[zeros[:, :1]] * 5), server.method.contribution_form(zeros)
+
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        return 1
+
 
 @record("Check")
-class Check(_MinibatchRequest):
-    """The request that ends a fit. No round has yet tried the point that it would return."""
+class Check(Request):
+    """Asks whether the loss is within its limit at the last point, which no round has tried."""
 
     loc: Tensor
-    #: The point before it.
+    #: The point before it, which sets the limit.
     trusted: Tensor
     rows: int
 
+    def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
+        request = in_dtype(self, party.likelihood.dtype)
 
-@record("Trained")
-class Trained:
-    """What one round did to a group of clients."""
+        def excess(group: Group) -> Tensor:
+            limit = party.method.undo_rule.limit(group.losses(group.each(request.trusted)))
+            return over_clients(group.rows * (group.losses(group.each(request.loc)) - limit))
 
-    mean: Tensor
-    state: Any
-    contribution: Any
+        trainer = Trainer(party.likelihood, self.rows, Epochs(0), seed=0, like=request.loc)
+        return state, [trainer.run(excess, sum_trees)]
 
+    def reply_form(self, server: Server) -> Tensor:
+        return torch.zeros_like(self.loc[:, :1])
 
-@dataclass(frozen=True)
-class RoundTotal:
-    """A round as the server sees it: its request, and the sums over those who replied."""
-
-    request: TrainingRound
-    total: Any
-    clients: int
-    rows: float
+    def evaluations(self, server: Server) -> int:
+        require_one_iterate(self, server.dim)
+        return 1
 
 
-@record("Course")
-class TrainingState:
-    """What the server remembers."""
-
-    consensus: Consensus
-    #: The last Gaussian at which clients found a tolerable loss.
-    trusted: DiagonalGaussian
-    watch: watch.LossMonitor
-    number: int
-    #: The checks that a result has passed. A fit with a larger budget resumes after one.
-    checks: int = 0
+def in_dtype(request: T, dtype: torch.dtype) -> T:
+    return map_tensors(lambda tensor: tensor.to(dtype), request)

@@ -29,9 +29,9 @@ from pyrofed.training.minibatch.loss import RowLoss, RowTable
 from pyrofed.training.minibatch.sample_checks import (
     SAMPLED_CLIENTS,
     check_every_row,
+    check_samples,
     require_separate_rows,
     sample_of,
-    survey_samples,
     with_unusual_rows,
 )
 
@@ -83,7 +83,8 @@ class _Kind:
     report: Report
     loss: RowLoss
     table: RowTable
-    probe: Tensor
+    #: Shared values at which a recorded graph is compared with plain Pyro.
+    test_point: Tensor
     evaluators: dict[Hashable, MinibatchGradients] = field(default_factory=dict)
 
     def gradients(
@@ -92,7 +93,7 @@ class _Kind:
         key = width, factors, prior_share
         if key not in self.evaluators:
             loss = replace(self.loss, factors=factors, prior_share=prior_share)
-            self.evaluators[key] = MinibatchGradients(loss, self.table, width, self.probe)
+            self.evaluators[key] = MinibatchGradients(loss, self.table, width, self.test_point)
         return self.evaluators[key]
 
 
@@ -100,12 +101,13 @@ class Minibatches:
     """Some clients' data. The model's checks run on a sample of rows, and the data's on all."""
 
     def __init__(self, clients: Mapping[str, Bound], program: Program, batching: Batching) -> None:
-        self.names, self.batching = tuple(clients), batching
+        self.names = tuple(clients)
+        self.batching = batching
         dtypes = {bound.dtype for bound in clients.values()} - {None}
         #: Training is in float32 if that is what the data came in.
         self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
         #: Lets a trainer keep buffers from one round to the next.
-        self.workspaces: dict[Any, Any] = {}
+        self.cache: dict[Any, Any] = {}
         self._factors: tuple[str, ...] = ()
         rows = _guess_rows(clients)
         self._counts = {name: rows[name].count(bound) for name, bound in clients.items()}
@@ -128,9 +130,10 @@ class Minibatches:
         for name in sorted(clients, key=lambda name: -self._counts[name]):
             alike[_key(clients[name], rows[name])].append(name)
         sampled = [name for names in alike.values() for name in names[:SAMPLED_CLIENTS]]
-        found = survey_samples([sample_of(clients[n], rows[n]) for n in sampled], program)
-        self.shared, near = found.shared, found.parts[0].theta
-        reports = dict(zip(sampled, found.reports, strict=True))
+        checked = check_samples([sample_of(clients[n], rows[n]) for n in sampled], program)
+        self.shared = checked.shared
+        near = checked.parts[0].theta
+        reports = dict(zip(sampled, checked.reports, strict=True))
         return [
             self._prepare({n: clients[n] for n in names}, rows[names[0]], reports[names[0]], near)
             for names in alike.values()
@@ -139,7 +142,8 @@ class Minibatches:
     def _prepare(
         self, clients: dict[str, Bound], guess: Rows, report: Report, near: Tensor
     ) -> _Kind:
-        sample, program = sample_of(next(iter(clients.values())), guess), report.program
+        sample = sample_of(next(iter(clients.values())), guess)
+        program = report.program
         with blamed_on(sample.owner), torch.no_grad():
             sites = program.unsummed.run(sample, at_centre)
             centre = self.shared.pack(free_values(sites, Role.SHARED))
@@ -148,14 +152,14 @@ class Minibatches:
             rows, coupling = verify_guess(guess, tested, program, points)
         factors = tuple(site for site, value in report.factors.items() if value is not None)
         require_separate_rows(sites, rows, factors, coupling, sample.owner)
-        judge = ReferencePoints(program, self.shared, sample, min(RADII))
+        reference = ReferencePoints(program, self.shared, sample, min(RADII))
         for bound in clients.values():
-            check_every_row(bound, rows, judge, self.shared.unpack(near), self.dtype)
+            check_every_row(bound, rows, reference, self.shared.unpack(near), self.dtype)
         # At the prior's centre most of a network's gradient is zero, and would check nothing.
-        probe = initial_point(sites, self.shared, seed=0) + near - centre
+        test_point = initial_point(sites, self.shared, seed=0) + near - centre
         table = RowTable.join(list(clients.values()), rows, self.dtype)
         loss = RowLoss(program, sample, self.shared, rows, factors, 0.0, self.batching.with_kinks)
-        return _Kind(list(clients), report, loss, table, probe.to(self.dtype))
+        return _Kind(list(clients), report, loss, table, test_point.to(self.dtype))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -181,16 +185,17 @@ class Minibatches:
     def holdings(self, all_rows: int | None = None) -> list[Holding]:
         """One for each client, in order. ``all_rows`` counts those of clients elsewhere too."""
         share = self.batching.with_prior / (all_rows or sum(self._counts.values()))
-        found = {}
+        by_name = {}
         for kind in self._kinds:
-            counts, first = [self._counts[name] for name in kind.names], 0
+            counts = [self._counts[name] for name in kind.names]
+            first = 0
             for name, count in zip(kind.names, counts, strict=True):
                 padded = max(NARROWEST, 1 << (count - 1).bit_length())
                 width = min(self.batching.size, max(counts), padded)
                 gradients = kind.gradients(width, self._factors or tuple(kind.loss.factors), share)
-                found[name] = Holding(name, gradients, first, count)
+                by_name[name] = Holding(name, gradients, first, count)
                 first += count
-        return [found[name] for name in self.names]
+        return [by_name[name] for name in self.names]
 
 
 def in_minibatches(bound: Bound, program: Program, batching: Batching | None) -> bool:

@@ -20,8 +20,8 @@ from pyrofed.model.validation.checked_clients import CheckedClients, survey
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.reference_runs import ReferencePoints
 
-#: A model is checked on its largest clients, and on so many rows of each: a prime, which is no
-#: layer's size.
+#: A model is checked on its largest clients, and on so many rows of each. That is a prime, so
+#: that the axis of rows is not mistaken for one of a layer.
 SAMPLED_CLIENTS = 3
 SAMPLED_ROWS = 23
 #: The test for coupled rows adds the most unusual row of up to this many clients.
@@ -59,7 +59,7 @@ def _distances(bound: Bound, rows: Rows) -> Tensor:
     return distances.nan_to_num(0.0).masked_fill(table.isnan(), math.inf).amax(1)
 
 
-def survey_samples(samples: list[Bound], program: Program) -> CheckedClients:
+def check_samples(samples: list[Bound], program: Program) -> CheckedClients:
     try:
         # Coupled rows are refused later, and without the advice to allow them.
         return survey(samples, program, coupled_rows=True)
@@ -69,32 +69,36 @@ def survey_samples(samples: list[Bound], program: Program) -> CheckedClients:
 
 
 def check_every_row(
-    bound: Bound, rows: Rows, probe: ReferencePoints, values: dict[str, Tensor], dtype: torch.dtype
+    bound: Bound,
+    rows: Rows,
+    reference: ReferencePoints,
+    values: dict[str, Tensor],
+    dtype: torch.dtype,
 ) -> None:
-    """One run at ``values`` clears most rows. The probe, which takes gradients, judges the rest."""
+    """One run at ``values`` clears most rows. A run with gradients judges the rest."""
     length = max(SAMPLED_ROWS, CHECKED_NUMBERS // max(1, _row_size(bound, rows)))
     for index in torch.arange(rows.count(bound)).split(length):
-        stretch = rows.take(bound, index)
+        chunk = rows.take(bound, index)
         if dtype == torch.float32:  # many times faster, but a model need not run in it
             with suppress(PyrofedError):
-                if _is_plainly_sound(stretch, probe.program, values, dtype):
+                if _is_plainly_sound(chunk, reference.program, values, dtype):
                     continue
-        if not _is_plainly_sound(stretch, probe.program, values, torch.float64):
-            probe.read(stretch)
+        if not _is_plainly_sound(chunk, reference.program, values, torch.float64):
+            reference.read(chunk)
 
 
 def _is_plainly_sound(
-    stretch: Bound, program: Program, values: dict[str, Tensor], dtype: torch.dtype
+    chunk: Bound, program: Program, values: dict[str, Tensor], dtype: torch.dtype
 ) -> bool:
     """Whether the data and its density are finite. It raises for a fault that one run shows."""
     tensors, point = map_tensors(
-        lambda t: t.to(dtype) if t.is_floating_point() else t, (stretch.tensors, values)
+        lambda t: t.to(dtype) if t.is_floating_point() else t, (chunk.tensors, values)
     )
     torch.set_default_dtype(dtype)
     try:
-        with blamed_on(stretch.owner), torch.no_grad():
-            sites = program.unsummed.run(stretch.given(tensors), at(point, at_centre))
-            check_sites(sites, stretch)
+        with blamed_on(chunk.owner), torch.no_grad():
+            sites = program.unsummed.run(chunk.given(tensors), at(point, at_centre))
+            check_sites(sites, chunk)
             terms = [site.log_density() for site in with_role(sites, Role.OBSERVED).values()]
     finally:
         torch.set_default_dtype(torch.float64)

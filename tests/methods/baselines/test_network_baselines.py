@@ -64,11 +64,11 @@ def test_fedlap_takes_its_papers_steps():
 
 def test_fedlap_cov_finds_the_laplace_approximation():
     method = FedLapCov(epochs=6, batch_size=8, lr=0.01, damping=0.2)
-    found = fit(linear, PROBLEM.clients, method, 30).gaussian
+    fitted = fit(linear, PROBLEM.clients, method, 30).gaussian
     # Adam at a fixed rate keeps jittering by some multiples of lr, and lr is about half a sd.
-    assert PROBLEM.error(found.loc) < 2
+    assert PROBLEM.error(fitted.loc) < 2
     # 25 minibatches a round, of which 9 rounds are remembered, err by √(2 / 225) = 0.1.
-    assert_close(found.precision, PROBLEM.precision.diag(), rtol=0.35, atol=0)
+    assert_close(fitted.precision, PROBLEM.precision.diag(), rtol=0.35, atol=0)
 
 
 @pytest.mark.parametrize(

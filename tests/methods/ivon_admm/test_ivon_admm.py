@@ -161,12 +161,12 @@ def test_a_users_own_pyro_module_fits_counts():
     x = randn(300, 2, seed=0, dtype=torch.float32)
     y = seeded(lambda: torch.poisson((x @ torch.tensor([1.0, -0.5])).exp()))
     model, clients = Rate(), [(x[:200], y[:200]), (x[200:], y[200:])]
-    found = fit(model, clients, IVONADMM(), 20).gaussian
+    fitted = fit(model, clients, IVONADMM(), 20).gaussian
     exact = fit(model, clients, pyrofed.BayesADMM(correct=False), None).gaussian
     sd = exact.precision.diag().rsqrt()
     # The allowances are those of the linear regression, for fewer rounds.
-    assert ((found.loc - exact.loc) / sd).abs().max() < 0.3
-    assert_close(found.precision, sd**-2, rtol=0.2, atol=0)
+    assert ((fitted.loc - exact.loc) / sd).abs().max() < 0.3
+    assert_close(fitted.precision, sd**-2, rtol=0.2, atol=0)
 
 
 def test_a_resumed_fit_equals_one_that_never_stopped(tmp_path):
@@ -201,9 +201,9 @@ class Spoilt(IVONADMM):
 
     spoilt_loc: float
 
-    def combine(self, server, old, turnout):
-        new = super().combine(server, old, turnout)
-        if turnout.request.turns != 3 or turnout.request.pace < 1:
+    def combine(self, server, old, replies):
+        new = super().combine(server, old, replies)
+        if replies.request.turns != 3 or replies.request.step_factor < 1:
             return new
         loc = torch.full_like(new.shared.loc, self.spoilt_loc)
         spoilt = DiagonalGaussian(loc, new.shared.precision)
