@@ -9,8 +9,6 @@ import numpy as np
 
 from pyrofed.training.minibatch.minibatches import Holding
 
-#: A client's loss is monitored on at most this many of its rows, the same in every round.
-MONITORED_ROWS = 128
 #: With fewer minibatches in an epoch, drawing without replacement hides much of their spread.
 FEW_BATCHES = 4
 
@@ -79,8 +77,7 @@ def first_batches(
 
 
 def monitored_batches(holding: Holding) -> BatchPlan:
-    count = min(holding.rows, MONITORED_ROWS)
-    return _in_batches(holding, np.arange(count)[None] * holding.rows // count)
+    return _in_batches(holding, holding.monitored[None])
 
 
 def _in_batches(holding: Holding, order: np.ndarray) -> BatchPlan:

@@ -16,6 +16,7 @@ from pyrofed.methods.fedcef.messages import RoundRequest, Task
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.methods.fedcef.step_control import Decision, Observation, Status
 from pyrofed.methods.minibatch.backoff import Backoff, UndoRule
+from pyrofed.training.minibatch import sound_start
 
 #: A self-chosen local step is this over the sharpness. A network's may be some times longer.
 STEP_SHARE = 0.5
@@ -96,6 +97,8 @@ class Annealing:
         if not UNDO_RULE.gives_up(backoff):
             return replace(self._from_best_point(state), figures=figures)
         failure = "the loss blew up however short the steps were. Check the model and the data"
+        if state.best.objective is None:
+            failure = sound_start.FAILURE + (". Or lower `lr`" if self.lr else "")
         return Decision(Status.FAILED, state, state.best.point, failure=failure, figures=figures)
 
     def decide(self, state: AnnealingState, seen: Observation, shared: SharedState) -> Decision:

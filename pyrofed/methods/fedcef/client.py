@@ -18,7 +18,7 @@ from pyrofed.methods.fedcef.messages import RoundRequest, Task, frame
 from pyrofed.methods.fedcef.preconditioner import Preconditioner
 from pyrofed.methods.fedcef.regularisers import build_regulariser
 from pyrofed.methods.fedcef.state import ClientState, SharedState
-from pyrofed.methods.fedcef.workers import Worker, over_workers
+from pyrofed.methods.fedcef.workers import Worker, is_saturated, over_workers
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.layout import Layout
 from pyrofed.training.minibatch.minibatches import Minibatches
@@ -75,6 +75,8 @@ def answer(
     work = partial(_evaluate, iteration, shared, own, request)
     values = over_workers(work, likelihood, shared, iteration.local_steps, request.seed)
     figures, gradient = values["figures"], values.get("gradient")
+    if request.start is not None and is_saturated(likelihood, shared.point):
+        figures.fill_(torch.nan)  # the loss only looks finite
     payloads: list[bytes | None] = [b""] * count
     if request.task == Task.DIAGONAL:
         payloads = curvature.pack_diagonals(values["diagonal"])

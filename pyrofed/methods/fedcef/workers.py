@@ -129,6 +129,13 @@ class MinibatchWorker:
 Worker = AllRowsWorker | MinibatchWorker
 
 
+def is_saturated(likelihood: Likelihood | Minibatches, point: Tensor) -> bool:
+    """Whether minibatch steps could not leave a start. A network often can, and is let try."""
+    if isinstance(likelihood, Likelihood) or likelihood.is_network:
+        return False
+    return likelihood.is_saturated_at(point[0])
+
+
 def over_workers(
     work: Callable[[Worker], dict[str, Tensor]],
     likelihood: Likelihood | Minibatches,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -66,7 +68,11 @@ class TrainingRound(Request):
 
         trainer = Trainer(likelihood, self.rows, Epochs(method.epochs), self.seed, request.loc)
         # Replies are added as they come, since one for each client would take too much memory.
-        return new_state, [trainer.run(advance, sum_trees, method.simulates)]
+        report, contribution = trainer.run(advance, sum_trees, method.simulates)
+        if not self.turns and likelihood.is_saturated_at(request.point[0]):
+            # The loss only looks finite.
+            report = replace(report, excess_before=torch.full_like(report.rows, math.nan))
+        return new_state, [(report, contribution)]
 
     def _train(self, party: Party, group: Group, state: Any) -> tuple[Any, Any]:
         last, own = state

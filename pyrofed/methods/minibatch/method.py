@@ -23,7 +23,9 @@ from pyrofed.methods.minibatch.loss_monitor import LossMonitor, LossReport
 from pyrofed.methods.minibatch.messages import Check, TrainingRound, in_dtype
 from pyrofed.methods.protocol import Outcome, Progress, Server
 from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
+from pyrofed.methods.start_search import StartProposal, StartReply
 from pyrofed.model.runs.initial import initial_point
+from pyrofed.training.minibatch import sound_start
 from pyrofed.training.minibatch.minibatches import Batching
 from pyrofed.training.trainer import Group
 
@@ -41,6 +43,8 @@ class Action(Enum):
     RESTART = auto()
     #: The fit begins again from a smaller start.
     SHRINK_START = auto()
+    #: The density cannot be computed at the start, so clients search for another.
+    FIND_START = auto()
 
 
 @record("Course", renamed={"monitor": "watch", "rounds": "number"})
@@ -74,7 +78,7 @@ class LocalTraining(Method):
     tolerance: float = 0.005
 
     point: ClassVar[bool] = True
-    request_types: ClassVar = (TrainingRound, Check)
+    request_types: ClassVar = (TrainingRound, Check, StartProposal)
     undo_rule: ClassVar[UndoRule] = UndoRule()
     #: Whether clients count the prior in their losses. Otherwise the server does.
     prior_on_clients: ClassVar[bool] = False
@@ -149,6 +153,8 @@ class LocalTraining(Method):
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         state, current, rule = progress.memory, progress.outcome.gaussian, self.undo_rule
+        if isinstance(progress.request, StartProposal):
+            return self._after_proposal(server, state, progress.request.point, total)
         if isinstance(progress.request, Check):
             if total <= 0:
                 return self._next_round(server, replace(state, checks=state.checks + 1), current)
@@ -168,6 +174,8 @@ class LocalTraining(Method):
                 return replace(self._next_round(server, state, current), undo=progress.undo + 1)
             case Action.RESTART:
                 return self._restart(server, state, state.trusted)
+            case Action.FIND_START:
+                return self._propose_start(server, state, state.trusted.loc)
             case Action.SHRINK_START:
                 factor, old = self.shrinkage(replies), state.trusted
                 smaller = DiagonalGaussian(old.loc * factor, old.precision / factor**2)
@@ -181,7 +189,7 @@ class LocalTraining(Method):
         if self.shrinkage(replies) < 1:
             return Action.SHRINK_START, old
         if not losses.excess_before <= 0:
-            return Action.RESTART, old
+            return Action.RESTART if state.rounds else Action.FIND_START, old
         new = self.combine(server, old, replies)
         if losses.excess_after <= 0 and new.shared.valid:
             return Action.ACCEPT, new
@@ -196,6 +204,23 @@ class LocalTraining(Method):
         state = replace(state, consensus=consensus, trusted=trusted, monitor=monitor)
         exchanges = state.rounds + monitor.undone + state.checks
         return replace(self._next_round(server, state, trusted), undo=exchanges)
+
+    def _propose_start(self, server: Server, state: TrainingState, point: Tensor) -> Progress:
+        """Each proposal counts as an undone round, so the undo rule limits their number."""
+        progress = self._restart(server, state, state.trusted, halve=False)
+        if progress.request is None or not point.isfinite().all():
+            return _without_start(progress)
+        return replace(progress, request=StartProposal(point), participants=None)
+
+    def _after_proposal(
+        self, server: Server, state: TrainingState, point: Tensor, total: StartReply
+    ) -> Progress:
+        if total.objects:
+            return self._propose_start(server, state, point + total.move / total.objects)
+        state = replace(state, monitor=self.undo_rule.after_good(state.monitor))
+        progress = self._restart(server, state, replace(state.trusted, loc=point), halve=False)
+        # The search is in float64, and can find no fault with a start that fails in float32.
+        return _without_start(progress) if torch.equal(point, state.trusted.loc) else progress
 
     def _next_round(
         self, server: Server, state: TrainingState, result: DiagonalGaussian
@@ -241,6 +266,11 @@ class LocalTraining(Method):
             return None
         order = permutation(server.clients, derive_seed(seed, "participants"))
         return tuple(sorted(order[:count].tolist()))
+
+
+def _without_start(progress: Progress) -> Progress:
+    outcome = replace(progress.outcome, failure=sound_start.FAILURE)
+    return replace(progress, request=None, outcome=outcome)
 
 
 def _dtype(server: Server) -> torch.dtype:

@@ -78,13 +78,14 @@ class RowLoss:
             # One leaf for each site spares autograd a copy of the whole vector for each.
             values = self.shared.unpack(theta.detach().double())
             leaves = [value.requires_grad_() for value in values.values()]
-            sites = self.program.run(self._bind(batch, len(weights)), at(values))
+            sites = self.program.run(self.bind(batch, len(weights)), at(values))
             loss = self._of_rows(_simulated(sites) if simulate else sites, weights.double())
             whole = loss + self.prior_share * self._of_prior(sites) if self.prior_share else loss
             slopes = torch.autograd.grad(whole, leaves, materialize_grads=True)
         return loss.detach(), torch.cat([slope.reshape(-1) for slope in slopes])
 
-    def _bind(self, batch: Sequence[Tensor], count: int) -> Bound:
+    def bind(self, batch: Sequence[Tensor], count: int) -> Bound:
+        """The model with a minibatch of ``count`` rows as its arguments."""
         wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in batch]
         tensors = dict(zip(self.bound.tensors, wide, strict=True))
         return self.bound.given({**tensors, **dict.fromkeys(self.rows.counts, count)})

@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from pyrofed.errors import PyrofedError
 from pyrofed.io.records import record
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.initial import initial_point
+from pyrofed.model.runs.kernels import is_given_probs
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, at, at_centre, blamed_on, free_values
 from pyrofed.model.runs.rows import Rows, rows_by_length
@@ -24,6 +26,7 @@ from pyrofed.model.validation.client_setup import RADII, Report
 from pyrofed.model.validation.coupling import verify_guess
 from pyrofed.model.validation.purity import watching
 from pyrofed.model.validation.reference_runs import ReferencePoints
+from pyrofed.training.minibatch import sound_start
 from pyrofed.training.minibatch.gradients import MinibatchGradients
 from pyrofed.training.minibatch.loss import RowLoss, RowTable
 from pyrofed.training.minibatch.sample_checks import (
@@ -40,6 +43,8 @@ NARROWEST = 32
 #: A model with several matrices is taken for a network if they are a module's weights, or if it
 #: has more shared values than this.
 NETWORK_DIM = 1000
+#: A client's loss is monitored on at most this many of its rows, the same in every round.
+MONITORED_ROWS = 128
 
 
 @record("Batching")
@@ -57,11 +62,13 @@ class Batching:
 
     def applies_to(self, shared: Layout, program: Program) -> bool:
         """It depends on the model alone, so that the server and all clients agree."""
-        if not self.networks_only:
-            return True
-        matrices = [name for name, shape in shared.shapes.items() if len(shape) > 1]
-        is_module = all("weight" in name.rpartition(".")[2] and "." in name for name in matrices)
-        return len(matrices) > 1 and (is_module or shared.dim > NETWORK_DIM) and not program.local
+        return not self.networks_only or (_is_network(shared) and not program.local)
+
+
+def _is_network(shared: Layout) -> bool:
+    matrices = [name for name, shape in shared.shapes.items() if len(shape) > 1]
+    is_module = all("weight" in name.rpartition(".")[2] and "." in name for name in matrices)
+    return len(matrices) > 1 and (is_module or shared.dim > NETWORK_DIM)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +79,16 @@ class Holding:
     gradients: MinibatchGradients
     first: int
     rows: int
+
+    @property
+    def monitored(self) -> np.ndarray:
+        """Evenly spaced rows, counted from the client's first."""
+        count = min(self.rows, MONITORED_ROWS)
+        return np.arange(count) * self.rows // count
+
+    def monitored_sample(self) -> Bound:
+        index = torch.as_tensor(self.first + self.monitored)
+        return self.gradients.loss.bind(self.gradients.table.take(index), len(index))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +102,8 @@ class _Kind:
     table: RowTable
     #: Shared values at which a recorded graph is compared with plain Pyro.
     test_point: Tensor
+    #: Whether an outcome's distribution is given probabilities, which torch rounds.
+    can_saturate: bool
     evaluators: dict[Hashable, MinibatchGradients] = field(default_factory=dict)
 
     def gradients(
@@ -159,7 +178,8 @@ class Minibatches:
         test_point = initial_point(sites, self.shared, seed=0) + near - centre
         table = RowTable.join(list(clients.values()), rows, self.dtype)
         loss = RowLoss(program, sample, self.shared, rows, factors, 0.0, self.batching.with_kinks)
-        return _Kind(list(clients), report, loss, table, test_point.to(self.dtype))
+        can_saturate = any(is_given_probs(site.unwrapped()[0]) for site in sites.values())
+        return _Kind(list(clients), report, loss, table, test_point.to(self.dtype), can_saturate)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -176,6 +196,25 @@ class Minibatches:
     def skip(self, factors: Collection[str]) -> None:
         """Count these terms as part of the prior."""
         self._factors = tuple(factors)
+
+    @property
+    def is_network(self) -> bool:
+        return _is_network(self.shared)
+
+    def is_saturated_at(self, theta: Tensor) -> bool:
+        """Whether some client's loss gives training no gradient to follow. See `sound_start`."""
+        return any(kind.can_saturate for kind in self._kinds) and any(
+            sound_start.is_saturated(h.gradients.loss, h.monitored_sample(), theta.double())
+            for h in self.holdings()
+        )
+
+    def moves_from(self, theta: Tensor) -> Tensor:
+        """(clients, dim): each one's way to a sound start. NaN if it finds none."""
+        moves = [
+            sound_start.move_from(h.gradients.loss, h.monitored_sample(), theta, self.is_network)
+            for h in self.holdings()
+        ]
+        return torch.stack(moves)
 
     def only(self, positions: Sequence[int]) -> Minibatches:
         some = copy.copy(self)
