@@ -86,7 +86,8 @@ def _read_mnist(folder: Path, train: bool) -> Raw:
 
 
 def _read_idx(path: Path, axes: int) -> np.ndarray:
-    content, header = _content(path), 4 + 4 * axes
+    content = _content(path)
+    header = 4 + 4 * axes
     shape = [int.from_bytes(content[start : start + 4]) for start in range(4, header, 4)]
     if content[:4] != _UNSIGNED_BYTES + bytes([axes]) or len(content) != header + math.prod(shape):
         raise FileError(f"{str(path)!r} is truncated, or is not an IDX file of bytes.")
@@ -95,7 +96,8 @@ def _read_idx(path: Path, axes: int) -> np.ndarray:
 
 def _read_cifar(files: tuple[list[str], str], labels: int, folder: Path, train: bool) -> Raw:
     """Each record is ``labels`` bytes, of which the last is the class, and then the pixels."""
-    size, parts = labels + math.prod(CIFAR_SHAPE), []
+    size = labels + math.prod(CIFAR_SHAPE)
+    parts = []
     for name in files[0] if train else [files[1]]:
         content = _content(folder / name)
         if not content or len(content) % size:

@@ -36,7 +36,8 @@ def dirichlet(
         size_concentration: The same for the clients' sizes. None makes them about equal.
         seed: The same seed gives the same partition.
     """
-    classes, rng = _classes(labels), np.random.default_rng(seed)
+    classes = _classes(labels)
+    rng = np.random.default_rng(seed)
     _require_enough(len(classes), clients)
     require_positive("concentration", concentration)
     wanted = rng.dirichlet(np.full(classes.max() + 1, concentration), clients)
@@ -50,6 +51,7 @@ def dirichlet(
         owners[rows] = np.searchsorted(
             shares.cumsum() / shares.sum(), (np.arange(len(rows)) + 0.5) / len(rows)
         )
+    # A client that got no rows takes one from the largest.
     for empty in np.setdiff1d(np.arange(clients), owners):
         owners[np.argmax(owners == np.bincount(owners).argmax())] = empty
     return by_owner(owners)
@@ -57,12 +59,13 @@ def dirichlet(
 
 def shards(labels: Any, clients: int, per_client: int = 2, seed: int = 0) -> list[Tensor]:
     """Sort the rows by class, cut them into equal shards, and deal each client ``per_client``."""
-    classes, rng = _classes(labels), np.random.default_rng(seed)
+    classes = _classes(labels)
+    rng = np.random.default_rng(seed)
     require_count("per_client", per_client)
     _require_enough(len(classes) // per_client, clients)
     pieces = np.array_split(np.lexsort((rng.random(len(classes)), classes)), clients * per_client)
-    hands = rng.permutation(len(pieces)).reshape(clients, per_client)
-    return _as_tensors([np.concatenate([pieces[piece] for piece in hand]) for hand in hands])
+    dealt = rng.permutation(len(pieces)).reshape(clients, per_client)
+    return _as_tensors([np.concatenate([pieces[piece] for piece in own]) for own in dealt])
 
 
 def by_owner(owners: Any) -> list[Tensor]:

@@ -152,7 +152,9 @@ class LocalTraining(Method):
         )
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        state, current, rule = progress.memory, progress.outcome.gaussian, self.undo_rule
+        state = progress.memory
+        current = progress.outcome.gaussian
+        rule = self.undo_rule
         if isinstance(progress.request, StartProposal):
             return self._after_proposal(server, state, progress.request.point, total)
         if isinstance(progress.request, Check):
@@ -177,7 +179,8 @@ class LocalTraining(Method):
             case Action.FIND_START:
                 return self._propose_start(server, state, state.trusted.loc)
             case Action.SHRINK_START:
-                factor, old = self.shrinkage(replies), state.trusted
+                factor = self.shrinkage(replies)
+                old = state.trusted
                 smaller = DiagonalGaussian(old.loc * factor, old.precision / factor**2)
                 return self._restart(server, state, smaller, halve=False)
 
