@@ -121,7 +121,7 @@ class IVONADMM(LocalTraining):
         return self.penalty.initial_state(zeros)
 
     def contribution_form(self, zeros: Tensor) -> Any:
-        return self.penalty.reply_form(zeros)
+        return self.penalty.contribution_form(zeros)
 
     def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
         return self.penalty.result(server, new, request)

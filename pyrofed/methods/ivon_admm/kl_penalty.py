@@ -12,7 +12,7 @@ from pyrofed.io.records import record
 from pyrofed.methods.ivon_admm.curvature_estimates import default_beta2
 from pyrofed.methods.ivon_admm.defaults import START_PRECISION, StepSizes
 from pyrofed.methods.ivon_admm.diagonal import at_prior, cavity, towards
-from pyrofed.methods.ivon_admm.penalty import LocalFit
+from pyrofed.methods.ivon_admm.penalty import LocalFit, Penalty
 from pyrofed.methods.minibatch.iterates import Consensus, RoundTotal
 from pyrofed.methods.minibatch.messages import TrainingRound
 from pyrofed.methods.protocol import Server
@@ -31,12 +31,7 @@ class KLPenaltyState:
 
 
 @dataclass(frozen=True)
-class KLPenalty:
-    """The settings are those of `IVONADMM`."""
-
-    lr: float | None
-    beta1: float
-    beta2: float | None
+class KLPenalty(Penalty):
     rho: float
     server_weight: float | None
     initial_hessian: float | None
@@ -77,12 +72,6 @@ class KLPenalty:
         natural, alpha = local.extra, self.alpha(clients)
         return natural * ((1 - alpha) / clients) + dual * alpha
 
-    def reply(self, change: Natural, local: LocalFit) -> Natural:
-        return change
-
-    def change(self, reply: Natural) -> Natural:
-        return reply
-
     def alpha(self, clients: int) -> float:
         return self.server_weight or 1 / (1 + self.rho * clients)
 
@@ -94,20 +83,8 @@ class KLPenalty:
     def first_iterate(self, server: Server, start: Tensor) -> Consensus:
         return Consensus.first(at_prior(server), start)
 
-    def restart_iterate(self, server: Server, trusted: DiagonalGaussian) -> Consensus:
-        return self.first_iterate(server, trusted.loc)
-
     def initial_state(self, zeros: Tensor) -> KLPenaltyState:
         return KLPenaltyState(Natural(zeros, zeros), Natural(zeros, zeros), zeros, zeros[:, :1])
-
-    def reply_form(self, zeros: Tensor) -> Natural:
-        return Natural(zeros, zeros)
-
-    def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
-        return new.shared
-
-    def shrinkage(self, replies: RoundTotal) -> float:
-        return 1.0
 
     @property
     def simulates(self) -> bool:

@@ -25,7 +25,7 @@ from pyrofed.methods.ivon_admm.curvature_estimates import CurvatureEstimator, Ro
 from pyrofed.methods.ivon_admm.defaults import START_PRECISION, StepSizes
 from pyrofed.methods.ivon_admm.diagonal import at_prior
 from pyrofed.methods.ivon_admm.draw_width import DrawWidth
-from pyrofed.methods.ivon_admm.penalty import LocalFit
+from pyrofed.methods.ivon_admm.penalty import LocalFit, Penalty
 from pyrofed.methods.minibatch.iterates import Consensus, RoundTotal
 from pyrofed.methods.minibatch.messages import TrainingRound
 from pyrofed.methods.protocol import Server
@@ -52,12 +52,7 @@ class MeanPenaltyReply:
 
 
 @dataclass(frozen=True)
-class MeanPenalty:
-    """The first three settings are those of `IVONADMM`."""
-
-    lr: float | None
-    beta1: float
-    beta2: float | None
+class MeanPenalty(Penalty):
     #: The rate at which a client's mean is drawn to the server's, summed over a round. It sets ρ_k.
     pull: float = 0.5
     #: By default the curvature's average spans half a round, but no more than 100 steps.
@@ -116,9 +111,6 @@ class MeanPenalty:
     def change(self, reply: MeanPenaltyReply) -> Natural:
         return reply.change
 
-    def alpha(self, clients: int) -> float:
-        return 1.0
-
     def next_gaussian(
         self, natural: Natural, prior: Natural, server: Server, old: Consensus, replies: RoundTotal
     ) -> tuple[DiagonalGaussian, DiagonalGaussian]:
@@ -144,7 +136,7 @@ class MeanPenalty:
     def initial_state(self, zeros: Tensor) -> MeanPenaltyState:
         return MeanPenaltyState(zeros, Natural(zeros, zeros), zeros[:, :1], zeros[:, :1])
 
-    def reply_form(self, zeros: Tensor) -> MeanPenaltyReply:
+    def contribution_form(self, zeros: Tensor) -> MeanPenaltyReply:
         start_losses = zeros.new_zeros(1, 1 + shrink_start.HALVINGS)
         return MeanPenaltyReply(Natural(zeros, zeros), zeros, start_losses)
 
@@ -158,10 +150,6 @@ class MeanPenalty:
         if replies.request.start is None:
             return 1.0
         return shrink_start.best_factor(replies.contribution.start_losses[0] / replies.rows)
-
-    @property
-    def simulates(self) -> bool:
-        return False
 
 
 def average_of_iterates(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -29,42 +30,58 @@ class LocalFit:
     extra: Any
 
 
-class Penalty(Protocol):
+@dataclass(frozen=True)
+class Penalty(ABC):
+    """Its fields are settings of `IVONADMM`. Methods without a docstring are `LocalTraining`'s."""
+
+    lr: float | None
+    beta1: float
+    beta2: float | None
+
+    @abstractmethod
     def minimise(self, group: Group, state: Any, request: TrainingRound) -> LocalFit:
         """Train each client on its loss, plus its dual and the penalty."""
 
+    @abstractmethod
     def part(self, local: LocalFit, dual: Any, clients: int) -> Natural:
         """p_k, what a client adds to the server's natural parameter."""
 
     def reply(self, change: Natural, local: LocalFit) -> Any:
         """The message that carries a change in p_k."""
+        return change
 
     def change(self, reply: Any) -> Natural:
         """The change that a message, or a sum of messages, carries."""
+        return reply
 
     def alpha(self, clients: int) -> float:
         """α, the weight of the prior and the duals in the server step."""
+        return 1.0
 
+    @abstractmethod
     def next_gaussian(
         self, natural: Natural, prior: Natural, server: Server, old: Consensus, replies: RoundTotal
     ) -> tuple[DiagonalGaussian, DiagonalGaussian | None]:
         """q_g from the server step's natural parameter, and the average of iterates, if any."""
 
-    # The rest are as in `LocalTraining`.
-
+    @abstractmethod
     def first_iterate(self, server: Server, start: Tensor) -> Consensus: ...
 
-    def restart_iterate(self, server: Server, trusted: DiagonalGaussian) -> Consensus: ...
+    def restart_iterate(self, server: Server, trusted: DiagonalGaussian) -> Consensus:
+        return self.first_iterate(server, trusted.loc)
 
+    @abstractmethod
     def initial_state(self, zeros: Tensor) -> Any: ...
 
-    def reply_form(self, zeros: Tensor) -> Any: ...
+    def contribution_form(self, zeros: Tensor) -> Any:
+        return Natural(zeros, zeros)
 
-    def result(
-        self, server: Server, new: Consensus, request: TrainingRound
-    ) -> DiagonalGaussian: ...
+    def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
+        return new.shared
 
-    def shrinkage(self, replies: RoundTotal) -> float: ...
+    def shrinkage(self, replies: RoundTotal) -> float:
+        return 1.0
 
     @property
-    def simulates(self) -> bool: ...
+    def simulates(self) -> bool:
+        return False
