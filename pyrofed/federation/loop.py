@@ -70,7 +70,7 @@ class Loop:
         if sent.request.question is not None:  # it has no place among the fit's exchanges
             return Envelope(0, None, self.factors, sent.request)
         number = len(self.history)
-        base = number - 1 - sent.undo
+        base = max(0, number - 1 - sent.undo)
         builds_on = base if self.history[base]["stage"] in stage.builds_on else None
         return Envelope(number, builds_on, self.factors, sent.request)
 

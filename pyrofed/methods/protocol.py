@@ -14,6 +14,9 @@ from pyrofed.io.records import map_tensors, record, tensors_in
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
 
+#: As `Progress.undo`, it makes clients start afresh. No fit has so many exchanges.
+EVERY_EXCHANGE = 10**9
+
 
 @dataclass(frozen=True)
 class Server:
@@ -159,5 +162,5 @@ class Progress:
     figures: dict[str, float]
     #: The positions of the clients that are to get the request. None is all of them.
     participants: tuple[int, ...] | None = None
-    #: How many of the last exchanges clients are to forget: one, a run of such, or the whole stage.
+    #: How many of the last exchanges clients are to forget: one, a run of such, or all.
     undo: int = 0

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from pyrofed.io.records import record
 from pyrofed.methods.memory_estimate import MemoryEstimate
 from pyrofed.methods.protocol import Progress, Request, Server
+from pyrofed.methods.start_search import StartProposal
 from pyrofed.training.minibatch.minibatches import Batching
 
 SET_UP, ROUND, CHECK, CORRECTION = "set-up", "round", "check", "correction"
@@ -148,7 +149,10 @@ class FinalCheck(Stage):
     builds_on = (ROUND, CHECK)
 
     def pending(self, server: Server, state: FitState, history: History) -> Progress | None:
-        return self.propose(server, state.method) if history[-1]["stage"] == ROUND else None
+        has_started = not isinstance(state.method.request, StartProposal)
+        if history[-1]["stage"] == ROUND and has_started:
+            return self.propose(server, state.method)
+        return None
 
     def receive(
         self, server: Server, state: FitState, sent: Progress, total: Any, history: History

@@ -1,4 +1,4 @@
-"""The search for a start, if the density cannot be computed at the prior's centre.
+"""The search for a start, if the density cannot be computed where the priors put the first round.
 
 The server names a point. Each client whose density fails there searches for a move that mends it,
 and the server takes the mean of those moves. Once no client moves, the method begins afresh from
@@ -28,6 +28,11 @@ ServerStep = Callable[[Server, Progress, Any], Progress]
 
 #: Each costs an exchange, and clients that still disagree after so many are unlikely to agree.
 MAX_PROPOSALS = 12
+NO_START = (
+    "no values of the shared sites were found at which every client's log density is finite, and "
+    "no probability rounds to 0 or 1. Standardise the data, give `logits` in place of `probs`, or "
+    "centre the priors on values that could have given all the data"
+)
 
 
 @record("StartProposal")
@@ -79,18 +84,18 @@ class StartSearch:
     """It never looks inside the method's own requests or replies."""
 
     step: ServerStep
-    #: Whether an exchange, given its total, was a first round that failed at the prior's centre.
-    failed_at_centre: Callable[[Progress, Any], bool]
+    #: Given an exchange and its total: the point, if it was a first round that failed there.
+    failed_start: Callable[[Progress, Any], Tensor | None]
     #: That first round, moved to a point of shape (1, dim).
     start_at: Callable[[Server, Progress, Tensor], Progress]
 
     def __call__(self, server: Server, progress: Progress, total: Any) -> Progress:
         if isinstance(progress.memory, Proposing):
             return self._propose(server, progress.request.point, progress.memory, total)
-        if self.failed_at_centre(progress, total):
-            request = StartProposal(server.prior.centre[None])
-            return Progress(request, progress.outcome, Proposing(progress), {})
-        return self.step(server, progress, total)
+        point = self.failed_start(progress, total)
+        if point is None:
+            return self.step(server, progress, total)
+        return Progress(StartProposal(point), progress.outcome, Proposing(progress), {})
 
     def _propose(
         self, server: Server, point: Tensor, memory: Proposing, total: StartReply
@@ -99,10 +104,6 @@ class StartSearch:
         if not total.objects:
             return self.start_at(server, first, point)
         if not total.move.isfinite().all() or memory.proposals == MAX_PROPOSALS:
-            failure = (
-                "no values of the shared sites were found at which every client's log density is "
-                "finite. Centre the priors on values that could have given all the data"
-            )
-            return Progress(None, replace(first.outcome, failure=failure), None, {})
+            return Progress(None, replace(first.outcome, failure=NO_START), None, {})
         request = StartProposal(point + total.move / total.objects)
         return Progress(request, first.outcome, Proposing(first, memory.proposals + 1), {})

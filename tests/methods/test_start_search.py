@@ -1,7 +1,5 @@
 """Valid models whose density fails at the prior's centre, against sums over a grid."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -221,10 +219,10 @@ def test_huge_counts_leave_the_centre(rate):
 
 
 def test_the_search_moves_by_the_mean_move_and_never_reads_a_methods_own_messages():
-    server = SimpleNamespace(prior=SimpleNamespace(centre=torch.zeros(2)))
+    server = None
     search = StartSearch(
         step=lambda server, progress, total: "the method's own step",
-        failed_at_centre=lambda progress, total: total == b"not finite",
+        failed_start=lambda progress, total: torch.zeros(1, 2) if total == b"not finite" else None,
         start_at=lambda server, first, point: (first.request, point.tolist()),
     )
     first = Progress(b"request", None, None, {})

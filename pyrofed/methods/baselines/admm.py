@@ -123,7 +123,7 @@ class ADMM(Method):
         return Progress(request, Outcome(_as_gaussian(centre, 1.0)), None, {})
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        return StartSearch(self._advance, _failed_at_centre, _start_at)(server, progress, total)
+        return StartSearch(self._advance, _failed_start, _start_at)(server, progress, total)
 
     def _advance(self, server: Server, progress: Progress, total: PointReply) -> Progress:
         """The server step, and whether to stop."""
@@ -156,8 +156,9 @@ class ADMM(Method):
         return Progress(None if outcome.converged else request, outcome, drift, figures)
 
 
-def _failed_at_centre(progress: Progress, total: PointReply) -> bool:
-    return progress.request.at_centre and not total.loss.isfinite()
+def _failed_start(progress: Progress, total: PointReply) -> Tensor | None:
+    has_failed = progress.request.at_centre and not total.loss.isfinite()
+    return progress.outcome.gaussian.loc if has_failed else None
 
 
 def _start_at(server: Server, first: Progress, point: Tensor) -> Progress:

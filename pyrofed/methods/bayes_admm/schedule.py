@@ -45,9 +45,11 @@ class PenaltySchedule(ABC):
         request = Round(prior, self.penalties[0], server.seed, server.clients, ball)
         return Progress(request, Outcome(prior), self.first_memory(request), {})
 
-    def failed_at_centre(self, progress: Progress, total: Any) -> bool:
+    def failed_start(self, progress: Progress, total: Any) -> Tensor | None:
         request = progress.request
-        return isinstance(request, Round) and request.is_at_centre and not total.expectation.finite
+        if isinstance(request, Round) and request.is_at_centre and not total.expectation.finite:
+            return progress.request.ball.loc
+        return None
 
     def start_at(self, server: Server, first: Progress, point: Tensor) -> Progress:
         """The first round again, at the point on which the search for a start has agreed."""

@@ -141,7 +141,7 @@ class BayesADMM(Method):
         if self.has_several_starts(server.dim):
             step = MultiStart(step)
         step = PlateauTest(step)
-        step = StartSearch(step, schedule.failed_at_centre, schedule.start_at)
+        step = StartSearch(step, schedule.failed_start, schedule.start_at)
         return step(server, progress, total)
 
 

@@ -14,7 +14,7 @@ from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import for_each, map_tensors
 from pyrofed.methods.fedcef import curvature
 from pyrofed.methods.fedcef.iteration import FedCEFIteration
-from pyrofed.methods.fedcef.messages import RoundRequest, Task, frame
+from pyrofed.methods.fedcef.messages import UNSOUND_START, RoundRequest, Task, frame
 from pyrofed.methods.fedcef.preconditioner import Preconditioner
 from pyrofed.methods.fedcef.regularisers import build_regulariser
 from pyrofed.methods.fedcef.state import ClientState, SharedState
@@ -64,13 +64,6 @@ def answer(
         before = shared = first_state(iteration, request, likelihood.shared)
         zeros = for_each(shared.control, count)
         own = ClientState(zeros, zeros, torch.zeros(count, 0, 0))
-        if (
-            request.start.is_from_priors
-            and isinstance(likelihood, Likelihood)
-            and not likelihood.is_central
-        ):
-            # A density that is invalid or rounded to zero there can still look finite.
-            return (for_each(shared, count), own), frame(torch.zeros(count, 4), [None] * count)
     else:
         before = map_tensors(itemgetter(slice(1)), state[0])
         own = state[1]
@@ -83,6 +76,10 @@ def answer(
     work = partial(_evaluate, iteration, shared, own, request)
     values = over_workers(work, likelihood, shared, iteration.local_steps, request.seed)
     figures = values["figures"]
+    if request.start is not None and request.start.is_from_priors:
+        is_finite = bool(figures[:, 0].isfinite().all())
+        if not is_finite or likelihood.fails_as_start(shared.point[0]):
+            return (for_each(shared, count), own), [UNSOUND_START] * count
     gradient = values.get("gradient")
     payloads: list[bytes | None] = [b""] * count
     if request.task == Task.DIAGONAL:

@@ -19,10 +19,12 @@ from pyrofed.methods.fedcef.regularisers import Laplace
 from pyrofed.methods.fedcef.state import Totals
 from pyrofed.methods.protocol import Party, Request, Server
 
-#: `RoundTotals` as (1, 7), and then what the payload stands for.
+#: `RoundTotals` as (1, 8), and then what the payload stands for.
 Reply = tuple[Tensor, ...]
 
 _FIGURES = struct.Struct("<dfff")
+#: The whole reply of a client whose density cannot be computed where the priors put the start.
+UNSOUND_START = b"\0"
 
 
 class Task(IntEnum):
@@ -104,20 +106,21 @@ class RoundRequest(Request):
             shapes = [(size,), (size, size)]
         dtype = torch.float64 if self.task == Task.DIAGONAL else self.dtype
         payload = [torch.zeros(1, *shape, dtype=dtype, device="cpu") for shape in shapes]
-        return torch.zeros(1, 7, dtype=torch.float64, device="cpu"), *payload
+        return torch.zeros(1, 8, dtype=torch.float64, device="cpu"), *payload
 
     def expand(self, method: Any, message: Any) -> Reply:
         """The reply that a client's message stands for."""
         wire.check(isinstance(message, bytes), "it is not a string of bytes")
-        if not message:
+        if message in (b"", UNSOUND_START):
             reply = self._zeros()
             reply[0][0, 0] = 1
+            reply[0][0, -1] = message == UNSOUND_START
             return reply
         head, payload = wire.split(message, _FIGURES.size)
         loss, error, bend, surprise = _FIGURES.unpack(head)
         is_sound = math.isfinite(loss + error + bend + surprise) and min(error, surprise) >= 0
         wire.check(is_sound, "a figure is out of range")
-        figures = [0, len(message), loss, error, error**2, bend, surprise]
+        figures = [0, len(message), loss, error, error**2, bend, surprise, 0]
         parts = (part[None] for part in self._read_payload(payload, method.uplink_compressor))
         return torch.tensor([figures], dtype=torch.float64, device="cpu"), *parts
 
@@ -148,6 +151,8 @@ class RoundTotals:
     bend: float
     #: The square of the change in gradient on the block that its curvature did not predict.
     surprise: float
+    #: The overflows that were the fault of the start, and not of a step.
+    unsound_starts: float = 0
 
     @staticmethod
     def of(total: Reply) -> RoundTotals:

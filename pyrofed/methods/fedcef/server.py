@@ -52,9 +52,11 @@ class ServerState:
     earlier_end: tuple[float, Tensor] | None = None
 
 
-def failed_at_centre(progress: Progress, total: Reply) -> bool:
+def failed_start(progress: Progress, total: Reply) -> Tensor | None:
     start = progress.request.start
-    return start is not None and start.is_from_priors and RoundTotals.of(total).overflows > 0
+    if start is not None and start.is_from_priors and RoundTotals.of(total).unsound_starts:
+        return progress.outcome.gaussian.loc
+    return None
 
 
 @dataclass(frozen=True)

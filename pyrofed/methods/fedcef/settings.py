@@ -16,7 +16,7 @@ from pyrofed.methods.fedcef.messages import Reply, RoundRequest
 from pyrofed.methods.fedcef.migration import Handover
 from pyrofed.methods.fedcef.penalties import Penalties, pairs
 from pyrofed.methods.fedcef.separation import LineRequest
-from pyrofed.methods.fedcef.server import FedCEFServer, failed_at_centre
+from pyrofed.methods.fedcef.server import FedCEFServer, failed_start
 from pyrofed.methods.fedcef.step_control import StepControl
 from pyrofed.methods.protocol import Progress, Server, require_due
 from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
@@ -128,7 +128,7 @@ class Proximal(Method):
             return own.after_test(progress, total)
         step = StartSearch(
             step=lambda _, progress, total: own.step(progress, total),
-            failed_at_centre=failed_at_centre,
+            failed_start=failed_start,
             start_at=lambda _, first, point: own.start_at(point),
         )
         return step(server, progress, total)

@@ -14,10 +14,11 @@ from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.solvers.scales import Bend
+from pyrofed.training.curvature import CURVATURE_STREAM
 from pyrofed.training.epochs import FixedSteps
 from pyrofed.training.minibatch.minibatches import Minibatches
 from pyrofed.training.proximal_sgd import ProximalSGD
-from pyrofed.training.trainer import Group, Session
+from pyrofed.training.trainer import Group, Trainer
 
 #: The error allowed in the change of all integrals over one standard error, in nats.
 INTEGRAL_TOLERANCE = 0.003
@@ -107,10 +108,9 @@ class MinibatchWorker:
     def bending(self, count: int) -> tuple[Tensor, Bend]:
         """The first ``count`` steps have a minibatch each. Others share that of the gradients."""
         group = self.group
-        here = self.group.each(self.point)
-        plans = [
-            FixedSteps(count).plan(h, group.generator(h, "probe"), False) for h in group.holdings
-        ]
+        here = group.each(self.point)
+        schedule = FixedSteps(count)
+        plans = [schedule.plan(h, group.generator(h, CURVATURE_STREAM)) for h in group.holdings]
         batches = zip(*group.tables(plans), strict=True)
         pending = ((batch, group.gradient(here, *batch)) for batch in batches)
         first = next(pending)
@@ -139,9 +139,7 @@ def over_workers(
     """What ``work`` gives for all clients, in their order."""
     if isinstance(likelihood, Likelihood):
         return work(AllRowsWorker(likelihood, shared, steps))
-    session = Session(FixedSteps(steps), seed, shared.point, likelihood.workspaces)
-    groups = list(session.groups(likelihood.holdings(shared.totals.rows)))
-    with session.running(groups) as mapper:
-        parts = list(mapper(lambda group: work(MinibatchWorker(group, shared.point)), groups))
-    order = torch.tensor([position for group in groups for position in group.positions]).argsort()
+    trainer = Trainer(likelihood, shared.totals.rows, FixedSteps(steps), seed, shared.point)
+    parts = trainer.run(lambda group: work(MinibatchWorker(group, shared.point)), list)
+    order = torch.tensor([i for group in trainer.groups for i in group.positions]).argsort()
     return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}

@@ -70,6 +70,10 @@ class Likelihood:
         """Whether every client's density could be computed at the prior's centre."""
         return all(part.batch.is_central for part in self._checked.parts)
 
+    def fails_as_start(self, theta: Tensor) -> bool:
+        """For a point at or near the prior's centre, which the set-up has already tried."""
+        return not self.is_central
+
     def moves_from(self, theta: Tensor) -> Tensor:
         """(clients, dim): a move to where each one's density is finite. NaN if it finds none."""
         moves: dict[int, Tensor] = {}
