@@ -10,8 +10,7 @@ Client k has a loss ℓ_k and a dual η_k. The server has q_g, and the prior's �
 A client sends the change in its part, so the server's sum is right whoever takes part.
 
 That is the round under the paper's penalty, in `kl_penalty.py`. The default penalty, in
-`mean_penalty.py`, acts on the mean alone. What else we add to the paper is in `defaults.py`,
-`curvature_estimates.py`, `draw_width.py` and `shrink_start.py`.
+`mean_penalty.py`, acts on the mean alone.
 """
 
 from __future__ import annotations
