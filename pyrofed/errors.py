@@ -55,7 +55,8 @@ class MessageError(StudyError):
 
     def __init__(self, reason: str, detail: str, subject: str = "a message") -> None:
         super().__init__(f"Refused {subject} as {reason}: {detail}.")
-        self.reason, self._detail = reason, detail
+        self.reason = reason
+        self._detail = detail
 
     def about(self, subject: str) -> MessageError:
         return MessageError(self.reason, self._detail, subject)
@@ -66,7 +67,8 @@ class SiteError(StudyError):
 
     def __init__(self, message: str, code: str, site: str | None = None) -> None:
         super().__init__(message)
-        self.code, self.site = code, site
+        self.code = code
+        self.site = site
 
 
 class AwaitingSites(StudyError):
@@ -91,9 +93,11 @@ class ApproximationWarning(PyrofedWarning):
 
 def warn(message: str, category: type[PyrofedWarning]) -> None:
     """Warn at the line of the user's own code that led here."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("pyrofed."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, category, level)
 
 

@@ -57,7 +57,8 @@ def progress(
         ax: The axes to draw on.
     """
     require(against in AGAINST, f"`against` must be one of {list(AGAINST)}, not {against!r}.")
-    ax, named = _axes(ax), _named(results)
+    ax = _axes(ax)
+    named = _named(results)
     marker = "o" if all(result.rounds <= MAX_MARKERS for result in named.values()) else None
     for label, result in named.items():
         history = result.history
@@ -84,7 +85,8 @@ def convergence(results: Result | Mapping[str, Result], ax: Axes | None = None) 
 
 def traffic(result: Result, ax: Axes | None = None) -> Axes:
     """The kilobytes of each exchange, over all clients."""
-    ax, history = _axes(ax), result.history
+    ax = _axes(ax)
+    history = result.history
     for shift, column, label in (
         (-0.2, "bytes_down", "to clients"),
         (0.2, "bytes_up", "from clients"),
@@ -168,7 +170,8 @@ def predictive_band(
 
     ``x`` names a column of ``data``, or is the position of each row on the horizontal axis.
     """
-    ax, predictions = _axes(ax), result.predict(data, given=given)
+    ax = _axes(ax)
+    predictions = result.predict(data, given=given)
     outcomes = [] if site else list(result.ensemble(data, 1, given))
     site = _known(site or outcomes or None, predictions)[-1]
     require(not isinstance(x, str) or x in data, f"The data has no column {x!r}.")

@@ -49,8 +49,11 @@ class _Group:
 
 class Groups:
     def __init__(self, clients: Mapping[str, Callable[[], Bound]], method: Method) -> None:
-        self.clients, self.names, self.method = clients, list(clients), method
-        self._room, self._kept_bytes = memory.room(), 0
+        self.clients = clients
+        self.names = list(clients)
+        self.method = method
+        self._room = memory.room()
+        self._kept_bytes = 0
         self._groups: list[_Group] = []
 
     def __len__(self) -> int:
@@ -70,17 +73,20 @@ class Groups:
     def _divide(self) -> Iterator[tuple[dict[str, Bound], int]]:
         """Load clients in order, and close a group when the next would overfill it."""
         group: dict[str, Bound] = {}
-        data, most = 0, WORKING_SHARE * self._room
+        data = 0
+        most = WORKING_SHARE * self._room
         on_cpu = torch.get_default_device().type == "cpu"
         for position, (name, load) in enumerate(self.clients.items()):
             bound = load()
             if position == 0:
                 state, working = self.method.memory.client_bytes(self._dim(bound))
-            own, count = DATA_COPIES * memory.bytes_in(bound.arguments), len(group) + 1
+            own = DATA_COPIES * memory.bytes_in(bound.arguments)
+            count = len(group) + 1
             full = data + own + count * (state + working) > most
             if group and (full or (on_cpu and count * working > CPU_WORKING_BYTES)):
                 yield group, data
-                group, data = {}, 0
+                group = {}
+                data = 0
             group[name], data = bound, data + own
         yield group, data
 
@@ -135,7 +141,8 @@ class Groups:
         clients = group.loaded = group.loaded or self._reload(group)
         clients.states = self._states_of(group)
         yield clients
-        group.states, clients.states = clients.states, {}
+        group.states = clients.states
+        clients.states = {}
         self._put_away(group)
 
     def _reload(self, group: _Group) -> InProcess:
@@ -161,8 +168,11 @@ class Groups:
         if group.loaded is not None and group.data_bytes > free:
             group.hashes = group.hashes or identity.hashes(group.loaded.party.clients.values())
             group.loaded = None
-        kept, state = group.data_bytes if group.loaded else 0, memory.bytes_in(group.states)
+        kept = group.data_bytes if group.loaded else 0
+        state = memory.bytes_in(group.states)
         if state and kept + state > free:
             self._spill_file.put(group.positions.start, group.states)
-            group.states, state = None, 0
-        group.kept_bytes, self._kept_bytes = kept + state, others + kept + state
+            group.states = None
+            state = 0
+        group.kept_bytes = kept + state
+        self._kept_bytes = others + kept + state

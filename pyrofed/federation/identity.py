@@ -20,7 +20,8 @@ from pyrofed.model.validation.report import Report
 
 Identity = dict[str, str | Tensor]
 
-NAMES, MODEL = "the list of clients", "the model or its constants"
+NAMES = "the list of clients"
+MODEL = "the model or its constants"
 #: Distances from the prior's centre. At the second, not even raw-scale data overflows.
 RADII = (1e-2, 1e-6)
 #: The rows on which a model that takes minibatches is evaluated.

@@ -32,7 +32,9 @@ class InProcess:
         return len(self.party)
 
     def set_up(self, request: SetUp) -> dict[str, Report]:
-        clients, program, batching = self.party.clients, request.program, request.batching
+        clients = self.party.clients
+        program = request.program
+        batching = request.batching
         bounds = list(clients.values())
         if batching is not None and in_minibatches(bounds[0], program, batching):
             self.party.likelihood = Minibatches(clients, program, batching)

@@ -58,7 +58,8 @@ class Loop:
             sent = stage.pending(self.server, self.state, self.history)
             if sent is None:
                 return False
-            envelope, chosen = self._envelope(stage, sent), sent.participants
+            envelope = self._envelope(stage, sent)
+            chosen = sent.participants
             total = self.clients.exchange(envelope, chosen)
             state, figures = stage.receive(self.server, self.state, sent, total.value, self.history)
             bytes_down = len(self.clients if chosen is None else chosen) * len(encode(envelope))

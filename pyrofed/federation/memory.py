@@ -29,7 +29,8 @@ def room() -> float:
             if 0 < float(given) < math.inf:
                 return float(given) * 2**30
         raise SettingsError(f"{VARIABLE} must be a positive number, not {given!r}.")
-    device, processes = torch.get_default_device(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = torch.get_default_device()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cuda":
         sharing = math.ceil(processes / torch.cuda.device_count())
         return torch.cuda.get_device_properties(device).total_memory / sharing / 2

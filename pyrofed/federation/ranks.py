@@ -38,7 +38,8 @@ class RankFailure:
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> RankFailure:
-        message, cause = str(error), error.__cause__
+        message = str(error)
+        cause = error.__cause__
         if cause is not None:
             message += f" It was caused by {type(cause).__name__}: {cause}"
         # A subclass that only pyrofed's own code knows goes as the public class above it.
@@ -60,7 +61,8 @@ class Ranks:
     busy = False
 
     def __init__(self) -> None:
-        self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+        self.rank = distributed.get_rank()
+        self.count = distributed.get_world_size()
         #: Whether any rank has had a Ctrl-C, as far as this one knows.
         self.interrupted = False
         self._error: BaseException | None = None

@@ -39,7 +39,9 @@ class Share:
     def __init__(
         self, ranks: Ranks, names: list[str], reach: Callable[[list[str]], Clients], settings: Any
     ) -> None:
-        self.ranks, self.names, self._reach = ranks, names, reach
+        self.ranks = ranks
+        self.names = names
+        self._reach = reach
         self.call = {"`clients`": repr(names), "settings": re.sub(r" at 0x\w+", "", repr(settings))}
 
     def __call__(self, task: str, *arguments: Any) -> Any:
@@ -78,7 +80,9 @@ class Spread:
     """All the clients, as the leading rank reaches them."""
 
     def __init__(self, share: Share, weights: Sequence[float]) -> None:
-        self.share, self.ranks, self.names = share, share.ranks, share.names
+        self.share = share
+        self.ranks = share.ranks
+        self.names = share.names
         self.shares = balance(weights, self.ranks.count)
         list(self._ask("assign", share.call, self.shares))
 

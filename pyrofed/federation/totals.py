@@ -25,7 +25,8 @@ class Total:
 
 def add_up(totals: Iterable[Total]) -> Total:
     """It holds one at a time beside the sum, so memory does not grow with their number."""
-    value, length = None, 0
+    value = None
+    length = 0
     for total in totals:
         value = _added(value, total.value)
         length += total.length

@@ -147,7 +147,8 @@ def _coordinate(
     callback: Callable[[Any], Any] | None,
 ) -> tuple[Posterior | Estimate, Ending]:
     coordinator = study.coordinator
-    plan, folder = coordinator.plan(device, given), coordinator.folder
+    plan = coordinator.plan(device, given)
+    folder = coordinator.folder
     scope = partial(isolated, plan.seed, device)
     with coordinator.sites(model) as sites:
         run = Run(model, sites, plan, scope, folder.checkpoint)

@@ -74,7 +74,8 @@ class Run:
         self, rounds: int | None, progress: bool = False, callback: Callback | None = None
     ) -> tuple[Posterior | Estimate, Ending]:
         """Run the method's stages to their end, or until Ctrl-C."""
-        history, interrupted = self.loop.history, False
+        history = self.loop.history
+        interrupted = False
         layout = "pyrofed: exchange {n} [{elapsed}{postfix}]"
         bar = tqdm(disable=not progress, bar_format=layout, initial=len(history), leave=False)
 
@@ -108,7 +109,8 @@ class Run:
 
     def result(self, stopped: str) -> Posterior | Estimate:
         """The work so far. ``stopped`` is the reason to give if it has not converged."""
-        server, state = self.server, self.loop.state
+        server = self.server
+        state = self.loop.state
         outcome = state.method.outcome
         fitted = FitRecord(
             specification=server.prior.specification,

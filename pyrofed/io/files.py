@@ -52,7 +52,8 @@ class Format:
         return unflatten(metadata["outline"], tensors)
 
     def _check_header(self, name: str, metadata: dict[str, str]) -> None:
-        kind, version = metadata.get("format", ""), metadata.get("version", "")
+        kind = metadata.get("format", "")
+        version = metadata.get("version", "")
         if kind != f"pyrofed {self.kind}" or not version.isdigit():
             other = f"a {kind}, " if kind.startswith("pyrofed ") else ""
             raise FileError(f"{name} is {other}not a pyrofed {self.kind}.")

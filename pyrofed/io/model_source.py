@@ -46,7 +46,8 @@ def imported_tree(layers: Iterable[Any]) -> ast.Module | None:
 
 def prepare_digest(tree: ast.Module) -> str | None:
     """Of `prepare` and of every statement that it relies on. Comments and layout do not count."""
-    needed, used = {"prepare"}, set[int]()
+    needed = {"prepare"}
+    used = set[int]()
     while True:
         reached = {k for k, node in enumerate(tree.body) if not needed.isdisjoint(_sets(node))}
         if reached == used:

@@ -230,7 +230,8 @@ def unflatten(text: str, tensors: dict[str, Tensor], slim: io.BytesIO | None = N
             return (dict if kind == "dict" else list)(build(body))
         if kind in _RETIRED:
             return _RETIRED[kind]
-        cls, stored = _CLASSES[kind], _STORED[_CLASSES[kind]]
+        cls = _CLASSES[kind]
+        stored = _STORED[_CLASSES[kind]]
         if isinstance(body, list):
             names = [field.name for field in fields(cls)]
             return cls(**dict(zip(names[: len(body)], map(build, body), strict=True)))

@@ -13,7 +13,10 @@ from pyrofed.methods.protocol import Progress, Request, Server
 from pyrofed.methods.start_search import StartProposal
 from pyrofed.training.minibatch.minibatches import Batching
 
-SET_UP, ROUND, CHECK, CORRECTION = "set-up", "round", "check", "correction"
+SET_UP = "set-up"
+ROUND = "round"
+CHECK = "check"
+CORRECTION = "correction"
 
 #: One row for each exchange so far.
 History = Sequence[dict[str, Any]]

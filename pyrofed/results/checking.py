@@ -33,7 +33,8 @@ def replicate_sums(
     observed = observed_sites(simulation, context.factors)
     site = choose_outcome(simulation, context.factors, site)
     require_comparable(context, simulation, site)
-    outcome, kept = observed[site], seen(observed[site])
+    outcome = observed[site]
+    kept = seen(observed[site])
 
     def figures(y: Tensor) -> list[Tensor]:
         parts = torch.ones_like(y), y, y**2, y == 0, *(f(y) for f in statistics.values())
@@ -48,7 +49,8 @@ def replicate_sums(
         parts = figures(values.double()[:, kept])
         return torch.stack([p.sum(1) if weights is None else p @ weights for p in parts], 1)
 
-    real, forward = outcome.value.expand(kept.shape)[None], replace(simulation, kept=frozenset())
+    real = outcome.value.expand(kept.shape)[None]
+    forward = replace(simulation, kept=frozenset())
     if is_weighted(outcome) and kept.any():
         weights = torch.where(kept, element_weights(outcome), 0.0)
         replicated = weighted_sums(forward, site, weights, lambda y: torch.stack(figures(y), -1))
@@ -64,7 +66,8 @@ def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
         figures["zeros"] = zeros
     rows = {}
     for name, values in (figures | dict(zip(statistics, own, strict=True))).items():
-        real, replicated = values[0], values[1:]
+        real = values[0]
+        replicated = values[1:]
         tied = replicated.isclose(real, rtol=1e-13, atol=0)  # sums in another order round apart
         p_value = torch.where(tied, 0.5, (replicated > real).double()).mean()
         row = real, replicated.mean(), *replicated.quantile(torch.tensor([0.05, 0.95])), p_value
@@ -79,9 +82,11 @@ def influence_table(
     """One Newton step for each client, on the pooled objective without that client's terms."""
     likelihood = context.likelihood(list(clients.values()))
     q = map_tensors(lambda tensor: tensor[None], fitted.gaussian)
-    loss, noise = likelihood.losses(INTEGRAL_TOLERANCE / len(clients)), noise_for(q, 0)
+    loss = likelihood.losses(INTEGRAL_TOLERANCE / len(clients))
+    noise = noise_for(q, 0)
     expected = expect(loss, q, noise) * (1 / fitted.temperature)
-    own, whole = expected.natural(q), q.natural
+    own = expected.natural(q)
+    whole = q.natural
     if clients.keys() == fitted.evaluators.keys():
         # A total from these same draws cancels exactly where only one client has information.
         summed = map_tensors(lambda tensor: tensor.sum(0, keepdim=True), own)

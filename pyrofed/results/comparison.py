@@ -42,7 +42,8 @@ def compare(
     scores = client_scores(list(posteriors.values()), clients, draws, seed)
     with isolated():
         totals: LooTotals = sum_trees(client.totals() for client in scores)
-        alone, best = torch.eye(len(posteriors)), int(totals.scores.argmax())
+        alone = torch.eye(len(posteriors))
+        best = int(totals.scores.argmax())
         weights = _stacking_weights(scores, len(posteriors))
     loos = [totals.of_model(index) for index in range(len(posteriors))]
     warn_if_unreliable(max(loos, key=lambda loo: loo.unreliable))
@@ -55,7 +56,8 @@ def compare(
 
 def _stacking_weights(clients: list[ClientScores], models: int) -> Tensor:
     """Maximise the mixture's score (Yao et al., 2018) by Newton's method with a log barrier."""
-    weights, barrier = torch.full((models,), 1 / models), 1.0
+    weights = torch.full((models,), 1 / models)
+    barrier = 1.0
     for _ in range(MAX_STACKING_STEPS):
         _, slope, curvature = sum_trees(client.mixture(weights) for client in clients)
         # The score is concave, so this bounds what is left to gain.
@@ -64,7 +66,8 @@ def _stacking_weights(clients: list[ClientScores], models: int) -> Tensor:
             break
         barrier = min(barrier, gap / (4 * models))
         inverse = torch.linalg.inv(curvature + torch.diag(barrier / weights**2))
-        uphill, across = inverse @ (slope + barrier / weights), inverse.sum(1)
+        uphill = inverse @ (slope + barrier / weights)
+        across = inverse.sum(1)
         step = uphill - across * uphill.sum() / across.sum()
         weights = weights + step * min(1.0, 0.9 / float((-step / weights).max().clamp(min=1e-12)))
     return weights / weights.sum()
@@ -161,7 +164,8 @@ class StackedEnsemble(Distribution):
     arg_constraints = Ensemble.arg_constraints
 
     def __init__(self, parts: list[Ensemble], weights: list[float]) -> None:
-        self._parts, self._weights = parts, torch.tensor(weights, dtype=torch.float64)
+        self._parts = parts
+        self._weights = torch.tensor(weights, dtype=torch.float64)
         super().__init__(parts[0].batch_shape, parts[0].event_shape, validate_args=False)
 
     @constraints.dependent_property

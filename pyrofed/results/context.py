@@ -109,7 +109,8 @@ class Context:
 
     def effects(self, simulation: Simulation) -> Effects:
         """What the factors do to the outcomes."""
-        data, sites = simulation.bound, simulation.sites
+        data = simulation.bound
+        sites = simulation.sites
         present = self.likelihood_factors(sites)
         lacks_outcome = any(not s.message["is_observed"] for s in _observed(sites))
         # A model may skip a factor when it is given no outcome.
@@ -143,10 +144,8 @@ class Context:
         def known(draws: Tensor) -> Values:
             return self.shared(draws) | {name: values[draws] for name, values in local.items()}
 
-        names, rows = (
-            tuple(self.prior.shared.shapes),
-            count_rows(data, self.prior.specification.forms),
-        )
+        names = tuple(self.prior.shared.shapes)
+        rows = count_rows(data, self.prior.specification.forms)
         kept = None if conditioned else frozenset[str]()
         separate = self._separate_rows(data, rows)
         return Simulation(self.program, data, names, self.draws, known, rows, kept, separate)

@@ -58,7 +58,8 @@ class Guide:
     ) -> Tensor:
         """A Delta site in the model's own plates. ``outer`` is the shape of the caller's plates."""
         message = self.prior.sites[name].message
-        batch, event = message["fn"].batch_shape, message["fn"].event_shape
+        batch = message["fn"].batch_shape
+        event = message["fn"].event_shape
         shape = (*outer[: max(0, len(outer) - len(batch))], *batch)
         if len(value) > torch.Size(shape).numel() // batch.numel():
             shape = (len(value), *batch)

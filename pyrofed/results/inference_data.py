@@ -27,7 +27,8 @@ Group = dict[str, Variable]
 
 def plate_axes(site: ModelSite) -> dict[int, str]:
     """An axis of the site's value → the plate that runs along it."""
-    shape, event_dims = site.value.shape, len(site.message["fn"].event_shape)
+    shape = site.value.shape
+    event_dims = len(site.message["fn"].event_shape)
     if internals.is_deterministic(site.message) and event_dims == len(shape):
         event_dims = 0  # `pyro.deterministic` calls every axis an event, unless told otherwise
     frames = [frame for frame in site.message["cond_indep_stack"] if frame.vectorized]

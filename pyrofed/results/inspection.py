@@ -11,7 +11,8 @@ UNKNOWN = "not recorded"
 
 def describe_result(path: FilePath) -> str:
     fitted: FitRecord = RESULT.read(path).fitted
-    origin, specification = fitted.provenance, fitted.specification
+    origin = fitted.provenance
+    specification = fitted.specification
     libraries = "".join(f", {name} {release}" for name, release in origin.libraries.items())
     arguments = [
         f"{key} ({', '.join(map(repr, names))})" if names else key

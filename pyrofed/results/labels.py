@@ -56,7 +56,10 @@ class _Experiment:
     """The model on one set of made-up arguments, of which ``key`` has ``width`` columns."""
 
     def __init__(self, prior: Prior, bound: Bound, key: str, width: int) -> None:
-        self._program, self._bound, self._key, self._width = prior.program, bound, key, width
+        self._program = prior.program
+        self._bound = bound
+        self._key = key
+        self._width = width
         sites = self._program.run(bound, _nearly_zero, partial=True)
         self._point = free_values(sites, Role.SHARED, Role.LOCAL)
 
@@ -142,7 +145,8 @@ def _sole_causes(measure: Callable[[Tensor], Values], count: int, slack: float =
     is_sole = {name: torch.ones(value.shape, dtype=torch.bool) for name, value in usual.items()}
     for digit in range(max(1, math.ceil(math.log2(count)))):
         ones = torch.arange(count) >> digit & 1 == 1
-        by_ones, by_zeros = changes(ones), changes(~ones)
+        by_ones = changes(ones)
+        by_zeros = changes(~ones)
         for name in usual:
             causes[name] += by_ones[name].long() << digit
             is_sole[name] &= by_ones[name] != by_zeros[name]

@@ -119,7 +119,8 @@ class LooRequest(Request):
 
     def answer(self, party: Party, state: None) -> tuple[None, list[LooTotals]]:
         assert party.prior is not None
-        prior, clients = party.prior, list(party.clients.values())
+        prior = party.prior
+        clients = list(party.clients.values())
         if party.factors != prior.specification.factors:  # a lone site may take fewer for priors
             prior = Prior(prior.model, replace(prior.specification, factors=party.factors))
         context = Context(prior, len(self.theta), self.theta.__getitem__)

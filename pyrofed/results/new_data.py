@@ -23,11 +23,9 @@ def bind_new(
 ) -> Bound:
     """Unless ``complete``, outcomes may be left out. ``model`` serves if the data brings none."""
     client = (data if isinstance(data, Client) else Client(data)).loaded(owner)
-    model, constants, data = (
-        client.model or model or prior.model,
-        prior.specification.constants,
-        client.data,
-    )
+    model = client.model or model or prior.model
+    constants = prior.specification.constants
+    data = client.data
     data = enclosed(model, data, constants)
     if isinstance(data, Mapping):  # models that are stacked may each use a part of it
         data = {key: value for key, value in data.items() if accepts(model, str(key))}

@@ -177,7 +177,8 @@ class Posterior(Result):
     @property
     def gaussian(self) -> FittedGaussian:
         """The fitted Gaussian before the correction, over the unconstrained shared sites."""
-        q, layout = self._record.gaussian, self._prior.shared
+        q = self._record.gaussian
+        layout = self._prior.shared
         ends = itertools.pairwise(itertools.accumulate(layout.sizes, initial=0))
         slices = {name: slice(*pair) for name, pair in zip(layout.shapes, ends, strict=True)}
         precision = q.precision if isinstance(q, FullGaussian) else q.entries(q.precision)
@@ -201,7 +202,8 @@ class Posterior(Result):
 
     @property
     def notes(self) -> list[str]:
-        notes, fitted = super().notes, self._record
+        notes = super().notes
+        fitted = self._record
         if not isinstance(fitted.gaussian, FullGaussian):
             notes.append(
                 f"Approximate: the guide is {fitted.gaussian.family}, so these intervals ignore "

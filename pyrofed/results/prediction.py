@@ -81,14 +81,18 @@ class Ensemble(Distribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, simulation: Simulation, name: str, dtype: torch.dtype, seed: int) -> None:
-        self._simulation, self._name, self._dtype, self._seed = simulation, name, dtype, seed
+        self._simulation = simulation
+        self._name = name
+        self._dtype = dtype
+        self._seed = seed
         self._example = by_row(simulation.sites[name])
         self._device = torch.get_default_device()
         batch, event = map(torch.Size, (self._example.batch_shape, self._example.event_shape))
         super().__init__(batch, event, validate_args=False)
 
     def __repr__(self) -> str:
-        kind, shape = type(_base(self._example)).__name__, tuple(self.batch_shape)
+        kind = type(_base(self._example)).__name__
+        shape = tuple(self.batch_shape)
         return f"Ensemble({self._simulation.draws} draws of {kind}, batch_shape={shape})"
 
     @constraints.dependent_property
@@ -101,7 +105,8 @@ class Ensemble(Distribution):
 
         There are none unless the model runs on the stretches and gives the same densities.
         """
-        site, simulation = self._simulation.sites[self._name], self._simulation
+        site = self._simulation.sites[self._name]
+        simulation = self._simulation
         if self.batch_shape != (simulation.rows,):
             return []
         with isolated(self._seed, self._device), suppress(RuntimeError, ValueError):
@@ -132,7 +137,8 @@ class Ensemble(Distribution):
         """An outcome as the likelihood takes it, and the number of elements that it gives."""
         if not isinstance(value, Tensor):
             value = torch.tensor(getattr(value, "values", value), dtype=torch.float64)
-        shape, own = tuple(value.shape), (*self.batch_shape, *self.event_shape)
+        shape = tuple(value.shape)
+        own = (*self.batch_shape, *self.event_shape)
         if any(1 != a != b != 1 for a, b in zip(shape[::-1], own[::-1], strict=False)):
             raise DataError(f"Site {self._name!r} has the shape {own}, but the value has {shape}.")
         if shape == (*own, 1) and math.prod(own) > 1:
@@ -173,11 +179,9 @@ class Ensemble(Distribution):
 
     def _integrated(self, value: Tensor) -> Tensor:
         """The log density with each row's own latents integrated out, for each value in turn."""
-        simulation, fn, own = (
-            self._simulation,
-            self._example,
-            (*self.batch_shape, *self.event_shape),
-        )
+        simulation = self._simulation
+        fn = self._example
+        own = (*self.batch_shape, *self.event_shape)
         value = value.expand(torch.broadcast_shapes(value.shape, own))
         by_value = []
         for one in value.reshape(-1, *own):

@@ -42,7 +42,8 @@ class Provenance:
 
     @classmethod
     def now(cls, prior: Prior, seed: int) -> Provenance:
-        callables, forms = layers(prior.model), prior.specification.forms
+        callables = layers(prior.model)
+        forms = prior.specification.forms
         source = loaded_source(callables)
         spelled = dict.fromkeys(columns_read(source.tree) if source else ())
         return cls(

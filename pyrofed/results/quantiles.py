@@ -29,7 +29,8 @@ def quantile(predictive: Distribution, level: Any) -> Tensor:
         middle = (low + high) / 2
         levels = _cdf(predictive, middle.sinh())
         above = levels.to(level.device) >= level
-        low, high = torch.where(above, low, middle), torch.where(above, middle, high)
+        low = torch.where(above, low, middle)
+        high = torch.where(above, middle, high)
     return high.sinh().to(levels)
 
 

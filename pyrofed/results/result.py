@@ -37,7 +37,8 @@ SHOWN_DIM = 200
 
 class Result(ABC):
     def __init__(self, prior: Prior, fitted: FitRecord) -> None:
-        self._prior, self._record = prior, fitted
+        self._prior = prior
+        self._record = fitted
 
     @property
     def converged(self) -> bool:

@@ -78,7 +78,8 @@ def export_clients(context: Context, clients: Any, columns: Labels, settings: Se
     groups = {}
     labels: Labels = {}
     for kind in by_client[0]:
-        lead, by_row = int(kind != "observed_data"), kind != "posterior"
+        lead = int(kind != "observed_data")
+        by_row = kind != "posterior"
         groups[kind] = _joined([own[kind] for own in by_client], lead, by_row)
     for name, variable in groups["posterior"].items():
         # Predictions have the deterministic sites too, but joined as rows are.
@@ -167,8 +168,10 @@ class ClientGroups:
         conditioned = replace(self._simulation, kept=None)
         sites = observed_sites(conditioned, self.context.factors)
         require_comparable(self.context, conditioned, name)
-        site, kept = sites[name], seen(sites[name])
-        real, replicated = site.value.expand(kept.shape), predicted.values
+        site = sites[name]
+        kept = seen(sites[name])
+        real = site.value.expand(kept.shape)
+        replicated = predicted.values
         if is_weighted(site):
             real, replicated = self._written_out(site, real, kept)
         elif not kept.all():
@@ -200,7 +203,8 @@ class ClientGroups:
     def _log_likelihood(self) -> Group:
         if self.settings.temperature != 1:
             raise ModelError("ArviZ's scores do not hold for a tempered posterior. Use `loo`.")
-        given, rows = self.given.tensors if self.given and self.local else {}, self.data.tensors
+        given = self.given.tensors if self.given and self.local else {}
+        rows = self.data.tensors
         if not all(agree(tensor, rows.get(key)) for key, tensor in given.items()):
             raise DataError("These rows are not those of the client given. Use `score`.")
         with self._seeded():

@@ -98,7 +98,9 @@ class Forecast:
 
     def totals(self) -> tuple[Tensor, Tensor]:
         """The ``bins`` and ``right`` of `ScoreTotals`."""
-        values, weights, unknown = self.values, self.weights, torch.tensor(math.nan)
+        values = self.values
+        weights = self.weights
+        unknown = torch.tensor(math.nan)
         if self.widths is not None:
             below = (torch.arange(BINS + 1)[:, None] / BINS - values) / self.widths
             counts = (below.clamp(0, 1) @ weights).diff()
@@ -133,7 +135,8 @@ class RowScores:
         return cls(density, parts[0].weights, forecast)
 
     def totals(self) -> ScoreTotals:
-        density, unknown = self.log_density, torch.tensor(math.nan)
+        density = self.log_density
+        unknown = torch.tensor(math.nan)
         moments = torch.stack([torch.ones_like(density), density, density**2]) @ self.weights
         if self.forecast is None:
             return ScoreTotals(moments, unknown.expand(BINS, 3), unknown)
@@ -159,7 +162,8 @@ def require_comparable(
     """Refuse an outcome whose values in the data are not what its site draws."""
     effects = effects or context.effects(simulation)
     effects.require_unchanged([name])
-    site, where = simulation.sites[name], f"Site {name!r} on {simulation.bound.owner}"
+    site = simulation.sites[name]
+    where = f"Site {name!r} on {simulation.bound.owner}"
     observed = with_role(simulation.sites, Role.OBSERVED)
     terms = {n: term for n, term in observed.items() if n not in context.factors}
     if stand_in := next(iter(effects.censored.get(name, ())), None) or _stand_in(name, terms):
@@ -196,7 +200,8 @@ def observed_sites(simulation: Simulation, factors: tuple[str, ...]) -> Sites:
 
 def score_rows(context: Context, simulation: Simulation, site: str | None, seed: int) -> RowScores:
     """``simulation`` is conditioned. The forecast is of ``site``, given the other outcomes."""
-    sites, effects = observed_sites(simulation, context.factors), context.effects(simulation)
+    sites = observed_sites(simulation, context.factors)
+    effects = context.effects(simulation)
     scores = RowScores(*row_densities(simulation, list(sites), effects.owners(sites)))
     if site is None and len(outcomes(simulation, context.factors)) != 1:
         return scores
@@ -209,15 +214,18 @@ def score_rows(context: Context, simulation: Simulation, site: str | None, seed:
 
 
 def _forecast(simulation: Simulation, sites: Sites, name: str, seed: int) -> Forecast:
-    forward, kept = replace(simulation, kept=frozenset(sites) - {name}), seen(sites[name])
+    forward = replace(simulation, kept=frozenset(sites) - {name})
+    kept = seen(sites[name])
     value = sites[name].value.double().expand(kept.shape)
     weights = element_weights(sites[name]).expand(kept.shape)[kept]
     ensemble = Ensemble(forward, name, torch.float64, seed)
     if ensemble.is_class:
         return Forecast(ensemble.probs[kept], weights, value[kept])
-    below, ties = torch.zeros_like(value), torch.ones_like(value)
+    below = torch.zeros_like(value)
+    ties = torch.ones_like(value)
     for part in forward.map(lambda run: {name: run[name].value}):
-        below, ties = below + (part[name] < value).sum(0), ties + (part[name] == value).sum(0)
+        below = below + (part[name] < value).sum(0)
+        ties = ties + (part[name] == value).sum(0)
     # The level is the share of simulated outcomes below the real one, with ties broken at random.
     ranks = simulation.draws + 1
     if is_weighted(sites[name]):

@@ -54,10 +54,8 @@ def write_result(path: FilePath, prior: Prior, fitted: FitRecord) -> None:
 
 def read_result(path: FilePath, model: Model) -> tuple[Prior, FitRecord]:
     saved: SavedResult = RESULT.read(path)
-    specification, other = (
-        saved.fitted.specification,
-        f"{str(path)!r} was fitted with another model",
-    )
+    specification = saved.fitted.specification
+    other = f"{str(path)!r} was fitted with another model"
     if odd := [key for key in specification.forms if not key.isdigit() and not accepts(model, key)]:
         raise FileError(f"{other}: this one has no argument {odd[0]!r}.")
     try:
@@ -90,7 +88,8 @@ def _has_other_prepare(model: Model, fitted: Provenance) -> bool:
 def differing_site(current: dict[str, Tensor], saved: dict[str, Tensor]) -> str | None:
     """The first site at which two fingerprints differ."""
     for site in saved | current:
-        old, new = saved.get(site), current.get(site)
+        old = saved.get(site)
+        new = current.get(site)
         # The slack allows for a float32 constant that another machine rounds otherwise.
         if (
             old is None

@@ -37,7 +37,8 @@ def hessian_diagonal(
     Both draws of a pair use the same minibatch, so its noise cancels. ``dual`` is added to each
     gradient before that is squared.
     """
-    plans, offsets = [], []
+    plans = []
+    offsets = []
     for holding, count in zip(group.holdings, pairs[:, 0].int().tolist(), strict=True):
         rng = group.generator(holding, CURVATURE_STREAM)
         plans.append(first_batches(holding, count, rng))

@@ -53,7 +53,8 @@ class IVON:
     def step(self, gradient: Tensor, noise: Tensor, rates: Sequence[Rate], refresh: bool) -> None:
         weight, forgetting, gain, newest, lr = rates
         work = self.work
-        slope, curvature = self.penalty.slope, self.penalty.curvature
+        slope = self.penalty.slope
+        curvature = self.penalty.curvature
         accumulate(partial(torch.addcmul, self.beta2, out=work), work, gradient, gain)
         accumulate(work.addcdiv_, curvature, self.precision, forgetting)
         # With y = 1 + x in `work`, 1 + x + ½ x² is ½ (1 + y²).

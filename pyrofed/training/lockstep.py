@@ -65,7 +65,8 @@ class Lockstep:
         point: cuda_graphs.Function = _point
         update: cuda_graphs.Function = _update
         if self._replays is not None:
-            point, update = cuda_graphs.fused(_point), cuda_graphs.fused(_update)
+            point = cuda_graphs.fused(_point)
+            update = cuda_graphs.fused(_update)
         gradient = self._gradients.gradients(point(live, self._pool, offsets), index, weights)
         update(live, self._pool, offsets, gradient, rates, refresh)
 

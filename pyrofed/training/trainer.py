@@ -187,7 +187,8 @@ class Group:
 
     def train(self, optimiser: O, independent: bool = False) -> O:
         """The optimiser after each client's steps. For ``independent``, see `Epochs.plan`."""
-        plans, offsets = [], []
+        plans = []
+        offsets = []
         for holding in self.holdings:
             rng = self.generator(holding, "steps")
             plans.append(self.trainer.schedule.plan(holding, rng, independent))

@@ -22,7 +22,9 @@ SHORT = {"epochs": 2, "batch_size": 16}
 def assert_same(model, clients, method, tolerance=1e-6):
     """In float64 only the order of sums differs."""
     cpu, gpu = (fit(model, clients, method, 3, device=device) for device in ("cpu", "cuda"))
-    assert gpu.evaluators == cpu.evaluators
+    # What follows a semicolon is about the shortcuts of one device.
+    for client, evaluator in cpu.evaluators.items():
+        assert gpu.evaluators[client].split(";")[0] == evaluator.split(";")[0]
     expected, found = (result._record.gaussian for result in (cpu, gpu))
     assert (found.loc.cpu() - expected.loc).norm() < tolerance * expected.loc.norm()
     assert_close(found.precision.cpu(), expected.precision, rtol=100 * tolerance, atol=0)

@@ -52,7 +52,8 @@ class CurvatureEstimator:
         steps_left: Tensor,
     ) -> RoundCurvature:
         """From the dual of the mean loss, and the last two as the client's last round left them."""
-        shared, mean = request.shared, group.each(request.loc)
+        shared = request.shared
+        mean = group.each(request.loc)
         weight = request.rows / request.temperature
         is_due = steps_left <= 0
         steps_left = steps_left.masked_fill(is_due, self.lifetime) - group.steps

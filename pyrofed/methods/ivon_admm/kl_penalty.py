@@ -37,7 +37,8 @@ class KLPenalty(Penalty):
     initial_hessian: float | None
 
     def minimise(self, group: Group, state: KLPenaltyState, request: TrainingRound) -> LocalFit:
-        shared, start = request.shared, group.each(request.point)
+        shared = request.shared
+        start = group.each(request.point)
         weight = group.rows / (request.temperature * self.rho)
         precision = group.each(shared.precision).clone()
         if request.start is not None:
@@ -69,7 +70,8 @@ class KLPenalty(Penalty):
         return START_PRECISION + weight * gauss_newton(group, start)
 
     def part(self, local: LocalFit, dual: Natural, clients: int) -> Natural:
-        natural, alpha = local.extra, self.alpha(clients)
+        natural = local.extra
+        alpha = self.alpha(clients)
         return natural * ((1 - alpha) / clients) + dual * alpha
 
     def alpha(self, clients: int) -> float:

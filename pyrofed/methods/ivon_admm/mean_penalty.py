@@ -80,7 +80,8 @@ class MeanPenalty(Penalty):
     def _optimiser(
         self, group: Group, request: TrainingRound, dual: Tensor, before: RoundCurvature
     ) -> AnchoredIVON:
-        anchor, layout = group.each(request.loc), group.gradients.loss.shared
+        anchor = group.each(request.loc)
+        layout = group.gradients.loss.shared
         weight = request.rows / request.temperature
         widest = self.draw_width.limit(layout, request.loc, request)
         dims = group.trainer.cached("dims", lambda: self.step_sizes.dims(layout).to(anchor))
@@ -114,7 +115,8 @@ class MeanPenalty(Penalty):
     def next_gaussian(
         self, natural: Natural, prior: Natural, server: Server, old: Consensus, replies: RoundTotal
     ) -> tuple[DiagonalGaussian, DiagonalGaussian]:
-        request, loc = replies.request, DiagonalGaussian.from_natural(natural).loc
+        request = replies.request
+        loc = DiagonalGaussian.from_natural(natural).loc
         # The clients that took part stand for all.
         weight = server.rows / (replies.rows * request.temperature)
         curvature = prior.precision + replies.contribution.curvature * weight

@@ -53,7 +53,8 @@ class TrainingRound(Request):
         return self.temperature < 1
 
     def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
-        method, likelihood = party.method, party.likelihood
+        method = party.method
+        likelihood = party.likelihood
         request = in_dtype(self, likelihood.dtype)
         if state is None:
             zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])

@@ -220,7 +220,8 @@ class LocalTraining(Method):
     def _next_round(
         self, server: Server, state: TrainingState, result: DiagonalGaussian
     ) -> Progress:
-        monitor, consensus = state.monitor, state.consensus
+        monitor = state.monitor
+        consensus = state.consensus
         figures = {"loss": monitor.loss, "undone": monitor.undone}
         outcome = Outcome(result, monitor.converged)
         if self.undo_rule.gives_up(monitor):

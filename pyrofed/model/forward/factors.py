@@ -130,7 +130,8 @@ class Experiment:
     @cached_property
     def _sources(self) -> dict[str, list[str]]:
         """Outcome → the arguments that its value is made from."""
-        sources, tensors = {}, self.bound.tensors
+        sources = {}
+        tensors = self.bound.tensors
         for name in self._outcomes:
             value = self._base[name].value
             same = [key for key, tensor in tensors.items() if tensor is value]
@@ -201,7 +202,8 @@ class Experiment:
 
     def _overlaps(self, factor: str, outcome: str, run: Sites) -> bool:
         """Whether the factor acts on a row in which the outcome counts."""
-        active, shown = run[factor].log_density().abs() > 0, counted(run[outcome])
+        active = run[factor].log_density().abs() > 0
+        shown = counted(run[outcome])
         if self._is_subset(outcome, run):
             return False
         if active.shape == shown.shape:
@@ -210,7 +212,8 @@ class Experiment:
 
     def _censors(self, factor: str, outcome: str, variants: list[Sites]) -> bool:
         """Whether a factor is the log probability of an event, in place of the outcome."""
-        own, site = self._latents[factor], self._base[outcome]
+        own = self._latents[factor]
+        site = self._base[outcome]
         runs = (run for run in (self._base, *variants) if factor in run)
         apart = not any(self._overlaps(factor, outcome, run) for run in runs)
         if self._follows(factor, variants):
@@ -251,7 +254,8 @@ class Experiment:
         explaining = [name for name in self._outcomes if own <= self._latents[name]]
         if not own & self._latents[outcome] or (explaining and outcome not in explaining):
             return False
-        course, shown = self._course(factor), counted(self._base[outcome])
+        course = self._course(factor)
+        shown = counted(self._base[outcome])
         # One factor may censor some rows and truncate them all.
         return _rises(course) or (course.shape[1:] == shown.shape and _rises(course[:, shown]))
 

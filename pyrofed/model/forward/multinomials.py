@@ -68,7 +68,8 @@ class RowMultinomial(dist.TorchDistribution):
         return self.base_dist.log_prob(value)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        shape, alpha = self._extended_shape(sample_shape), self._concentration
+        shape = self._extended_shape(sample_shape)
+        alpha = self._concentration
         if alpha is None:
             return split_counts(self.totals, self._probs.expand(shape))
         return split_counts(self.totals, dist.Dirichlet(alpha.expand(shape)).sample())

@@ -53,9 +53,12 @@ def number_observations(
     ``owners`` gives the outcome that a factor is part of, wherever that factor stands.
     """
     joined = {f: o for f, o in owners.items() if f in shapes and shapes[f] == shapes.get(o)}
-    order, shapes = list(shapes), {n: shape for n, shape in shapes.items() if n not in joined}
+    order = list(shapes)
+    shapes = {n: shape for n, shape in shapes.items() if n not in joined}
     axes = {name: _row_axis(sites[name], shape, rows) for name, shape in shapes.items()}
-    numbers, firsts, following = {}, {}, 0
+    numbers = {}
+    firsts = {}
+    following = 0
     for name, shape in shapes.items():
         if (place := axes[name]) is not None:
             plate, axis = place
@@ -95,7 +98,8 @@ def depends_on(site: ModelSite, latent: ModelSite) -> bool:
 
 def per_row_latents(sites: Sites) -> set[str]:
     """The local sites that have a value for each observation of all that depend on them."""
-    per_row, observed = set(), with_role(sites, Role.OBSERVED).values()
+    per_row = set()
+    observed = with_role(sites, Role.OBSERVED).values()
     for name, latent in with_role(sites, Role.LOCAL).items():
         dependents = [site for site in observed if depends_on(site, latent)]
         if dependents and all(_pairs_off(site, latent) for site in dependents):
@@ -107,7 +111,8 @@ def _pairs_off(site: ModelSite, latent: ModelSite) -> bool:
     if _frames(site):
         return _frames(site) <= _frames(latent)
     # Without plates to say so, see whether each term depends on its own element alone.
-    terms, value = site.log_prob(), latent.value
+    terms = site.log_prob()
+    value = latent.value
     if terms.shape != value.shape or terms.numel() < 2 or not value.requires_grad:
         return False
     weights = uniforms(terms.shape, seed=0)

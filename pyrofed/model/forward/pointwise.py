@@ -75,10 +75,13 @@ def _number_terms(part: Packed, rows: int, owners: Mapping[str, str]) -> tuple[T
 
 
 def _member_run(part: Packed, member: int) -> tuple[Sites, dict[str, Tensor]]:
-    batch, theta, z = part.batch, part.theta.clone().requires_grad_(), part.start[member]
+    batch = part.batch
+    theta = part.theta.clone().requires_grad_()
+    z = part.start[member]
     data = {key: tensor[member] for key, tensor in batch.stacked.items()}
     real = None if batch.real is None else batch.real[member]
-    sites, terms = batch.run(theta, z, data), batch.terms(theta, z, data, real)
+    sites = batch.run(theta, z, data)
+    terms = batch.terms(theta, z, data, real)
     # An outcome that is summed out with a discrete site has no term of its own.
     latents = [site for site in with_role(sites, Role.SUMMED).values() if site.name in terms]
     for name, site in with_role(sites, Role.OBSERVED).items():
@@ -105,13 +108,13 @@ class _SoleCells:
     def __init__(self, forest: Forest, numbers: Tensor, weights: Tensor) -> None:
         self.none = none = len(weights)
         cells = forest.cell_of_term
-        where, which = cells[numbers != none], numbers[numbers != none]
+        where = cells[numbers != none]
+        which = numbers[numbers != none]
         # The copies of a weighted row share its cell, so it spans more than one number.
-        lowest, highest = (
-            _bounds(forest, where, which, none, "amin"),
-            _bounds(forest, where, which + (weights[which] != 1), -1, "amax"),
-        )
-        covered, self.observations = [torch.zeros(forest.members, dtype=torch.bool)], []
+        lowest = _bounds(forest, where, which, none, "amin")
+        highest = _bounds(forest, where, which + (weights[which] != 1), -1, "amax")
+        covered = [torch.zeros(forest.members, dtype=torch.bool)]
+        self.observations = []
         for level, low, high in zip(forest.levels, lowest, highest, strict=True):
             above = covered[-1][level.parent]
             self.observations.append(torch.where((low == high) & ~above, low, none))

@@ -70,11 +70,14 @@ def weighted_sums(simulation: Simulation, name: str, weights: Tensor, figures: F
 
 def _one_by_one(simulation: Simulation, name: str, weights: Tensor, figures: Figures) -> Tensor:
     kept = weights > 0
-    own, copies = weights[kept].ceil(), int(weights.max().ceil())
-    sums, first = [], 0
+    own = weights[kept].ceil()
+    copies = int(weights.max().ceil())
+    sums = []
+    first = 0
     for part in copies_of(simulation, copies).map(lambda sites: {name: sites[name].value}):
         values = part[name].double()[:, kept]
-        numbers, first = first + torch.arange(len(values)), first + len(values)
+        numbers = first + torch.arange(len(values))
+        first = first + len(values)
         shares = (numbers[:, None] % copies < own) * (weights[kept] / own)
         draws = numbers // copies
         by_copy = torch.einsum("dr,drf->df", shares, figures(values))
@@ -117,14 +120,16 @@ class _Cells:
 
     @classmethod
     def _whole(cls, edges: Tensor) -> _Cells:
-        first, widths = edges[:-1], edges.diff(dim=0)
+        first = edges[:-1]
+        widths = edges.diff(dim=0)
         return cls(lambda t: first + (t * widths).floor(), first + (widths - 1) / 2, widths.log())
 
     @classmethod
     def _of_counts(cls, drawn: Tensor, support: Any) -> _Cells:
         least, most = drawn.aminmax(dim=0)
         floor = getattr(base_support(support), "lower_bound", -torch.inf)
-        low, high = (2 * least - most - 16).clamp(min=floor), most + 8 * (most - least) + 16
+        low = (2 * least - most - 16).clamp(min=floor)
+        high = most + 8 * (most - least) + 16
         steps = with_trailing(torch.arange(CELLS + 1.0), low.dim())
         # One value a cell while that reaches far enough, and ever wider cells after.
         widening = (high - low - CELLS).clamp(min=0) * (steps / CELLS) ** 4
@@ -134,7 +139,8 @@ class _Cells:
     def _of_reals(cls, drawn: Tensor, support: Any) -> _Cells:
         transform = bijection(support)
         low, median, high = transform.inv(drawn).quantile(torch.tensor([0.25, 0.5, 0.75]), 0)
-        step, spread = 2 * REACH / CELLS, high - low
+        step = 2 * REACH / CELLS
+        spread = high - low
         starts = with_trailing(step * torch.arange(CELLS) - REACH, median.dim())
 
         def free(share: float) -> Tensor:
@@ -149,8 +155,10 @@ class _Cells:
         self, simulation: Simulation, name: str, weights: Tensor, figures: Figures
     ) -> Tensor | None:
         """None if the cells turn out not to hold the outcome's distribution."""
-        kept, sums = weights > 0, []
-        table, copies = self._table(figures, kept), weights[kept].ceil()
+        kept = weights > 0
+        sums = []
+        table = self._table(figures, kept)
+        copies = weights[kept].ceil()
         for masses in self._masses(simulation, name, kept):
             if not ((masses.sum(-1) - 1).abs() < LOST_MASS).all():
                 return None
@@ -163,11 +171,14 @@ class _Cells:
         centres = figures(self.centres[:, kept])
         if not self.log_widths.any():
             return centres
-        mean, jumps = torch.zeros_like(centres), torch.zeros_like(centres)
+        mean = torch.zeros_like(centres)
+        jumps = torch.zeros_like(centres)
         previous = figures(self.at(0.0)[:, kept])
         for point in range(POINTS):
             values = figures(self.at((point + 0.5) / POINTS)[:, kept])
-            mean, jumps, previous = mean + values / POINTS, jumps + (values != previous), values
+            mean = mean + values / POINTS
+            jumps = jumps + (values != previous)
+            previous = values
         return torch.where(jumps > POINTS / 2, centres, mean).nan_to_num(0.0, 0.0, 0.0)
 
     def _masses(self, simulation: Simulation, name: str, kept: Tensor) -> Iterator[Tensor]:

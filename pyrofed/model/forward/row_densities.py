@@ -42,7 +42,8 @@ def row_densities(
 
     ``names`` are observed sites of a conditioned simulation.
     """
-    sites, rows = simulation.sites, simulation.rows
+    sites = simulation.sites
+    rows = simulation.rows
     terms = {name: sites[name].log_density() for name in names}
     shapes = {name: term.shape for name, term in terms.items()}
     by_row = number_observations(sites, shapes, rows, owners)
@@ -139,10 +140,8 @@ def integrated(
             for part in simulation.map(lambda sites: {"theta": outer.pack(free(sites, held))})
         ]
     )
-    typical, start = (
-        outer.pack(free(simulation.sites, held)),
-        inner.pack(free(simulation.sites, own))[None],
-    )
+    typical = outer.pack(free(simulation.sites, held))
+    start = inner.pack(free(simulation.sites, own))[None]
     batch = Batch(
         simulation.program.unsummed,
         simulation.evaluator,

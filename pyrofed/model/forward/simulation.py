@@ -26,7 +26,7 @@ from pyrofed.model.runs.lenient import ComparisonDetector, Lenient
 from pyrofed.model.runs.program import Program, Sites, blamed_on, total, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import ModelSite, Role
-from pyrofed.support.logs import log
+from pyrofed.support.slowdowns import note_slowdown
 
 Values = dict[str, Tensor]
 
@@ -64,7 +64,10 @@ class _Forward(Messenger):
         mode: Lenient | None,
     ) -> None:
         super().__init__()
-        self.simulation, self.known, self.until, self.batched = simulation, known, until, batched
+        self.simulation = simulation
+        self.known = known
+        self.until = until
+        self.batched = batched
         self.mode = mode
         self.sites: Sites = {}
 
@@ -74,7 +77,8 @@ class _Forward(Messenger):
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         if site_is_subsample(msg):
             return
-        name, role = msg["name"], self._role(msg)
+        name = msg["name"]
+        role = self._role(msg)
         if role is Role.OBSERVED:
             msg["fn"] = with_row_totals(msg["fn"], msg["value"])
         self.sites[name] = site = ModelSite(msg, role, mode=self.mode)
@@ -113,7 +117,8 @@ class _Forward(Messenger):
 
     def _local(self, site: ModelSite) -> Tensor:
         """A known client's effects. Groups that it has not had yet are drawn afresh."""
-        fn, known = site.message["fn"], self.known.get(site.name)
+        fn = site.message["fn"]
+        known = self.known.get(site.name)
         shape = (*fn.batch_shape, *fn.event_shape)
         if known is None:
             return self._draw(site)
@@ -186,12 +191,15 @@ class Simulation:
             with suppress(RuntimeError), ComparisonDetector(self.bound.dtypes) as comparison:
                 sites = self._run(tracked, None, None, lenient)
             if sites is None or comparison.seen:
-                sites, lenient = self._run(tracked, None, None, True), True
+                sites = self._run(tracked, None, None, True)
+                lenient = True
         fresh = with_role(sites, Role.LOCAL).keys() - first.keys()
         try:
-            per_row, tilted = per_row_latents(sites), _tilted(sites, fresh)
+            per_row = per_row_latents(sites)
+            tilted = _tilted(sites, fresh)
         except (RuntimeError, IndexError):  # bad data, which the checks name better
-            per_row, tilted = set(), None
+            per_row = set()
+            tilted = None
         moving = {n for n, s in with_role(sites, Role.OBSERVED).items() if s.value.requires_grad}
         for site in sites.values():
             site.message["value"] = site.value.detach()
@@ -291,5 +299,5 @@ class Simulation:
             except Exception as error:
                 if not evaluator.over_draws:
                     raise
-                log.debug("Draws could not be batched (%s).", type(error).__name__)
+                note_slowdown("simulated with less batching", type(error).__name__)
                 self._evaluators.pop(0)

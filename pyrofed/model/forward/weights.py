@@ -85,7 +85,8 @@ def _weight_bounds(
 
 def _separate(run: Run, numbers: Mapping[str, Tensor]) -> dict[str, Tensor]:
     sites, terms = run
-    separate, following = {}, 0
+    separate = {}
+    following = 0
     for name, number in numbers.items():
         if is_factor(sites[name]) and terms[name].any():
             raise ModelError(

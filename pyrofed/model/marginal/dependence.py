@@ -75,10 +75,13 @@ def _far_points(batch: Batch, theta: Tensor, start: Tensor) -> list[tuple[Tensor
 
 def _units(name: str, positions: Tensor, seen: Tensor, alive: Tensor) -> Units:
     """Split the site along each axis on which every term sees one index."""
-    of_term, of_coordinate, span = torch.zeros_like(seen[0]), torch.zeros_like(positions), 1
+    of_term = torch.zeros_like(seen[0])
+    of_coordinate = torch.zeros_like(positions)
+    span = 1
     for size, labels, index in zip(positions.shape, _grid(positions), seen, strict=True):
         if not (index == SEVERAL).any():
-            of_term, of_coordinate = of_term * size + index, of_coordinate * size + labels
+            of_term = of_term * size + index
+            of_coordinate = of_coordinate * size + labels
             span *= size
     kept = alive[positions]
     parts = positions[kept], of_coordinate[kept], of_term.masked_fill(seen[0] == UNTOUCHED, -1)

@@ -86,7 +86,8 @@ def find_forest(batch: Batch, theta: Tensor, start: Tensor) -> Forest:
     terms = len(sites[0].of_term)
     cell_of_term = np.arange(terms) // (terms // len(batch))
     above = [site.coordinates // start.shape[1] for site in sites]
-    levels, offset = [], len(batch)
+    levels = []
+    offset = len(batch)
     for first, last in zip(ranks, [*ranks[1:], len(sites)], strict=True):
         cells = partitions[first]
         parent = np.zeros(counts[first], dtype=np.int64)
@@ -97,7 +98,8 @@ def find_forest(batch: Batch, theta: Tensor, start: Tensor) -> Forest:
             cell_of_unit = np.full(site.span + 1, -1)
             cell_of_unit[site.of_coordinate] = cell + offset
             cell_of_term = np.maximum(cell_of_term, cell_of_unit[site.of_term])
-        above, offset = cells, offset + counts[first]
+        above = cells
+        offset = offset + counts[first]
     forest = Forest(levels, torch.as_tensor(cell_of_term), len(batch))
     if not forest.is_trivial and (moving & (forest.cell_of_term < len(batch))).any():
         raise ModelError(

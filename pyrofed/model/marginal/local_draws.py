@@ -100,7 +100,8 @@ def _pick_discrete(
     plate_shapes = {site.name: _plate_shape(site, nesting) for site in sites}
     tilts = Layout({site.name: (len(site.value), *plate_shapes[site.name]) for site in sites})
     tilted = replace(batch, local=Layout(batch.local.shapes | tilts.shapes))
-    values, weights = {}, tilts.unpack(torch.zeros(len(theta), tilts.dim))
+    values = {}
+    weights = tilts.unpack(torch.zeros(len(theta), tilts.dim))
     for site in sorted(sites, key=lambda site: len(site.plates)):
         flat = torch.cat([z, *(w.flatten(1) for w in weights.values())], 1)
         step = batch.draws_per_call(len(site.value))

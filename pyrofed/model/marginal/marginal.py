@@ -44,7 +44,9 @@ class Marginal:
     """
 
     def __init__(self, batch: Batch, forest: Forest, start: Tensor, tolerance: float) -> None:
-        self.batch, self.forest, self.tolerance = batch, forest, tolerance
+        self.batch = batch
+        self.forest = forest
+        self.tolerance = tolerance
         self.joint = Joint(batch, forest, start)
         self.candidates = [rules_by_size(level.width, start.device) for level in forest.levels]
         self._choice = Choice([])
@@ -168,7 +170,8 @@ class Marginal:
         gaussian = find_modes(self.joint, theta, guess, max_steps=0)
         for _ in range(MAX_RECENTRINGS):
             centred = [replace(level, loc=torch.zeros_like(level.loc)) for level in gaussian]
-            old, blur = gaussian, place_nodes(self.forest, centred, rules)
+            old = gaussian
+            blur = place_nodes(self.forest, centred, rules)
             gaussian = find_modes(self.joint, theta, [level.loc for level in old], blur)
             widths = [
                 new.root.norm(dim=-1) / was.root.norm(dim=-1)
@@ -239,7 +242,8 @@ def _concatenate(parts: list[T]) -> T:
 
 def _linear_predictor(theta: Tensor, modes: Blocks) -> Callable[[Tensor], Blocks]:
     """The least-squares map from draws of the shared sites to values at them, such as modes."""
-    centre, scale = theta.mean(0), theta.std(0) + 1e-300
+    centre = theta.mean(0)
+    scale = theta.std(0) + 1e-300
 
     def design(draws: Tensor) -> Tensor:
         return torch.nn.functional.pad((draws - centre) / scale, (0, 1), value=1.0)

@@ -55,7 +55,8 @@ class Joint:
     """The log joint density of a batch's data and local sites, cell by cell."""
 
     def __init__(self, batch: Batch, forest: Forest, start: Tensor) -> None:
-        self.batch, self.forest = batch, forest
+        self.batch = batch
+        self.forest = forest
         self.rest = torch.cat([start.flatten(), torch.zeros(1)])
         # Gathering from the concatenated levels is cheaper than scattering into a vector.
         index = torch.cat([level.index.flatten() for level in forest.levels])
@@ -65,7 +66,8 @@ class Joint:
         self.unused = (self.order < 0)[:, None, None] if (self.order < 0).any() else None
 
     def start(self, theta: Tensor) -> Blocks:
-        draws, levels = theta.shape[1], self.forest.levels
+        draws = theta.shape[1]
+        levels = self.forest.levels
         start = [self.rest[level.index][:, None].repeat(1, draws, 1) for level in levels]
         # Where a density underflows, its derivatives are rounding noise.
         for _ in range(0 if self.batch.is_central else SHIFTINGS):
@@ -75,7 +77,8 @@ class Joint:
     @torch.no_grad()
     def _shifted(self, theta: Tensor, start: Blocks) -> Blocks:
         """Each tree moved as a whole, by the shift that gives it the highest density."""
-        shifts, values = torch.tensor(SHIFTS), []
+        shifts = torch.tensor(SHIFTS)
+        values = []
         for some in shifts.split(max(1, self.batch.draws_per_call() // theta.shape[1])):
             _, by_level = self(theta, [block[:, :, None] + some[:, None] for block in start])
             by_tree = self.forest.to_roots([cells.flatten(1) for cells in by_level])
@@ -94,7 +97,8 @@ class Joint:
         """The terms free of local sites, (members, draws), and by level (cells, draws, nodes)."""
         if self.forest.is_trivial:
             whole = self.batch(theta, self.vector(nodes))
-            free, by_level = torch.zeros(whole.shape[:2]), [whole[self.forest.levels[0].parent]]
+            free = torch.zeros(whole.shape[:2])
+            by_level = [whole[self.forest.levels[0].parent]]
         else:
             terms = self.batch(theta, self.vector(nodes), elementwise=True)
             free, by_level = self.collect(terms)
@@ -182,16 +186,23 @@ def _root(precision: Tensor, slope: Tensor) -> Tensor:
 
 def _newton(forest: Forest, slopes: Blocks, rows: Blocks) -> tuple[list[Conditional], Tensor]:
     """Eliminate the levels from the leaves up, then substitute back down."""
-    eliminated, lengths = [], []
-    matrix, vector = torch.zeros(()), torch.zeros(())
+    eliminated = []
+    lengths = []
+    matrix = torch.zeros(())
+    vector = torch.zeros(())
     for depth in reversed(range(len(forest.levels))):
-        level, row, slope = forest.levels[depth], rows[depth], slopes[depth][..., None]
+        level = forest.levels[depth]
+        row = rows[depth]
+        slope = slopes[depth][..., None]
         above = row.shape[-1] - level.width
         if matrix.dim():
-            row, slope = row + matrix[..., above:, :], slope + vector[..., above:, :]
-            matrix, vector = matrix[..., :above, :above], vector[..., :above, :]
+            row = row + matrix[..., above:, :]
+            slope = slope + vector[..., above:, :]
+            matrix = matrix[..., :above, :above]
+            vector = vector[..., :above, :]
         root = _root(row[..., above:], slope[..., 0])
-        white_slope, white_cross = times(root.mT, slope), times(root.mT, row[..., :above])
+        white_slope = times(root.mT, slope)
+        white_cross = times(root.mT, row[..., :above])
         eliminated.append(
             Conditional(times(root, white_slope)[..., 0], root, times(root, white_cross))
         )
@@ -205,7 +216,8 @@ def _newton(forest: Forest, slopes: Blocks, rows: Blocks) -> tuple[list[Conditio
                     vector - times(white_cross.mT, white_slope),
                 )
             )
-    steps, chain = [], torch.zeros(())
+    steps = []
+    chain = torch.zeros(())
     for depth, (level, conditional) in enumerate(zip(forest.levels, eliminated[::-1], strict=True)):
         step = conditional.loc
         if depth:
@@ -243,10 +255,8 @@ def find_modes(
     best = examine(torch.arange(theta.shape[1]), guess or joint.start(theta))
     # A guess may come from far away.
     if guess and len(doubtful := (~(best.distance < 30)).any(0).nonzero()[:, 0]):
-        old, fresh = (
-            of_draws(best, doubtful),
-            examine(doubtful, joint.start(theta[:, doubtful])),
-        )
+        old = of_draws(best, doubtful)
+        fresh = examine(doubtful, joint.start(theta[:, doubtful]))
         set_draws(best, doubtful, better(fresh.value > old.value, fresh, old))
     fraction = torch.ones_like(best.value)
     for _ in range(max_steps):

@@ -30,7 +30,8 @@ def place_nodes(forest: Forest, gaussian: list[Conditional], rules: list[Rule]) 
     Cells of a level take their k-th node together, so the count does not grow with the cells.
     """
     count = math.prod(map(len, rules))
-    nodes, chain = [], torch.zeros(())
+    nodes = []
+    chain = torch.zeros(())
     for depth, (level, conditional, rule) in enumerate(
         zip(forest.levels, gaussian, rules, strict=True)
     ):
@@ -61,9 +62,13 @@ def integrate(
 def sum_upwards(
     forest: Forest, free: Tensor, by_level: Blocks, gaussian: list[Conditional], rules: list[Rule]
 ) -> Integral:
-    shares, subtrees, below, stride = [], [], None, 1
+    shares = []
+    subtrees = []
+    below = None
+    stride = 1
     for depth in reversed(range(len(rules))):
-        level, rule = forest.levels[depth], rules[depth]
+        level = forest.levels[depth]
+        rule = rules[depth]
         values = by_level[depth][..., ::stride]
         values = values if below is None else values + below
         volume = _log_det(gaussian[depth].root) + level.width * math.log(2 * math.pi) / 2
@@ -98,7 +103,9 @@ def recentre(
     curvature at a kink says little about the spread around it. Unless ``thorough``, only
     Gaussians that are far too wide are mended.
     """
-    moved, reach, chain = [], torch.ones(()), torch.zeros(())
+    moved = []
+    reach = torch.ones(())
+    chain = torch.zeros(())
     changed = torch.zeros(integral.value.shape[1], dtype=torch.bool)
     for depth, (level, old, rule, share) in enumerate(
         zip(forest.levels, gaussian, rules, integral.shares, strict=True)

@@ -58,7 +58,8 @@ def _stretched(count: int) -> Rule:
     """
     reach = math.asinh(count**1.5 / 12)
     t = torch.linspace(-reach, reach, count)
-    nodes, log_weights = 1.5 * t.sinh(), t.cosh().log()
+    nodes = 1.5 * t.sinh()
+    log_weights = t.cosh().log()
     return Rule(nodes[:, None], log_weights - (log_weights - nodes**2 / 2).logsumexp(0), True)
 
 

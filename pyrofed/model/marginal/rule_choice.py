@@ -48,15 +48,19 @@ class RuleSearch:
         # A parent's wider rule can need more of its children's, so always look at leaves first.
         while (depth := next((d for d in depths if self._falls_short(ranks, d)), None)) is not None:
             ranks = self._raised(ranks, depth, 1) or ranks
-        offset, varying, constant = torch.zeros(()), 0.0, 0.0
+        offset = torch.zeros(())
+        varying = 0.0
+        constant = 0.0
         for depth in depths:
             if reference := self._reference(ranks, depth):
                 missed, size = self._shortfall(ranks, reference, depth)
-                offset, pair = offset + missed, (ranks, reference)
+                offset = offset + missed
+                pair = (ranks, reference)
             else:  # the rules have run out, and the last change is all that is known of the error
                 pair = self._raised(ranks, depth, -min(1, ranks[depth])) or ranks, ranks
                 size = typical((self._result(pair[1]) - self._result(pair[0]))[0].sum(0))
-            varying, constant = varying + self._change(*pair), constant + size
+            varying = varying + self._change(*pair)
+            constant = constant + size
         return Choice(self._rules(ranks), offset, (varying, constant))
 
     def _reference(self, ranks: Ranks, depth: int) -> Ranks | None:

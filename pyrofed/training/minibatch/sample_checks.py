@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checked_clients import CheckedClients, check_clients
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.reference_runs import ReferencePoints
+from pyrofed.support.slowdowns import note_slowdown
 
 #: A model is checked on its largest clients, and on so many rows of each. That is a prime, so
 #: that the axis of rows is not mistaken for one of a layer.
@@ -80,9 +80,11 @@ def check_every_row(
     for index in torch.arange(rows.count(bound)).split(length):
         chunk = rows.take(bound, index)
         if dtype == torch.float32:  # many times faster, but a model need not run in it
-            with suppress(PyrofedError):
+            try:
                 if _is_plainly_sound(chunk, reference.program, values, dtype):
                     continue
+            except PyrofedError:
+                note_slowdown("rows were checked in float64", "a run in float32 failed")
         if not _is_plainly_sound(chunk, reference.program, values, torch.float64):
             reference.checked_run(chunk)
 
