@@ -34,7 +34,7 @@ class Loop:
     def set_up(self, request: SetUp) -> dict[str, Report]:
         reports = self.clients.set_up(request)
         kinds, of_report = kinds_of(reports.values())
-        # Reports of one kind differ only in the digits of their rows.
+        # Reports of one kind differ only in their count of rows, so only one is encoded.
         lengths = [len(encode(kind)) - 1 for kind in kinds]
         digits = sum(len(str(report.rows)) for report in reports.values())
         bytes_up = digits + sum(lengths[kind] for kind in of_report)

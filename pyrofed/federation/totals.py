@@ -1,4 +1,4 @@
-"""The one place where the replies of clients, groups, ranks and sites are added."""
+"""The one place where the replies of clients, groups, ranks and a study's sites are added."""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyrofed.errors import require
 from pyrofed.federation.checkpoint import Checkpoint
 from pyrofed.federation.clients import Clients
 from pyrofed.federation.loop import Loop
@@ -80,7 +81,7 @@ class Run:
         bar = tqdm(disable=not progress, bar_format=layout, initial=len(history), leave=False)
 
         def after_exchange(stage: Stage) -> None:
-            latest = self.loop.state.correction or self.loop.state.method
+            latest = self.loop.state.correction or self.loop.state.rounds
             bar.set_postfix({"stage": stage.name, **latest.figures}, refresh=False)
             bar.update()
             if callback is not None and stage.name == ROUND:
@@ -97,12 +98,14 @@ class Run:
         if rounds is None:
             spent += ". If the posterior is proper, allow more with `rounds=`"
         result = self.result("the fit was interrupted" if interrupted else spent)
-        broke_down = bool(self.loop.state.method.outcome.failure)
+        broke_down = bool(self.loop.state.rounds.outcome.failure)
         return result, Ending(rounds is not None, interrupted, broke_down)
 
     def _annotate(self, figures: Any) -> None:
         """Add what a callback returned to the last row of the history."""
         if isinstance(figures, Mapping):
+            # The stages read this column to know how far the fit has come.
+            require("stage" not in figures, "A callback cannot return a figure named 'stage'.")
             self.loop.history[-1].update({str(name): float(x) for name, x in figures.items()})
             with self.loop.scope():
                 self._save()
@@ -111,7 +114,7 @@ class Run:
         """The work so far. ``stopped`` is the reason to give if it has not converged."""
         server = self.server
         state = self.loop.state
-        outcome = state.method.outcome
+        outcome = state.rounds.outcome
         fitted = FitRecord(
             specification=server.prior.specification,
             method=repr(server.method),

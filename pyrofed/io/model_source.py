@@ -20,7 +20,7 @@ class ModelSource:
     tree: ast.Module
 
 
-#: By identity: each model that a model file defined, which keeps that identity taken, and the file.
+#: id(model) → the model and its file. Holding the model keeps its id from being used again.
 _LOADED: dict[int, tuple[Any, ModelSource]] = {}
 
 

@@ -60,13 +60,13 @@ class Party:
 
 
 class Request(ABC):
-    """Something that the server asks. It knows how it is answered, and what that costs a site.
+    """Something that the server asks. It knows how it is answered, and what that costs a client.
 
     A reply is a list of messages: one for each client, or one that is the sum for all of them.
     The server sees only the total of what the messages stand for.
     """
 
-    #: For a question beside the fit, its name in a site's rules. It leaves clients' state alone.
+    #: For a question beside the fit, its name in a study's rules. It leaves clients' state alone.
     question: ClassVar[str | None] = None
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Request(ABC):
 
     @abstractmethod
     def evaluations(self, server: Server) -> int:
-        """The points at which it has a client's likelihood evaluated, which a site's rules limit.
+        """The points at which it has a client's likelihood evaluated, which a study limits.
 
         Raises:
             ValueError: The server's method would not send a request of this shape.
@@ -121,7 +121,7 @@ def require_due(holds: bool) -> None:
 
 
 def require_one_iterate(request: Any, dim: int) -> None:
-    """With several iterates, one request would draw out more than it counts for."""
+    """Several Gaussians in one request would reveal more than a study's limit counts."""
     shapes = ((1,), (1, 1), (1, dim), (1, dim, dim))
     require_due(all(t.shape in shapes for t in tensors_in(request) if t.is_floating_point()))
 

@@ -46,7 +46,7 @@ class Stage(ABC):
         """The new state and the exchange's figures, given only the sum of the replies."""
 
     def request_types(self) -> tuple[type[Request], ...]:
-        """What it sends, beyond its method's own requests. A site answers nothing else."""
+        """What it sends, beyond its method's own requests. A study allows nothing else."""
         return ()
 
     def most_exchanges(self) -> int:
@@ -58,11 +58,11 @@ class Stage(ABC):
         return 0
 
 
-@record("FitState")
+@record("FitState", renamed={"rounds": "method"})
 class FitState:
     """The server's side of a fit."""
 
-    method: Progress
+    rounds: Progress
     correction: Progress | None = None
 
 
@@ -101,7 +101,7 @@ class Method(ABC):
 
     @property
     def takes_few_rounds(self) -> bool:
-        """Whether a study can expect it to end within a site's default rules."""
+        """Whether a study can expect it to end within its default rules."""
         return False
 
     def evaluations_per_round(self, dim: int) -> int:
@@ -129,8 +129,8 @@ class Rounds(Stage):
     def pending(self, server: Server, state: FitState, history: History) -> Progress | None:
         is_spent = rounds_in(history) >= (self.budget or server.method.max_rounds(server))
         # A noisy method can go on improving, so given a budget it is asked until that is spent.
-        is_done = self.budget is None and state.method.outcome.converged
-        return None if is_spent or is_done or state.method.request is None else state.method
+        is_done = self.budget is None and state.rounds.outcome.converged
+        return None if is_spent or is_done or state.rounds.request is None else state.rounds
 
     def receive(
         self, server: Server, state: FitState, sent: Progress, total: Any, history: History
@@ -152,9 +152,9 @@ class FinalCheck(Stage):
     builds_on = (ROUND, CHECK)
 
     def pending(self, server: Server, state: FitState, history: History) -> Progress | None:
-        has_started = not isinstance(state.method.request, StartProposal)
+        has_started = not isinstance(state.rounds.request, StartProposal)
         if history[-1]["stage"] == ROUND and has_started:
-            return self.propose(server, state.method)
+            return self.propose(server, state.rounds)
         return None
 
     def receive(

@@ -26,7 +26,7 @@ T = TypeVar("T")
 #: As `Method.server_step`. A part that acts on the server's side wraps one, and is one itself.
 ServerStep = Callable[[Server, Progress, Any], Progress]
 
-#: Each costs an exchange, and clients that still disagree after so many are unlikely to agree.
+#: Each costs an exchange, and clients that still disagree after this many are unlikely to agree.
 MAX_PROPOSALS = 12
 NO_START = (
     "no values of the shared sites were found at which every client's log density is finite, and "

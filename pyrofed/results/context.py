@@ -151,9 +151,9 @@ class Context:
         return Simulation(self.program, data, names, self.draws, known, rows, kept, separate)
 
     def _separate_rows(self, data: Bound, count: int) -> Rows | None:
-        """The rows, if they may be predicted a stretch at a time.
+        """The rows, if they may be predicted a chunk at a time.
 
-        That is not worth it for a large model, whose draws would be made again for each stretch.
+        That is not worth it for a large model, whose draws would be made again for each chunk.
         """
         fitted = self.prior.specification
         if fitted.coupled_rows or self.program.local or not self._keeps_draws:

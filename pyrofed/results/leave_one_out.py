@@ -121,7 +121,8 @@ class LooRequest(Request):
         assert party.prior is not None
         prior = party.prior
         clients = list(party.clients.values())
-        if party.factors != prior.specification.factors:  # a lone site may take fewer for priors
+        # A study's site, which sees no other, may count fewer terms as priors than the fit did.
+        if party.factors != prior.specification.factors:
             prior = Prior(prior.model, replace(prior.specification, factors=party.factors))
         context = Context(prior, len(self.theta), self.theta.__getitem__)
         scores = leave_rows_out(context, clients, self.temperature)
@@ -171,8 +172,8 @@ def leave_rows_out(context: Context, clients: list[Bound], temperature: float) -
     pieces: list[list[Tensor]] = [[] for _ in clients]
     step = max(1, CHUNK // len(context.theta))
     for part, values, weights in _by_part(context, clients):
-        stretches = zip(torch.cat(values).split(step), torch.cat(weights).split(step), strict=True)
-        scores = torch.cat([_psis(*stretch, temperature) for stretch in stretches])
+        chunks = zip(torch.cat(values).split(step), torch.cat(weights).split(step), strict=True)
+        scores = torch.cat([_psis(*chunk, temperature) for chunk in chunks])
         by_member = scores.split([len(own) for own in values])
         for client, own in zip(part.clients.tolist(), by_member, strict=True):
             pieces[client].append(own)

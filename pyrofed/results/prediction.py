@@ -75,7 +75,7 @@ def _base(fn: Any) -> Any:
 class Ensemble(Distribution):
     """An outcome's predictive distribution: its likelihood, averaged over posterior draws.
 
-    Nothing of the size draws × rows is stored. Each figure runs the model again, in stretches.
+    Nothing of the size draws × rows is stored. Each figure runs the model again, in chunks.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
@@ -101,9 +101,9 @@ class Ensemble(Distribution):
 
     @cached_property
     def _parts(self) -> list[Ensemble]:
-        """The ensembles of stretches of rows, so that very many rows fit in the cache.
+        """The ensembles of chunks of rows, so that very many rows fit in the cache.
 
-        There are none unless the model runs on the stretches and gives the same densities.
+        There are none unless the model runs on the chunks and gives the same densities.
         """
         site = self._simulation.sites[self._name]
         simulation = self._simulation
@@ -119,7 +119,7 @@ class Ensemble(Distribution):
                 return parts
         return []
 
-    def _stretches(self, figure: Callable[[Any], Tensor], size: int = 1) -> Iterator[Tensor]:
+    def _chunks(self, figure: Callable[[Any], Tensor], size: int = 1) -> Iterator[Tensor]:
         def read(sites: Sites) -> Values:
             return {"figure": figure(by_row(sites[self._name]))}
 
@@ -130,7 +130,7 @@ class Ensemble(Distribution):
         require_totals(self._simulation.sites[self._name])
         with isolated(self._seed, self._device):
             figure(self._example)  # a figure that the family lacks fails as it does in torch
-            sums = (part.sum(0) for part in self._stretches(figure, size))
+            sums = (part.sum(0) for part in self._chunks(figure, size))
             return sum_trees(sums) / self._simulation.draws
 
     def _value(self, value: Any) -> tuple[Tensor, int]:
@@ -164,11 +164,11 @@ class Ensemble(Distribution):
                 simulation, simulation.rows, self._name
             ):
                 log_density = self._integrated(value)
-            elif not constraints.is_dependent(type(self._example).support):  # no draw moves it
-                log_density = log_mean(self._stretches(figure, size), simulation.draws)
+            elif not constraints.is_dependent(type(self._example).support):  # a fixed support
+                log_density = log_mean(self._chunks(figure, size), simulation.draws)
                 log_density = _inside(self._example, value, log_density)
             else:
-                parts = self._stretches(lambda fn: _inside(fn, value, figure(fn)), size)
+                parts = self._chunks(lambda fn: _inside(fn, value, figure(fn)), size)
                 log_density = log_mean(parts, simulation.draws)
         missing = (
             value.isnan().flatten(value.dim() - len(self.event_shape)).any(-1)

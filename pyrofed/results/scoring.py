@@ -77,7 +77,7 @@ class ScoreTotals:
 class Forecast:
     """What was predicted of each element of one outcome."""
 
-    #: For a class, its probabilities. Otherwise the predictive level of the real outcome.
+    #: For a class, its probabilities. Otherwise the predictive CDF at the real outcome (PIT).
     values: Tensor
     weights: Tensor
     #: The real classes, if the outcome is a class.

@@ -26,7 +26,7 @@ from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.provenance import Provenance
 
 RESULT = Format("result", version=2, mode=0o666)
-#: Each argument takes so many values in turn, in runs of at most so many numbers.
+#: Each argument takes this many values in turn, in runs of at most this many numbers.
 SWEPT_VALUES = 512
 SWEPT_NUMBERS = 2**16
 
@@ -125,7 +125,7 @@ def _weighted_sums(
 ) -> dict[str, Tensor]:
     """Site → a sum of its terms for each run: a distance from the prior's centre, and data."""
     sums: dict[str, list[Tensor]] = {}
-    # A network's sites are large, and every run asks for the same waves.
+    # A network's sites are large, and every run uses the same fixed weights.
     weights = cache(lambda count: made_up.wave(count, 0).add(1))
     sines = cache(lambda count, shift: (torch.arange(1, count + 1) + shift).sin())
 

@@ -37,7 +37,7 @@ BACKTRACKING = (0.1, 0.5)
 #: After an acceptance, a shortened step is multiplied by this, up to a full one.
 RECOVERY = 3
 #: Down the wall of an exponential, a full Newton step leaves 1/e of the slope, however far there
-#: is to go. Steps are doubled while they leave over this share of a slope of so many nats.
+#: is to go. Steps are doubled while they leave over this share of a slope of this many nats.
 WALL_SHARE = 0.3
 WALL_SLOPE = 10
 

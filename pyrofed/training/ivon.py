@@ -1,7 +1,7 @@
 """IVON (Shen et al., 2024): variational learning of a diagonal Gaussian from minibatch gradients.
 
-Precisions here are those of the Gaussian itself: S = n (h + δ) in the papers' symbols, where n is
-the weight of the mean loss.
+Precisions here are those of the Gaussian itself: S = n (h + δ) in the papers' symbols, where h is
+the curvature of the mean loss, δ the weight decay, and n the weight of the mean loss.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ class ProximalSGD:
     correction: Tensor
     #: The step a, for all entries or for each.
     lr: Tensor
-    #: The steps whose threshold ``origin`` has still to undergo.
+    #: For FedDA: the sum of earlier rounds' steps, over a. Its threshold grows with that.
     lead: Tensor
     #: What the regulariser counts for in a mean loss: one over the number of rows.
     share: Tensor

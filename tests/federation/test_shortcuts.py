@@ -1,4 +1,4 @@
-"""Shortcuts for large data: a surrogate in the correction, and ensembles in stretches of rows."""
+"""Shortcuts for large data: a surrogate in the correction, and ensembles in chunks of rows."""
 
 import pyro
 import pyro.distributions as dist
@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import pyrofed
 from pyrofed.methods.correction.surrogate import FEWEST_DRAWS
-from pyrofed.model.forward.simulation import STRETCH_ROWS
+from pyrofed.model.forward.simulation import CHUNK_ROWS
 
 ROWS = 3000
 LEVELS = torch.tensor([0.05, 0.5, 0.95], dtype=torch.float64)
@@ -54,7 +54,7 @@ def test_a_density_that_no_polynomial_follows_gets_all_its_draws():
 @pytest.fixture(scope="module")
 def many_rows():
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(2 * STRETCH_ROWS + 5, 3, generator=generator, dtype=torch.float64)
+    x = torch.randn(2 * CHUNK_ROWS + 5, 3, generator=generator, dtype=torch.float64)
     return x, torch.bernoulli(x[:, 0].sigmoid(), generator=generator)
 
 

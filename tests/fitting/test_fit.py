@@ -71,6 +71,11 @@ def test_a_callback_adds_to_the_history_under_the_users_defaults():
     assert set(found.history.query("stage == 'round'")["bits"]) == {32}
 
 
+def test_a_callback_cannot_overwrite_the_column_that_counts_the_rounds():
+    with pytest.raises(pyrofed.SettingsError, match="named 'stage'"):
+        fit(logistic, CLIENTS, rounds=2, callback=lambda result: {"stage": 1})
+
+
 def test_the_progress_bar_shows_only_when_asked(capsys):
     fit(logistic, CLIENTS)
     assert capsys.readouterr().err == ""

@@ -35,7 +35,7 @@ from pyrofed.methods.start_search import StartProposal, StartSearch, marked_if_u
 from pyrofed.solvers.variational import MAX_EXACT_DIM, Subproblem, noise_for
 from pyrofed.support.limits import ALL_ROWS
 
-#: Subproblems are solved to this accuracy, within so many steps.
+#: Subproblems are solved to this accuracy, within this many steps.
 EXACT = 1e-10
 MAX_STEPS = 100
 

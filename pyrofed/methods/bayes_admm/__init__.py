@@ -8,4 +8,7 @@ stopping          When the default schedule has converged or failed.
 soft_edges        For a density that drops straight to zero.
 multi_start       For a mixture, which `components` recognises.
 plateau           For a posterior that a flat prior leaves improper. It follows the mean's `drift`.
+
+The search for a start, in `methods/start_search.py`, serves every method. `methods/correction/`
+reweights the result.
 """

@@ -11,7 +11,8 @@
     T         the statistic (θ, −½ θθᵀ)                                      K  `clients`
 
 As ρ → ∞, clients stay at q_g and only evaluate their losses. A round is then one step of
-natural-gradient variational inference. A `PenaltySchedule` chooses ρ for each round.
+natural-gradient variational inference. A `PenaltySchedule` chooses ρ for each round. The
+default one also sets α = 1, and keeps negative curvature out of the duals by its own `gap`.
 """
 
 from __future__ import annotations

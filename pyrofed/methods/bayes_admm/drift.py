@@ -14,7 +14,7 @@ from pyrofed.model.priors.prior import Prior
 
 #: A drift is steady if one doubling's move is between these multiples of the one before.
 STEADY = (0.7, 1.3)
-#: In doublings. Each halves the odds of a separated row, so this is a billionfold.
+#: In multiples of the move over the last half of the rounds. Each halves a separated row's odds.
 LOOK_AHEAD = 30
 #: A site is named if it has this share of the largest move.
 NOTABLE = 0.05

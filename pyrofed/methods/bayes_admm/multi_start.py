@@ -42,9 +42,9 @@ NARROWER_THAN_PRIOR = 10
 
 @dataclass(frozen=True)
 class PhaseLengths:
-    """In rounds. The least ones are there because a start can settle before a better one leads."""
+    """In rounds. The minima keep an early leader from winning before a slower, better start."""
 
-    #: These two leave room for the other phases within the exchanges that a site allows by default.
+    #: These two leave room for the other phases within the exchanges that a study allows.
     most_locating: int = 8
     most_comparing: int = 14
     least_for_two_components: int = 5
@@ -165,7 +165,7 @@ class MultiStart:
         tied = replace(server, prior=cast(Prior, TiedPrior(server.prior, tie)))
         after = self.step(tied, replace(progress, memory=progress.memory.memory), total)
         memory: SearchMemory = after.memory
-        # A row's own noise is √rows posterior standard deviations, so half of that is near enough.
+        # One row's posterior is √rows times as wide as the whole one. Half of that is near enough.
         near_enough = max(NEAR, math.sqrt(server.rows) / 2)
         is_far = progress.request.ball or memory.search.remaining > near_enough
         has_time = len(memory.objectives) < self.lengths.most_locating

@@ -30,7 +30,7 @@ from pyrofed.solvers.variational import Solution
 #: their cost. Up to NEAR, the objective is close enough to a quadratic for Anderson mixing.
 FAR = 10.0
 NEAR = 2.0
-#: If so many rounds at ρ = 1 have not come near, they are creeping.
+#: If this many rounds at ρ = 1 have not come near, they are creeping.
 MAX_LOCAL_ROUNDS = 6
 
 

@@ -19,7 +19,7 @@ from pyrofed.solvers.variational import Solution, Solver, Subproblem, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
 INTEGRAL_TOLERANCE = 0.05
-#: The test for a plateau takes the loss at these multiples of each of at most so many strides.
+#: The test for a plateau takes the loss at these multiples of each of at most this many strides.
 MULTIPLES = (1.0, 3.0, -3.0)
 MAX_STRIDES = 8
 
@@ -155,7 +155,7 @@ class Round(BatchRequest):
     def evaluations(self, server: Server) -> int:
         require_one_iterate(self, server.dim)
         schedule = server.method.schedule(server.dim)
-        # A full guide reveals more than the diagonal one to which a site may have consented.
+        # A full guide reveals more than the diagonal one to which a study may have consented.
         require_due(type(self.shared) is schedule.family and self.penalty in schedule.penalties)
         ahead = self.points_ahead().shape[1] if self.strides else 0
         return len(noise_for(self.shared, self.seed)) + ahead

@@ -137,6 +137,7 @@ class BayesADMM(Method):
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         schedule = self.schedule(server.dim)
+        # Each wrapper passes an ordinary round straight on to the schedule.
         step: ServerStep = schedule.advance
         if self.has_several_starts(server.dim):
             step = MultiStart(step)

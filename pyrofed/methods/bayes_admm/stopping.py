@@ -17,10 +17,10 @@ class StoppingRule:
 
     #: A fit has converged once the step that remains is shorter.
     tolerance: float
-    #: It has also converged if so many rounds gained less than the tolerance's square, which is
+    #: It has also converged if this many rounds gained less than the tolerance's square, which is
     #: about what so short a step would gain, while the step that remains is below a floor.
     patience: int
-    #: After so many rounds a search is creeping along a valley, where a gain as large as the
+    #: After this many rounds a search is creeping along a valley, where a gain as large as the
     #: tolerance itself changes no interval.
     long_search: float
     #: At a kink, such as a Laplace prior's, the estimated step does not shrink below a floor.

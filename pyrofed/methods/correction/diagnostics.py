@@ -22,7 +22,7 @@ class Trust:
 
     #: Below this, quantiles are within the Monte Carlo error that weighted draws would bring.
     negligible_misfit: float = 0.06
-    #: So many effective draws give a mean to within 0.05 standard deviations.
+    #: This many effective draws give a mean to within 0.05 standard deviations.
     enough_draws: int = 400
     #: If a smaller share of the draws is effective, the proposal has missed the posterior's shape.
     least_efficiency: float = 0.04
@@ -31,7 +31,7 @@ class Trust:
     #: Pareto k can be large though the weights are nearly equal. It counts only if one draw has
     #: more than this share of the weight, which is that of one among 250 equal draws.
     heavy_weight: float = 0.004
-    #: In up to so many dimensions, the proposal can follow a funnel or a ridge to its end.
+    #: In up to this many dimensions, the proposal can follow a funnel or a ridge to its end.
     few_dimensions: int = 15
     #: In more, a posterior this many times as wide as the Gaussian may be wider still.
     widening: float = 1.25
@@ -56,7 +56,7 @@ class Corrected:
     doubt: str | None = None
 
 
-def gaps(guide: FullGaussian, theta: Tensor, log_joint: Tensor) -> Tensor:
+def log_ratios_to_guide(guide: FullGaussian, theta: Tensor, log_joint: Tensor) -> Tensor:
     """The log ratios of the joint density to the Gaussian. They are constant if it is exact."""
     return log_joint - guide.log_prob_of_noise((theta - guide.loc) @ guide.cholesky)
 
@@ -133,12 +133,12 @@ class Weighted:
         kept = self._smoothed[0].isfinite()
         theta = self.theta[kept]
         log_weights = self._smoothed[0][kept]
-        gap = gaps(self.guide, theta, self.log_joint[kept])
-        mean = float(log_weights.exp() @ gap)
-        misfit = float(log_weights.exp() @ (gap - mean).square()) ** 0.5
+        log_ratios = log_ratios_to_guide(self.guide, theta, self.log_joint[kept])
+        mean = float(log_weights.exp() @ log_ratios)
+        misfit = float(log_weights.exp() @ (log_ratios - mean).square()) ** 0.5
         exact = self.size >= TRUST.usable_draws and misfit < TRUST.negligible_misfit / 3
         value, error = evidence(self.ratios)
-        if exact:  # the gaps then give a far better estimate than ratios to a Student-t
+        if exact:  # these then give a far better estimate than ratios to a Student-t
             value = mean - misfit**2 / 2
             error = misfit / math.sqrt(self.size / 2) + 1e-9
         weighted = not exact and self.size >= TRUST.usable_draws

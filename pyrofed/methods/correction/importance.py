@@ -21,7 +21,13 @@ from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.correction import surrogate
-from pyrofed.methods.correction.diagnostics import TRUST, Corrected, Weighted, evidence, gaps
+from pyrofed.methods.correction.diagnostics import (
+    TRUST,
+    Corrected,
+    Weighted,
+    evidence,
+    log_ratios_to_guide,
+)
 from pyrofed.methods.correction.proposals import Mixture, adapt
 from pyrofed.methods.protocol import (
     BatchRequest,
@@ -39,8 +45,8 @@ from pyrofed.model.runs.supports import base_support, declared_support
 MANY_ROWS = 2500
 #: A row under an integral over local sites costs about this many plain ones.
 INTEGRAL_COST = 8
-#: The aim, in effective draws, is a budget divided by the rows, within bounds. A posterior with
-#: a misfit above SKEWED gets more, since quantiles in a long tail need them.
+#: The aim is the effective sample size to reach: a budget divided by the rows, within bounds. The
+#: second of each pair is for a misfit above SKEWED, since quantiles in a long tail need more draws.
 SKEWED = 0.25
 BUDGETS = (3_000_000, 4_500_000)
 LEAST_AIMS = (1200, 2500)
@@ -48,11 +54,11 @@ GREATEST_AIMS = (3000, 6000)
 #: The first exchange asks for this many times the aim, and this share of the aim is enough.
 SURPLUS = 1.25
 ENOUGH = 0.7
-#: A scale whose log has an sd above UNCERTAIN gets draws in its lower tail, up to so many scales.
+#: A scale whose log has an sd above UNCERTAIN gets draws in its lower tail, up to this many scales.
 UNCERTAIN = 0.2
 MAX_LOWER_TAILS = 6
 MAX_EXCHANGES = 8
-#: If the draws are still not usable after so many exchanges, more will not help.
+#: If the draws are still not usable after this many exchanges, more will not help.
 PATIENCE = 4
 MAX_DRAWS = 8192
 #: From this cost in rows on, a surrogate is tried if its *pilot*, the draws that it is fitted to,
@@ -128,7 +134,7 @@ class Correction(Stage):
     builds_on = (CORRECTION,)
 
     def begin(self, server: Server, state: FitState) -> FitState:
-        outcome = state.method.outcome
+        outcome = state.rounds.outcome
         if state.correction or not outcome.converged or self.family(server.dim) is not FullGaussian:
             return state
         guide = map_tensors(itemgetter(0), outcome.gaussian)
@@ -155,7 +161,7 @@ class Correction(Stage):
     def start(self, server: Server, guide: FullGaussian, joint: JointAtDraws | None) -> Progress:
         misfit = 1.0
         if joint is not None:
-            log_ratios = gaps(guide, joint.draws, joint.log_joint)
+            log_ratios = log_ratios_to_guide(guide, joint.draws, joint.log_joint)
             misfit = float(log_ratios.std())
             fits_well = misfit < TRUST.negligible_misfit
             if fits_well and server.rows >= MANY_ROWS and not server.integrates:

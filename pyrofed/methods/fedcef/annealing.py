@@ -21,7 +21,7 @@ from pyrofed.methods.start_search import NO_START
 #: A self-chosen local step is this over the sharpness. A network's may be some times longer.
 STEP_SHARE = 0.5
 MOST_EXCESS = 6.0
-#: The sharpness is measured in each of the first so many rounds, and then once in as many.
+#: The sharpness is measured in each of the first this many rounds, and then once in as many.
 SHARPNESS_PERIOD = 10
 #: The diagonal is measured again after this many rounds, and whenever their number has doubled.
 FIRST_RENEWAL = 8
@@ -60,13 +60,13 @@ class Annealing:
     #: Whether to measure a diagonal preconditioner.
     preconditions: bool
     tolerance: float
-    #: Progress is judged on means over windows of at least so many rounds, which average out noise.
+    #: Progress is judged on windows of at least this many rounds, whose means average out noise.
     window: int = 50
     #: Under minibatches a window has stalled unless it gains this many nats a row, which is too
     #: little to show in predictions, or brings the residual down to this share of its lowest.
     least_gain: float = 0.002
     least_shrinkage: float = 0.7
-    #: After so many stalls the step is 32 times shorter, and what is left is the noise floor.
+    #: After this many stalls the step is 32 times shorter, and what is left is the noise floor.
     noisy_stalls: int = 5
     #: On all rows there is no such floor, so a smooth loss cannot stall this often.
     most_stalls: int = 10
@@ -109,14 +109,14 @@ class Annealing:
         point = state.best.estimate(shared.point, seen.objective)
         figures = {"loss": seen.objective, "restarts": state.backoff.undone}
         if last in (Task.SHARPNESS, Task.GRADIENT_AND_SHARPNESS):
-            state = _with_sharpness(state, math.sqrt(max(0, seen.totals.bend)))
+            state = _with_sharpness(state, math.sqrt(max(0, seen.totals.curvature)))
         if last in (Task.SHARPNESS, Task.DIAGONAL):
             state = replace(state, sharpness=None) if last == Task.DIAGONAL else state
             task = Task.SHARPNESS if last == Task.DIAGONAL else Task.GRADIENT
             state, request = self._request(state, task, moves=False)
             return Decision(Status.RUNNING, state, point, request, figures=figures)
 
-        error = math.sqrt(shared.totals.rows) * seen.totals.error
+        error = math.sqrt(shared.totals.rows) * seen.totals.unsent
         residual = shared.full_step(state.step)[1] + error
         figures |= {"residual": residual, "lr": seen.request.lr}
         state = self._counted(state, seen.objective, residual)
@@ -172,7 +172,7 @@ class Annealing:
         if self.is_noisy:
             stalls = min(stalls, self.noisy_stalls) if self.lr is None else 0
         share = state.backoff.step_factor * 0.5**stalls
-        # A network sharpens until its steps are barely stable, so to follow it fully is to stall.
+        # A network's curvature rises to meet any step, so the step falls only by the rise's root.
         excess = 1 if self.preconditions else math.sqrt(sharpness / (state.flattest or sharpness))
         natural = STEP_SHARE * min(excess, MOST_EXCESS) / sharpness
         lr = share * self.lr if self.lr else wire.rounded(share * natural)

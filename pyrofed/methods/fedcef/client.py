@@ -23,6 +23,9 @@ from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.layout import Layout
 from pyrofed.training.minibatch.minibatches import Minibatches
 
+#: The columns of a client's figures. `RoundTotals` says what each means.
+LOSS, UNSENT, CURVATURE, UNPREDICTED = range(4)
+
 
 def first_state(iteration: FedCEFIteration, request: RoundRequest, layout: Layout) -> SharedState:
     assert request.start is not None
@@ -37,14 +40,14 @@ def first_state(iteration: FedCEFIteration, request: RoundRequest, layout: Layou
         Preconditioner.identity(point),
         point,
         control=torch.zeros_like(point),
-        dual=point if iteration.dual_averaging else None,
+        before_prox=point if iteration.dual_averaging else None,
     )
 
 
 def moved(
     iteration: FedCEFIteration, shared: SharedState, request: RoundRequest, vector: Tensor
 ) -> SharedState:
-    """Everyone takes the step outside the block. Inside it, the server sends the result."""
+    """z after the step. Clients compute it, except on the block, where the server sends it."""
     if not request.step:
         return shared
     if not request.block_only:
@@ -77,7 +80,7 @@ def answer(
     values = over_workers(work, likelihood, shared, iteration.local_steps, request.seed)
     figures = values["figures"]
     if request.start is not None and request.start.is_from_priors:
-        is_finite = bool(figures[:, 0].isfinite().all())
+        is_finite = bool(figures[:, LOSS].isfinite().all())
         if not is_finite or likelihood.fails_as_start(shared.point[0]):
             return (for_each(shared, count), own), [UNSOUND_START] * count
     gradient = values.get("gradient")
@@ -94,7 +97,7 @@ def answer(
             seeds = [derive_seed(request.seed, name) for name in likelihood.names]
             own, payloads = sender.client_step(shared, own, gradient, seeds)
         weigh = shared.effect_on_step if iteration.has_line_search else shared.preconditioner.whiten
-        figures[:, 1] = weigh(gradient - own.control).norm(dim=1) / shared.totals.clients
+        figures[:, UNSENT] = weigh(gradient - own.control).norm(dim=1) / shared.totals.clients
     return (for_each(shared, count), own), frame(figures, payloads)
 
 
@@ -110,7 +113,7 @@ def _evaluate(
     meter = curvature.Meter(worker, shared, request, iteration.has_line_search)
     figures = torch.nn.functional.pad(share * worker.losses(), (0, 3))
     if request.task in (Task.SHARPNESS, Task.GRADIENT_AND_SHARPNESS):
-        figures[:, 2:3] = share * meter.sharpness().square()
+        figures[:, CURVATURE] = (share * meter.sharpness().square())[:, 0]
     values = {"figures": figures}
     if request.task == Task.DIAGONAL:
         values["diagonal"] = share * meter.diagonal()
@@ -133,6 +136,6 @@ def _follow_move(
     clients = shared.totals.clients
     predicted = torch.zeros_like(gradient).index_copy_(1, index, own.curvature @ move[0, index])
     missed = shared.preconditioner.whiten(gradient - own.velocity - predicted)[:, index]
-    figures[:, 2] = (gradient - own.control) @ move[0] / clients
-    figures[:, 3] = (missed / clients).square().sum(1)
+    figures[:, CURVATURE] = (gradient - own.control) @ move[0] / clients
+    figures[:, UNPREDICTED] = (missed / clients).square().sum(1)
     return replace(own, control=own.control + predicted)

@@ -51,7 +51,7 @@ class Meter:
 
     @property
     def length(self) -> float:
-        """Of a difference, under the preconditioner. It raises a mean loss by about its square."""
+        """The step of a finite difference, in the preconditioner's norm."""
         totals = self.shared.totals
         if self.has_line_search:
             # In standard errors. Numerical integrals are too rough for a short difference.
@@ -65,14 +65,14 @@ class Meter:
         guess = self.shared.preconditioner.diagonal * (1 if is_warm else scales.FIRST_GUESS)
         seed = derive_seed(self.request.seed, "scales")
         signs = normals((sum(passes), self.request.dim), seed).sign().to(guess)
-        gradients, bend = self.worker.bending(sum(passes))
+        gradients, bend = self.worker.gradient_differences(sum(passes))
         diagonal = scales.equilibrate(bend, guess.expand_as(gradients), self.length * signs, passes)
         if not self.has_line_search:
             return diagonal
         return diagonal.maximum(_least_curvature(gradients, self.worker.losses()))
 
     def sharpness(self) -> Tensor:
-        gradients, bend = self.worker.bending(1)
+        gradients, bend = self.worker.gradient_differences(1)
         root = self.shared.preconditioner.diagonal.sqrt()
         last = self.request.sharpness
         turns = 1 if isinstance(self.worker, MinibatchWorker) else POWER_STEPS
@@ -87,7 +87,7 @@ class Meter:
         index = self.request.positions
         basis = self.shared.preconditioner.root_on(index)
         directions = torch.linalg.solve_triangular(basis, torch.eye(len(index)), upper=False)
-        gradients, bend = self.worker.bending(len(index))
+        gradients, bend = self.worker.gradient_differences(len(index))
 
         def differences(length: float) -> Tensor:
             rows = []
@@ -105,7 +105,7 @@ class Meter:
 
 
 def _least_curvature(slopes: Tensor, loss: Tensor) -> Tensor:
-    """Where a loss is nearly straight, less than this would promise a fall beyond its size."""
+    """A floor under which a Newton step would predict a fall of more than |loss| + 1."""
     return slopes.square() / (2 * (loss.abs() + 1))
 
 

@@ -13,10 +13,10 @@ from pyrofed.solvers.regulariser import Regulariser
 
 #: In standard errors. A site that ends this near to where it started has not moved.
 STILL = 1e-3
-#: This far from its centre, a constrained entry's transform hides its slope. It is brought back to
-#: where that shows.
-HIDDEN = 12.0
-SHOWING = 8.0
+#: This far from its centre, a constrained entry's transform is so flat that its gradient vanishes.
+#: The second start puts it back at the nearer distance.
+SATURATED = 12.0
+UNSATURATED = 8.0
 
 
 def is_saddle(server: Server, gradient: Tensor) -> bool:
@@ -33,7 +33,7 @@ def second_start(
     offset = point - prior.centre
     error = curvature.rsqrt()
     is_still = (offset.abs() < STILL * error) & ~regulariser.on_kink(point)
-    is_hidden = offset.abs() > HIDDEN
+    is_hidden = offset.abs() > SATURATED
     still = prior.shared.unpack(is_still)  # views
     hidden = prior.shared.unpack(is_hidden)  # views
     for name in prior.shared.shapes:
@@ -44,5 +44,5 @@ def second_start(
         return None
     # Sites that multiply each other, or are squared, have a saddle at zero.
     nudge = error * normals(point.shape, derive_seed(server.seed, "nudge"))
-    start = torch.where(is_hidden, prior.centre + SHOWING * offset.sign(), point)
+    start = torch.where(is_hidden, prior.centre + UNSATURATED * offset.sign(), point)
     return torch.where(is_still, point + nudge, start).to(point)

@@ -12,6 +12,8 @@ c. Client k also holds its own control variate c_k and its momentum v_k.
     all      c ← c + Δ,   z ← prox_{b h}(z − b c)
 
 What the compressor C drops stays in v_k − c_k and is sent later. That is the error feedback.
+Where clients differ in size, each divides its local step a by its weight K N_k / N. All then step
+on a mean loss, and the fixed point is the same.
 
 We add a preconditioner M, which is the identity in the paper. Steps and proximal maps are taken
 in its metric, and Δ_k is compressed and sent in units of M^½.
@@ -60,7 +62,9 @@ class FedCEFIteration:
         like = shared.point
         steps = ProximalSGD(
             mean=shared.point.repeat(count, 1),
-            origin=for_each(shared.point if shared.dual is None else shared.dual, count),
+            origin=for_each(
+                shared.point if shared.before_prox is None else shared.before_prox, count
+            ),
             total=torch.zeros_like(correction),
             correction=correction.zero_() if self.dual_averaging else correction,
             lr=for_each(lr / shared.preconditioner.diagonal, count),
@@ -89,8 +93,13 @@ class FedCEFIteration:
 
     def move(self, shared: SharedState, step: float) -> SharedState:
         """z ← prox_{b h}(z − b c), under the preconditioner's diagonal."""
-        if shared.dual is None:
+        if shared.before_prox is None:
             return replace(shared, point=shared.proximal_step(shared.control, step))
-        dual = shared.dual - step / shared.preconditioner.diagonal * shared.control
+        before_prox = shared.before_prox - step / shared.preconditioner.diagonal * shared.control
         elapsed = shared.elapsed + step
-        return replace(shared, point=shared.prox(dual, elapsed), dual=dual, elapsed=elapsed)
+        return replace(
+            shared,
+            point=shared.prox(before_prox, elapsed),
+            before_prox=before_prox,
+            elapsed=elapsed,
+        )

@@ -55,7 +55,7 @@ class LineSearch:
     #: The residual that is enough if numerical integrals or rounding allow no smaller one. A
     #: thousandth of a standard error changes no inference.
     rough_tolerance: float = 1e-3
-    #: A smooth fit cannot make so many moves that neither gain so many nats nor halve the residual.
+    #: A fit gives up if this many moves neither gain `least_gain` nats nor halve the residual.
     most_idle_moves: int = 60
     least_gain: float = 1e-3
     #: A curvature beyond that of any model with a mode, and a step too short to follow one.
@@ -84,9 +84,9 @@ class LineSearch:
             return Decision(Status.FAILED, shorter, accepted.point, failure=failure)
         step = wire.rounded(shorter.step)
         shorter = replace(shorter, rounds=state.rounds + 1, step=step)
-        target, signal = accepted.full_step(step)
+        target, length_of_step = accepted.full_step(step)
         retry = self._ask(shorter, accepted.point)
-        if 0 < signal < math.inf:
+        if 0 < length_of_step < math.inf:
             retry = _moving(retry, target, seen.request.block_only)
         figures = {"loss": math.nan, "residual": math.nan, "step": seen.request.step}
         return replace(retry, status=Status.UNDOING, figures=figures)
@@ -98,8 +98,10 @@ class LineSearch:
             block = working_set(shared) if is_small(seen.request.dim) else None
             task = Task.COARSE_GRADIENT if block is None else Task.BLOCK
             return replace(self._ask(state, shared.point, task, block), figures=figures)
-        target, signal = shared.full_step(state.step)
-        figures["residual"] = residual = signal + math.sqrt(shared.totals.rows) * seen.totals.error
+        target, length_of_step = shared.full_step(state.step)
+        figures["residual"] = residual = (
+            length_of_step + math.sqrt(shared.totals.rows) * seen.totals.unsent
+        )
         gain = (state.marks[0] - seen.objective) * shared.totals.rows
         if gain > self.least_gain or residual < state.marks[1] / 2:
             state = replace(state, marks=(seen.objective, residual), idle_moves=0)
@@ -113,7 +115,7 @@ class LineSearch:
                 f"the residual stopped falling. {_ADVICE}. Try minibatches, with `batch_size=`"
             )
             return Decision(Status.FAILED, state, shared.point, failure=failure, figures=figures)
-        return replace(self._go_on(state, seen, shared, target, signal), figures=figures)
+        return replace(self._go_on(state, seen, shared, target, length_of_step), figures=figures)
 
     def _enough(self, shared: SharedState) -> float:
         """The tolerance, or the least residual that the arithmetic can show."""
@@ -129,12 +131,12 @@ class LineSearch:
         seen: Observation,
         shared: SharedState,
         target: Tensor,
-        signal: float,
+        length_of_step: float,
     ) -> Decision:
         """Measure the curvature, wait for c to catch up, or move towards the ``target``."""
         last = seen.request.task
-        error = math.sqrt(shared.totals.rows * seen.totals.squared_error)
-        waits = last != Task.BLOCK and not signal > MARGIN * error
+        error = math.sqrt(shared.totals.rows * seen.totals.squared_unsent)
+        waits = last != Task.BLOCK and not length_of_step > MARGIN * error
         outside = _share_outside_block(shared, target)
         block = working_set(shared) if max(state.missed, outside) > STALE else None
         if last != Task.BLOCK:
@@ -142,14 +144,14 @@ class LineSearch:
             if waits or task != Task.GRADIENT:
                 return self._ask(state, shared.point, task, block if task == Task.BLOCK else None)
 
-        # Entries that left their kinks under the diagonal would only make the next block larger.
+        # While a new block is due, the other zeros stay at zero, so that it stays small.
         on_kink = shared.regulariser.on_kink(shared.point)
         rest_can_stay = bool(on_kink.index_fill(1, shared.preconditioner.index, True).all())
         block_only = block is not None and rest_can_stay
         inside = math.sqrt(max(0, 1 - outside**2))
         if last == Task.BLOCK and inside <= WORTHWHILE:
             block_only = False  # the new block did not take in what wants to move
-        if not 0 < signal < math.inf or (block_only and inside <= WORTHWHILE):
+        if not 0 < length_of_step < math.inf or (block_only and inside <= WORTHWHILE):
             return self._ask(state, shared.point)
         return _moving(self._ask(state, shared.point), target, block_only)
 
@@ -186,7 +188,7 @@ def _overshoot(seen: Observation, shared: SharedState) -> float:
     It stays exact where the objective's own changes are lost in rounding.
     """
     length = shared.preconditioner.length(seen.move) or 1e-150
-    return max(seen.totals.bend * seen.request.step / length**2, 1e-9)
+    return max(seen.totals.curvature * seen.request.step / length**2, 1e-9)
 
 
 def _shortened(
@@ -222,5 +224,7 @@ def _after_accepted(
     overshoot = _overshoot(seen, shared)
     growth = GROWTH if tried > SHORT_STEP else GROWTH**4
     step = min(tried * min(max(1 / overshoot, 0.3), growth), LONGEST_STEP)
-    missed = math.sqrt(seen.totals.surprise) / (shared.preconditioner.length(seen.move) or 1e-150)
+    missed = math.sqrt(seen.totals.unpredicted) / (
+        shared.preconditioner.length(seen.move) or 1e-150
+    )
     return replace(state, step=wire.rounded(step), missed=missed)

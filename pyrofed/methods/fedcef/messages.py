@@ -117,10 +117,12 @@ class RoundRequest(Request):
             reply[0][0, -1] = message == UNSOUND_START
             return reply
         head, payload = wire.split(message, _FIGURES.size)
-        loss, error, bend, surprise = _FIGURES.unpack(head)
-        is_sound = math.isfinite(loss + error + bend + surprise) and min(error, surprise) >= 0
+        loss, unsent, curvature, unpredicted = _FIGURES.unpack(head)
+        is_sound = (
+            math.isfinite(loss + unsent + curvature + unpredicted) and min(unsent, unpredicted) >= 0
+        )
         wire.check(is_sound, "a figure is out of range")
-        figures = [0, len(message), loss, error, error**2, bend, surprise, 0]
+        figures = [0, len(message), loss, unsent, unsent**2, curvature, unpredicted, 0]
         parts = (part[None] for part in self._read_payload(payload, method.uplink_compressor))
         return torch.tensor([figures], dtype=torch.float64, device="cpu"), *parts
 
@@ -145,12 +147,12 @@ class RoundTotals:
     message_bytes: float
     loss: float
     #: The length of what a client has not yet sent, and its square.
-    error: float
-    squared_error: float
+    unsent: float
+    squared_unsent: float
     #: The squared sharpness or, under a line search, how the slope along the last move changed.
-    bend: float
+    curvature: float
     #: The square of the change in gradient on the block that its curvature did not predict.
-    surprise: float
+    unpredicted: float
     #: The overflows that were the fault of the start, and not of a step.
     unsound_starts: float = 0
 
@@ -160,7 +162,7 @@ class RoundTotals:
 
 
 def frame(figures: Tensor, payloads: Sequence[bytes | None]) -> list[bytes]:
-    """From each client's loss, error, bend and surprise as a row, and its payload or None."""
+    """From a row of four figures for each client, and its payload or None."""
     messages = []
     for (loss, *rest), payload in zip(figures.tolist(), payloads, strict=True):
         if payload is None or not math.isfinite(loss + sum(rest)):

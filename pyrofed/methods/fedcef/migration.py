@@ -21,7 +21,7 @@ class Handover(Request):
         return state, [_READY] * len(party)
 
     def expand(self, method: Any, message: Any) -> Any:
-        # A site may inspect what it sent before. The coordinator refuses this text as a reply.
+        # A study's site may inspect its old replies. The coordinator refuses this text as one.
         return () if message == _READY else "unknown, since release 0.1.0 wrote it"
 
     def reply_form(self, server: Server) -> tuple[()]:

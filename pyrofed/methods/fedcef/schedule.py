@@ -12,7 +12,7 @@ from pyrofed.methods.fedcef.messages import Task
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.methods.fedcef.step_control import Observation
 
-#: A measurement of so many bytes a client costs less than the rounds spent waiting for it.
+#: A measurement of this many bytes a client costs less than the rounds spent waiting for it.
 FREE_BYTES = 1024
 #: What any transport adds to a message.
 ROUND_BYTES = 128
@@ -21,9 +21,9 @@ OUTDATING_FALL = 1.0
 #: The most entries in a block, and the most numbers in all the clients' blocks.
 MOST_ENTRIES = 2048
 MOST_NUMBERS = 2**25
-#: A block with room takes in entries whose gradients are within this share of moving them.
+#: If there is room, a block includes zeros that a gradient larger by this share would move.
 MARGIN = 0.25
-#: A block takes in this many entries from their kinks, or this share of those that are free.
+#: A block adds up to this many zeros or, if that is more, this share of its nonzero entries.
 LEAST_GROWTH = 20
 GROWTH = 0.6
 
@@ -79,7 +79,7 @@ def is_small(dim: int) -> bool:
 
 
 def working_set(shared: SharedState) -> Tensor | None:
-    """The entries that are off their kinks, and those that press hardest to leave theirs.
+    """The entries where the penalty is smooth (nonzero, for L1), and the next to become so.
 
     It is all entries if that costs little more, and None if it would be empty or too large.
     """

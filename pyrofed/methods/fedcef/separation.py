@@ -44,7 +44,7 @@ COLLAPSED_SHARE = 0.01
 #: In nats. The data can tell two points apart if their losses differ by this much.
 CLEAR_RISE = 1.0
 #: A level stretch of a line varies by less than this share of the fall that leads to it, and by
-#: less than so many nats. Before a finite mode, the loss falls and rises again on one scale.
+#: less than this many nats. Before a finite mode, the loss falls and rises again on one scale.
 LEVEL_SHARE = 0.1
 LEVEL_NATS = 1e-3
 #: A change in the loss, in nats, that an inexact direction can explain.

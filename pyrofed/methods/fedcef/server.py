@@ -63,14 +63,14 @@ def failed_start(progress: Progress, total: Reply) -> Tensor | None:
 class FedCEFServer:
     server: Server
     iteration: FedCEFIteration
-    control: StepControl
+    step_control: StepControl
     is_noisy: bool
     is_network: bool
     #: Whether the downlink's vector is written in full even where it is mostly zero.
     sends_dense: bool = False
     #: A second start is followed by another if it gains this many nats. Less is the same mode.
     least_gain: float = 1e-3
-    #: Slow fits on all rows are tested for an infinite estimate after so many rounds, and at
+    #: Slow fits on all rows are tested for an infinite estimate after this many rounds, and at
     #: each doubling. Quicker fits, and those on minibatches, are tested when they end.
     first_test: int = 128
 
@@ -87,7 +87,7 @@ class FedCEFServer:
         return replace(progress, request=replace(progress.request, start=start))
 
     def start_at(self, point: Tensor) -> Progress:
-        progress = self._send(None, self.control.start(point.to(self.dtype), 0))
+        progress = self._send(None, self.step_control.start(point.to(self.dtype), 0))
         trajectory = None if self.is_network else Trajectory(progress.outcome.gaussian.loc)
         return replace(progress, memory=replace(progress.memory, trajectory=trajectory))
 
@@ -105,10 +105,10 @@ class FedCEFServer:
         before = None if state.accepted is None else state.accepted.shared
         move = sent.point - (before or sent).point
         seen = Observation(progress.request, totals, sent.point, move, objective)
-        decision = self.control.reject(state.steps, seen, before)
+        decision = self.step_control.reject(state.steps, seen, before)
         if decision is None:
             accepted = self._accept(state, seen, total[1:])
-            decision = self.control.decide(state.steps, seen, accepted.shared)
+            decision = self.step_control.decide(state.steps, seen, accepted.shared)
             state, decision = self._leave_flat_spot(
                 replace(state, accepted=accepted), seen, decision
             )
@@ -156,7 +156,7 @@ class FedCEFServer:
         # A line search starts at the priors' centre, and its second round brings the gradient.
         has_first_gradient = self.iteration.has_line_search and rounds == 2
         if has_first_gradient and is_saddle(self.server, shared.control[0]):
-            return state, self.control.start(self._scattered_point(), rounds)
+            return state, self.step_control.start(self._scattered_point(), rounds)
         if decision.status not in (Status.CONVERGED, Status.AT_NOISE_FLOOR):
             return state, decision
         if state.earlier_end is not None:
@@ -170,7 +170,7 @@ class FedCEFServer:
         if start is None:
             return state, decision
         state = replace(state, earlier_end=(seen.objective, decision.point))
-        again = self.control.start(start, rounds)
+        again = self.step_control.start(start, rounds)
         return state, replace(again, point=decision.point, figures=decision.figures)
 
     def _send(self, state: ServerState | None, decision: Decision) -> Progress:

@@ -106,7 +106,7 @@ class Proximal(Method):
 
     def evaluations(self, server: Server, request: RoundRequest) -> int:
         """Apart from those of the client's own steps."""
-        tasks = self._server(server).control.tasks
+        tasks = self._server(server).step_control.tasks
         require_due(request.task in tasks and request.dim == server.dim)
         return curvature.evaluations(request)
 

@@ -48,7 +48,7 @@ class SharedState:
     point: Tensor
     control: Tensor
     #: Under dual averaging: z before its proximal map, and the sum of the server's steps.
-    dual: Tensor | None = None
+    before_prox: Tensor | None = None
     elapsed: float = 0.0
 
     def prox(self, before: Tensor, step: float) -> Tensor:
@@ -104,5 +104,5 @@ class SharedState:
         if diagonal is None:
             return shared
         new = old.with_diagonal(diagonal, self.regulariser, self.point.shape[1])
-        dual = None if self.dual is None else self.point
-        return replace(shared, preconditioner=new, dual=dual, elapsed=0.0)
+        before_prox = None if self.before_prox is None else self.point
+        return replace(shared, preconditioner=new, before_prox=before_prox, elapsed=0.0)

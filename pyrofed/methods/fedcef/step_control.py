@@ -60,7 +60,7 @@ class StepControl(Protocol):
         """Those that it can ask for."""
 
     def start(self, point: Tensor, rounds: int) -> Decision:
-        """From a point, after so many rounds."""
+        """From a point, after this many rounds."""
 
     def reject(
         self, memory: Any, seen: Observation, accepted: SharedState | None

@@ -38,8 +38,8 @@ class AllRowsWorker:
     def losses(self) -> Tensor:
         return self._at_point[0]
 
-    def bending(self, count: int) -> tuple[Tensor, Bend]:
-        """The gradients at z, and a function that gives their changes under so many steps."""
+    def gradient_differences(self, count: int) -> tuple[Tensor, Bend]:
+        """The gradients at z, and a function for their changes at ``count`` nearby points."""
         point = self._shared.point
         gradients = self._at_point[1]
 
@@ -105,7 +105,7 @@ class MinibatchWorker:
     def losses(self) -> Tensor:
         return self.group.losses(self.group.each(self.point))
 
-    def bending(self, count: int) -> tuple[Tensor, Bend]:
+    def gradient_differences(self, count: int) -> tuple[Tensor, Bend]:
         """The first ``count`` steps have a minibatch each. Others share that of the gradients."""
         group = self.group
         here = group.each(self.point)

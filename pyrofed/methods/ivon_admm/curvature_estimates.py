@@ -35,9 +35,9 @@ class RoundCurvature:
 
 @dataclass(frozen=True)
 class CurvatureEstimator:
-    #: An untempered fit takes one pair for so many steps, so long rounds give better variances.
+    #: An untempered fit takes one pair for this many steps, so long rounds give better variances.
     steps_per_pair: int = 8
-    #: A tempered fit measures again after so many steps, so short rounds do not pay each time.
+    #: A tempered fit measures again after this many steps, so short rounds do not pay each time.
     lifetime: int = 32
     #: At first the server's precision is a guess, and draws that wide can saturate a network.
     #: So a tempered fit's first estimate uses this share of their width.

@@ -12,8 +12,8 @@ from pyrofed.methods.minibatch.messages import TrainingRound
 from pyrofed.model.runs.layout import Layout
 from pyrofed.training.trainer import Group
 
-#: A draw costs up to ½ nat of tempered loss for each weight. So with this many tempered rows for
-#: each, a row's loss under the draws exceeds its loss at the mean by 1/20 of a nat at most.
+#: Drawing the weights adds up to ½ nat to the loss for each. τ is chosen so that rows / τ is this
+#: many times the weights, which keeps that excess below 1/20 of a nat a row.
 ROWS_PER_WEIGHT = 10
 #: Weights that do not count towards that, so that a small model is never tempered.
 FREE_WEIGHTS = 100
@@ -27,7 +27,7 @@ def default_temperature(rows: int, dim: int) -> float:
 
 @dataclass(frozen=True)
 class StepSizes:
-    #: lr · dim / (rows in a minibatch). Noisy steps raise a row's loss by about a quarter of it.
+    #: The most that lr · dim / batch size may be. Noise raises a row's loss by a quarter of it.
     noise: float = 0.5
     #: That allowance falls to a half after this many rounds, and to this share in the end.
     rounds_to_halve: int = 4

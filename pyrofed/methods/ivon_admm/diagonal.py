@@ -20,7 +20,7 @@ LEAST_SHARE = 0.1
 
 
 def prior_derivatives(server: Server, q: DiagonalGaussian, seed: int) -> tuple[Tensor, Tensor]:
-    """E[∇ℓ₀] and the positive part of E[∇²ℓ₀] under q. Both are exact for a Normal prior."""
+    """E[∇ℓ₀] and the positive part of E[∇²ℓ₀] under q. They are exact for independent Normals."""
     # Signs have a variance of exactly one, so a few draws suffice, and none lies far out.
     rng = np.random.default_rng(derive_seed(seed, "prior"))
     signs = 2 * torch.as_tensor(rng.integers(2, size=(PRIOR_PAIRS, q.dim), dtype=bool)).double() - 1

@@ -20,7 +20,7 @@ from pyrofed.model.runs.layout import Layout
 class DrawWidth:
     #: The largest standard deviation, as a share of the root mean square of the site's values.
     share: float = 0.5
-    #: The cap starts at half of that, and reaches it after so many rounds.
+    #: The cap starts at half of that, and reaches it after this many rounds.
     rounds_to_widen: int = 16
     #: For a site that starts at zero.
     least: float = 0.01

@@ -7,7 +7,8 @@ Client k has a loss ℓ_k and a dual η_k. The server has q_g, and the prior's �
     dual     η_k ← η_k + γ ρ (λ_k − λ_g)
     server   λ_g ← α λ_0 + Σ p_k,   where p_k = (1 − α) λ_k / K + α η_k is client k's part
 
-A client sends the change in its part, so the server's sum is right whoever takes part.
+A client sends the change in its part, so the server's sum is right whoever takes part. The
+server lets no precision fall below a tenth of its last value.
 
 That is the round under the paper's penalty, in `kl_penalty.py`. The default penalty, in
 `mean_penalty.py`, acts on the mean alone.

@@ -37,7 +37,7 @@ from pyrofed.training.trainer import Group
 class MeanPenaltyState:
     dual: Tensor
     part: Natural
-    #: Columns: the last `HessianEstimate.overstatement`, and the steps for which it still serves.
+    #: (clients, 1): the last `HessianEstimate.overstatement`, and the steps that it still serves.
     overstatement: Tensor
     steps_left: Tensor
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrofed.methods.minibatch.backoff import UndoRule
 from pyrofed.training.trainer import Group
 
-#: The start is tried as it is, and after each of so many halvings.
+#: The start is tried as it is, and after each of this many halvings.
 HALVINGS = 12
 #: A halving is worth taking while it lowers a row's loss by this many nats.
 LEAST_GAIN = 0.1
@@ -34,7 +34,7 @@ def summed_losses(group: Group, start: Tensor | None) -> Tensor:
 def best_factor(mean_losses: Tensor) -> float:
     """The mildest shrinkage that is about as good as any.
 
-    It is 1 unless a round that went from the best of these losses to the start's would be undone.
+    It is 1 unless the start's loss exceeds the undo rule's limit for the best of these losses.
     """
     losses = mean_losses.nan_to_num(torch.inf, torch.inf)
     if losses[0] <= UndoRule().limit(losses.min()):

@@ -118,7 +118,7 @@ class LocalTraining(Method):
         return 1.0
 
     def step_schedule(self, rounds: int) -> float:
-        """What step sizes are multiplied by after so many rounds."""
+        """What step sizes are multiplied by after this many rounds."""
         return 1.0
 
     @property

@@ -33,9 +33,9 @@ def pointwise(
     numbers, weights = _number_terms(part, rows, owners)
     count = weights.numel()
     if forest is None:
-        stretches = theta.split(batch.draws_per_call())
+        chunks = theta.split(batch.draws_per_call())
         with torch.no_grad():
-            parts = [_gather(batch(t[None], elementwise=True), numbers, count) for t in stretches]
+            parts = [_gather(batch(t[None], elementwise=True), numbers, count) for t in chunks]
     else:
         marginal = Marginal(batch, forest, part.start, TOLERANCE * len(batch))
         cells = _SoleCells(forest, numbers, weights.flatten())

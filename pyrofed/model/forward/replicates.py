@@ -1,6 +1,6 @@
 """Sums over replicated outcomes, in which a row of weight w is drawn w times.
 
-Light rows are drawn again and again. For heavy ones the outcome's range is cut into cells, and one
+Light rows are drawn again and again. For heavy ones the outcome's range is cut into bins, and one
 multinomial draw says how many copies fall in each, at a cost that does not grow with the weight.
 """
 
@@ -26,20 +26,20 @@ from pyrofed.model.runs.supports import base_support, bijection, declared_suppor
 #: Outcomes → (*their shape, figures).
 Figures = Callable[[Tensor], Tensor]
 
-CELLS = 256
-#: A statistic may jump inside a cell, so it is averaged over this many points of each.
+BINS = 256
+#: A statistic may jump inside a bin, so it is averaged over this many points of each.
 POINTS = 128
-#: The cells of a continuous outcome reach sinh(REACH) interquartile ranges from its median.
+#: The bins of a continuous outcome reach sinh(REACH) interquartile ranges from its median.
 REACH = 8.0
 PILOT_DRAWS = 256
-#: Cells that miss more than this share of the probability are not used.
+#: Bins that miss more than this share of the probability are not used.
 LOST_MASS = 1e-3
 #: The most outcomes that are drawn one by one for a single replicate.
 MOST_COPIES = 10**6
 
 
 def copies_of(simulation: Simulation, copies: int) -> Simulation:
-    """Each draw so many times in a row. The copies share the local sites that have no weight."""
+    """Each draw, repeated in a row. The copies share the local sites that have no weight."""
     names = [n for n in simulation.fresh if not is_weighted(simulation.sites[n])]
     held = simulation.values(sorted(names)) if names and copies > 1 else {}
 
@@ -54,12 +54,12 @@ def weighted_sums(simulation: Simulation, name: str, weights: Tensor, figures: F
     """(draws, figures). A fractional weight is shared among the next whole number of copies."""
     copies = int(weights.max().ceil())
     fn = simulation.sites[name].unwrapped()[0]
-    if copies > (_classes(fn) or CELLS):
-        cells = _Cells.of(simulation, name, weights > 0)
-        sums = None if cells is None else cells.sums(simulation, name, weights, figures)
+    if copies > (_classes(fn) or BINS):
+        bins = _Bins.of(simulation, name, weights > 0)
+        sums = None if bins is None else bins.sums(simulation, name, weights, figures)
         if sums is not None:
             return sums
-        if copies > CELLS and copies * weights.numel() > MOST_COPIES:
+        if copies > BINS and copies * weights.numel() > MOST_COPIES:
             raise ModelError(
                 f"The weights of site {name!r} on {simulation.bound.owner} are too large to draw "
                 "each copy of a row. They can be drawn all at once only for a scalar outcome "
@@ -96,16 +96,16 @@ def _classes(fn: Any) -> int | None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Cells:
-    """Each row's range of outcomes, in cells that run along the first axis."""
+class _Bins:
+    """Each row's range of outcomes, in bins that run along the first axis."""
 
-    #: A share of the way through each cell → the outcome there.
+    #: A share of the way through each bin → the outcome there.
     at: Callable[[float], Tensor]
     centres: Tensor
     log_widths: Tensor
 
     @classmethod
-    def of(cls, simulation: Simulation, name: str, kept: Tensor) -> _Cells | None:
+    def of(cls, simulation: Simulation, name: str, kept: Tensor) -> _Bins | None:
         fn = simulation.sites[name].unwrapped()[0]
         support = declared_support(fn)
         if fn.event_shape or support is None or _varies_by_copy(simulation, name, kept):
@@ -119,29 +119,29 @@ class _Cells:
         return (cls._of_counts if support.is_discrete else cls._of_reals)(drawn, support)
 
     @classmethod
-    def _whole(cls, edges: Tensor) -> _Cells:
+    def _whole(cls, edges: Tensor) -> _Bins:
         first = edges[:-1]
         widths = edges.diff(dim=0)
         return cls(lambda t: first + (t * widths).floor(), first + (widths - 1) / 2, widths.log())
 
     @classmethod
-    def _of_counts(cls, drawn: Tensor, support: Any) -> _Cells:
+    def _of_counts(cls, drawn: Tensor, support: Any) -> _Bins:
         least, most = drawn.aminmax(dim=0)
         floor = getattr(base_support(support), "lower_bound", -torch.inf)
         low = (2 * least - most - 16).clamp(min=floor)
         high = most + 8 * (most - least) + 16
-        steps = with_trailing(torch.arange(CELLS + 1.0), low.dim())
-        # One value a cell while that reaches far enough, and ever wider cells after.
-        widening = (high - low - CELLS).clamp(min=0) * (steps / CELLS) ** 4
+        steps = with_trailing(torch.arange(BINS + 1.0), low.dim())
+        # One value a bin while that reaches far enough, and ever wider bins after.
+        widening = (high - low - BINS).clamp(min=0) * (steps / BINS) ** 4
         return cls._whole(low + steps + widening.floor())
 
     @classmethod
-    def _of_reals(cls, drawn: Tensor, support: Any) -> _Cells:
+    def _of_reals(cls, drawn: Tensor, support: Any) -> _Bins:
         transform = bijection(support)
         low, median, high = transform.inv(drawn).quantile(torch.tensor([0.25, 0.5, 0.75]), 0)
-        step = 2 * REACH / CELLS
+        step = 2 * REACH / BINS
         spread = high - low
-        starts = with_trailing(step * torch.arange(CELLS) - REACH, median.dim())
+        starts = with_trailing(step * torch.arange(BINS) - REACH, median.dim())
 
         def free(share: float) -> Tensor:
             return median + spread * (starts + share * step).sinh()
@@ -154,7 +154,7 @@ class _Cells:
     def sums(
         self, simulation: Simulation, name: str, weights: Tensor, figures: Figures
     ) -> Tensor | None:
-        """None if the cells turn out not to hold the outcome's distribution."""
+        """None if the bins turn out not to hold the outcome's distribution."""
         kept = weights > 0
         sums = []
         table = self._table(figures, kept)
@@ -167,7 +167,7 @@ class _Cells:
         return torch.cat(sums)
 
     def _table(self, figures: Figures, kept: Tensor) -> Tensor:
-        """(cells, rows, figures). A cell's centre gives a smooth figure's mean more exactly."""
+        """(bins, rows, figures). A bin's centre gives a smooth figure's mean more exactly."""
         centres = figures(self.centres[:, kept])
         if not self.log_widths.any():
             return centres
@@ -182,7 +182,7 @@ class _Cells:
         return torch.where(jumps > POINTS / 2, centres, mean).nan_to_num(0.0, 0.0, 0.0)
 
     def _masses(self, simulation: Simulation, name: str, kept: Tensor) -> Iterator[Tensor]:
-        """Stretches of (draws, rows, cells)."""
+        """Chunks of (draws, rows, bins)."""
 
         def read(sites: Sites) -> Values:
             fn = sites[name].unwrapped()[0]

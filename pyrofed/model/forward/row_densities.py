@@ -24,11 +24,11 @@ from pyrofed.model.runs.supports import bijection, declared_support, is_discrete
 from pyrofed.model.validation.packing import Packed
 
 #: Integrals are taken for this many observations × draws at a time.
-STRETCH = 2**23
+CHUNK_DENSITIES = 2**23
 
 
 def log_mean(parts: Iterable[Tensor], draws: int) -> Tensor:
-    """The log of the mean density, from log densities that come in stretches of draws."""
+    """The log of the mean density, from log densities that come in chunks of draws."""
     log_sum = torch.tensor(-math.inf)
     for part in parts:
         log_sum = torch.logaddexp(log_sum, part.logsumexp(0) if len(part) > 1 else part[0])
@@ -119,7 +119,7 @@ def integrated(
     outcomes: Mapping[str, Tensor] | None = None,
     owners: Mapping[str, str] | None = None,
 ) -> Iterator[Tensor]:
-    """Stretches of (draws, observations), with each observation's own latents integrated out."""
+    """Chunks of (draws, observations), with each observation's own latents integrated out."""
     own = _own_latents(simulation, rows)
     held = list(_others(simulation, [*own, *names]))
     model = pyro.condition(simulation.bound.model, dict(outcomes or {}))
@@ -156,5 +156,5 @@ def integrated(
         batch.measured(typical, start[0]), torch.zeros(1, dtype=torch.long), start, typical
     )
     forest = find_forest(part.batch, typical, start)
-    for stretch in theta.split(max(1, STRETCH // rows)):
-        yield pointwise(part, forest, rows, stretch, owners or {})[0][0].mT
+    for chunk in theta.split(max(1, CHUNK_DENSITIES // rows)):
+        yield pointwise(part, forest, rows, chunk, owners or {})[0][0].mT

@@ -30,7 +30,7 @@ from pyrofed.support.slowdowns import note_slowdown
 
 Values = dict[str, Tensor]
 
-STRETCH_ROWS = 8192
+CHUNK_ROWS = 8192
 _FILLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "bernoulli_"}
 
 
@@ -234,16 +234,16 @@ class Simulation:
         return self._evaluators[0]
 
     def divided(self) -> list[Simulation]:
-        """One simulation for each stretch of rows. There are none unless the rows are very many."""
-        if self.separate is None or self.rows <= 2 * STRETCH_ROWS:
+        """One simulation for each chunk of rows. There are none unless the rows are very many."""
+        if self.separate is None or self.rows <= 2 * CHUNK_ROWS:
             return []
-        stretches = (
-            slice(first, min(first + STRETCH_ROWS, self.rows))
-            for first in range(0, self.rows, STRETCH_ROWS)
+        chunks = (
+            slice(first, min(first + CHUNK_ROWS, self.rows))
+            for first in range(0, self.rows, CHUNK_ROWS)
         )
         return [
             replace(self, bound=self.separate.take(self.bound, s), rows=s.stop - s.start)
-            for s in stretches
+            for s in chunks
         ]
 
     def _run(
@@ -261,14 +261,14 @@ class Simulation:
     def map(
         self, read: Callable[[Sites], Values], until: str | None = None, size: int = 1
     ) -> Iterator[Values]:
-        """``read`` of each draw's run, in stretches of draws that keep memory bounded.
+        """``read`` of each draw's run, in chunks of draws that keep memory bounded.
 
         ``size`` is the most elements that ``read`` makes for one draw.
         """
         for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial.size, size))):
             known = self.known(draws)
             with blamed_on(self.bound.owner), torch.no_grad():
-                values = self._stretch(read, known, until)
+                values = self._chunk(read, known, until)
             yield values
 
     def values(self, names: Sequence[str], dtype: torch.dtype = torch.float64) -> Values:
@@ -285,7 +285,7 @@ class Simulation:
             first += len(values)
         return drawn
 
-    def _stretch(self, read: Callable[[Sites], Values], known: Values, until: str | None) -> Values:
+    def _chunk(self, read: Callable[[Sites], Values], known: Values, until: str | None) -> Values:
         while True:
             evaluator = self.evaluator
 

@@ -20,7 +20,7 @@ from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.reference_runs import ReferencePoints
 from pyrofed.support.slowdowns import note_slowdown
 
-#: A model is checked on its largest clients, and on so many rows of each. That is a prime, so
+#: A model is checked on its largest clients, and on this many rows of each. That is a prime, so
 #: that the axis of rows is not mistaken for one of a layer.
 SAMPLED_CLIENTS = 3
 SAMPLED_ROWS = 23

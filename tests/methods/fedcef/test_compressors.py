@@ -148,8 +148,8 @@ def test_a_malformed_vector_is_refused(message):
 def test_a_damaged_reply_is_refused_or_has_the_right_form(method):
     problem, rng = Regression(), np.random.default_rng(0)
     for run in watched(problem.model, problem.clients, method, rounds=3):
-        request, number = run.state.method.request, len(run.history)
-        state = run.clients.states[str(number - 1 - run.state.method.undo)]
+        request, number = run.state.rounds.request, len(run.history)
+        state = run.clients.states[str(number - 1 - run.state.rounds.undo)]
         message = request.answer(run.clients.party, state)[1][0]
         for wrong in (message[:-1], message + b"\0", torch.zeros(3), None):
             with pytest.raises(ValueError):

@@ -19,7 +19,7 @@ def rounds_of(problem, method):
     """After each round: the server's progress and state, and the clients' accepted state."""
     rounds = []
     for run in watched(problem.model, problem.clients, method, rounds=300):
-        progress = run.state.method
+        progress = run.state.rounds
         if progress.request is None:
             return rounds
         held, own = run.clients.states[str(len(run.history) - 1 - progress.undo)]

@@ -95,7 +95,7 @@ def test_both_downlinks_give_the_same_iterates(options):
 def test_the_servers_c_stays_the_mean_of_the_clients(options):
     for run in watched(DATA.model, DATA.clients, FedCEF(TopK(0.1), **options), rounds=14):
         _, own = run.clients.states[str(len(run.history) - 1)]
-        c = run.state.method.memory.accepted.shared.control[0]
+        c = run.state.rounds.memory.accepted.shared.control[0]
         assert_close(c, own.control.mean(0), rtol=0, atol=1e-12)
     assert c.any()
 
@@ -103,8 +103,8 @@ def test_the_servers_c_stays_the_mean_of_the_clients(options):
 def test_it_stays_their_mean_while_the_preconditioner_is_learnt():
     problem = Regression("bernoulli", dim=60, weight=3.0)
     for run in watched(problem.model, problem.clients, FedCEF(), rounds=30):
-        _, own = run.clients.states[str(len(run.history) - 1 - run.state.method.undo)]
-        known = run.state.method.memory.accepted.shared
+        _, own = run.clients.states[str(len(run.history) - 1 - run.state.rounds.undo)]
+        known = run.state.rounds.memory.accepted.shared
         assert_close(known.control[0], own.control.mean(0), rtol=0, atol=1e-10 / 120)
     assert len(known.preconditioner.index)
 
@@ -151,7 +151,7 @@ def test_sites_alone_give_the_same_iterates_and_bytes(options):
 def test_a_site_refuses_a_kind_of_request_that_its_settings_would_not_send():
     run = next(watched(DATA.model, DATA.clients, FedCEF(), rounds=1))
     with pytest.raises(ValueError, match="not due"):
-        FedCEF(lr=0.1).evaluations(run.server, run.state.method.request)
+        FedCEF(lr=0.1).evaluations(run.server, run.state.rounds.request)
 
 
 @pytest.mark.parametrize("options", SCHEDULES.values(), ids=SCHEDULES)
