@@ -9,7 +9,8 @@ import typer
 
 from pyrofed.cli.interrupts import exiting_afterwards
 from pyrofed.cli.methods import MethodOption, choose_method
-from pyrofed.cli.options import (
+from pyrofed.cli.output import check_destination, report
+from pyrofed.cli.shared_options import (
     CoupledRowsOption,
     DeviceOption,
     JsonOption,
@@ -17,7 +18,6 @@ from pyrofed.cli.options import (
     RoundsOption,
     SeedOption,
 )
-from pyrofed.cli.output import check_destination, report
 from pyrofed.cli.table_options import with_table_options
 from pyrofed.tables.model_file import ModelFile
 from pyrofed.tables.options import TableOptions

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pyrofed.cli.options import DeviceOption, ExchangeOption
+from pyrofed.cli.shared_options import DeviceOption, ExchangeOption
 from pyrofed.cli.table_options import with_table_options
 from pyrofed.tables.options import TableOptions
 

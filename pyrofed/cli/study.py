@@ -9,7 +9,8 @@ import typer
 
 from pyrofed.cli.interrupts import exiting_at_once
 from pyrofed.cli.methods import MethodOption, choose_method
-from pyrofed.cli.options import (
+from pyrofed.cli.output import check_destination, report
+from pyrofed.cli.shared_options import (
     CoupledRowsOption,
     ExchangeOption,
     JsonOption,
@@ -17,7 +18,6 @@ from pyrofed.cli.options import (
     RoundsOption,
     SeedOption,
 )
-from pyrofed.cli.output import check_destination, report
 from pyrofed.errors import AwaitingSites
 
 #: The exit status when the timeout has passed: EX_TEMPFAIL of sysexits.h.

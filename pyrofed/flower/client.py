@@ -12,7 +12,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from pyrofed.errors import MessageError, require
-from pyrofed.flower.parcels import Delivery, Parcel, Receipt
+from pyrofed.flower.node_messages import NodeReply, NodeRequest, NodeStatus
 from pyrofed.study.protocol.invitation import Invitation, stem
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, stated_serial
 from pyrofed.study.protocol.transport import FolderTransport, Polling
@@ -27,16 +27,16 @@ app = ClientApp()
 @app.query("pyrofed")
 def carry(message: Message, context: Context) -> Message:
     try:
-        parcel, config = Parcel.of(message.content), context.node_config
+        parcel, config = NodeRequest.of(message.content), context.node_config
         receipt = _hand_over(parcel, config) if "exchange" in config else _answer(parcel, config)
     except Exception:
         # Flower would send the exception's text, which may quote a row, to the SuperLink.
         traceback.print_exc()
-        receipt = Receipt(Delivery.BROKEN)
+        receipt = NodeReply(NodeStatus.BROKEN)
     return Message(receipt.packed(), reply_to=message)
 
 
-def _hand_over(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
+def _hand_over(parcel: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
     """Pass the letter through a folder to `pyrofed site`. This needs no key and no rows."""
     folder = Path(config["exchange"]).expanduser()
     require(folder.is_dir(), f"The node's `exchange`, {str(folder)!r}, is not a folder.")
@@ -45,22 +45,22 @@ def _hand_over(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
     names = [path.stem for path in folder.iterdir() if path.suffix == ".reply"]
     sites = [int(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
     if not sites:
-        return Receipt(Delivery.OTHER_STUDY)
+        return NodeReply(NodeStatus.OTHER_STUDY)
     require(len(sites) == 1, f"Several sites use {str(folder)!r}. Give each a folder and a node.")
     site, post = sites[0], FolderTransport(str(folder), parcel.study, Direction.REQUEST)
     if (request := parcel.letters.get(site)) is None:
-        return Receipt(Delivery.DONE, site)
+        return NodeReply(NodeStatus.DONE, site)
     post.send(site, request)
     if not parcel.wants_reply:
-        return Receipt(Delivery.DONE, site)
+        return NodeReply(NodeStatus.DONE, site)
     for _ in Polling(post).looks(PATIENCE):
         reply = post.fetch(site, MOST_READ)
         if reply and stated_serial(reply) >= stated_serial(request):
-            return Receipt(Delivery.DONE, site, reply)
-    return Receipt(Delivery.PENDING, site)
+            return NodeReply(NodeStatus.DONE, site, reply)
+    return NodeReply(NodeStatus.PENDING, site)
 
 
-def _answer(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
+def _answer(parcel: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
     """Be the site, for the length of one message."""
     require(
         {"invitation", "model", "data"} <= set(config),
@@ -68,10 +68,10 @@ def _answer(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
     )
     invitation = Invitation.read(config["invitation"])
     if invitation.terms.study != parcel.study:
-        return Receipt(Delivery.OTHER_STUDY)
+        return NodeReply(NodeStatus.OTHER_STUDY)
     number = invitation.site.number
     if number not in parcel.letters or not parcel.wants_reply:
-        return Receipt(Delivery.DONE, number)
+        return NodeReply(NodeStatus.DONE, number)
     from pyrofed.study.site.site import Site  # It imports torch, which takes seconds.
 
     site = Site(
@@ -83,9 +83,9 @@ def _answer(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
         options=_table_options(config),
     )
     try:
-        return Receipt(Delivery.DONE, number, site.answer(parcel.letters[number]))
+        return NodeReply(NodeStatus.DONE, number, site.answer(parcel.letters[number]))
     except MessageError:
-        return Receipt(Delivery.REFUSED, number)
+        return NodeReply(NodeStatus.REFUSED, number)
 
 
 def _table_options(config: Mapping[str, Any]) -> TableOptions:

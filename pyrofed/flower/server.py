@@ -8,7 +8,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from pyrofed.errors import require
-from pyrofed.flower.transport import FlowerPost
+from pyrofed.flower.transport import FlowerTransport
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.protocol.sealing import MOST_READ, Direction
 from pyrofed.study.protocol.transport import FolderTransport, Polling
@@ -31,10 +31,10 @@ def main(grid: Grid, context: Context) -> None:
     # Flower passes on what is printed to whoever follows the run.
     with showing_progress():
         work = relay if context.run_config.get("relay") else coordinate
-        work(folder, FlowerPost(grid, folder.enrolment))
+        work(folder, FlowerTransport(grid, folder.enrolment))
 
 
-def coordinate(folder: StudyFolder, post: FlowerPost) -> None:
+def coordinate(folder: StudyFolder, post: FlowerTransport) -> None:
     """What `pyrofed study run` does. Flower returns no files, so the result stays in the folder."""
     from pyrofed.fitting.fit import fit  # It imports torch, which a relay does not need.
     from pyrofed.study.coordinator.study import Study
@@ -52,7 +52,7 @@ def coordinate(folder: StudyFolder, post: FlowerPost) -> None:
         log.warning("%s could not be told that the study is over.", ", ".join(map(repr, untold)))
 
 
-def relay(folder: StudyFolder, post: FlowerPost) -> None:
+def relay(folder: StudyFolder, post: FlowerTransport) -> None:
     """Join the exchange folder to the nodes, so that the coordinator works as without Flower."""
     exchange = FolderTransport(
         folder.enrolment.exchange, folder.enrolment.terms.study, Direction.REPLY

@@ -10,7 +10,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from pyrofed.errors import MessageError
-from pyrofed.flower.parcels import MESSAGE_TYPE, Delivery, Parcel, Receipt
+from pyrofed.flower.node_messages import MESSAGE_TYPE, NodeReply, NodeRequest, NodeStatus
 from pyrofed.study.protocol.invitation import Enrolment
 from pyrofed.study.protocol.sealing import Direction, Kind
 from pyrofed.support.logs import log
@@ -24,10 +24,10 @@ FIRST_RETRY, LAST_RETRY, FIRST_REPEAT = 2.0, 60.0, 120.0
 MOST_UNADDRESSED_BYTES = 2**20
 
 _TROUBLES = {
-    Delivery.PENDING: "has had no reply from `pyrofed site` yet",
-    Delivery.OTHER_STUDY: "serves no site of this study",
-    Delivery.REFUSED: "refused the request as damaged or out of date",
-    Delivery.BROKEN: "is not set up correctly; the cause is in its own log",
+    NodeStatus.PENDING: "has had no reply from `pyrofed site` yet",
+    NodeStatus.OTHER_STUDY: "serves no site of this study",
+    NodeStatus.REFUSED: "refused the request as damaged or out of date",
+    NodeStatus.BROKEN: "is not set up correctly; the cause is in its own log",
 }
 
 
@@ -44,7 +44,7 @@ class _Node:
     trouble: str | None = None
 
 
-class FlowerPost:
+class FlowerTransport:
     """Sends each letter until it is answered, and only to nodes that are online."""
 
     longest_pause = PAUSE
@@ -101,7 +101,7 @@ class FlowerPost:
             node.flights, node.retry = [], FIRST_RETRY
         elif time.monotonic() < node.due:
             return
-        parcel = Parcel(self._study, letters, not any(map(self._closes, letters.items())))
+        parcel = NodeRequest(self._study, letters, not any(map(self._closes, letters.items())))
         sent = self._grid.push_messages([Message(parcel.packed(), key, MESSAGE_TYPE)])
         node.due = time.monotonic() + FIRST_REPEAT * 2 ** len(node.flights)
         node.carrying, node.flights = letters, node.flights + [flight for flight in sent if flight]
@@ -119,7 +119,7 @@ class FlowerPost:
     def _closes(self, addressed: tuple[int, bytes]) -> bool:
         site, letter = addressed
         with suppress(MessageError):  # It has a payload or is damaged, so it closes nothing.
-            return self._seals[site].open(letter, Direction.REQUEST, most=0).kind is Kind.CLOSE
+            return self._seals[site].decrypt(letter, Direction.REQUEST, most=0).kind is Kind.CLOSE
         return False
 
     def _receive(self, key: int, reply: Message) -> None:
@@ -128,10 +128,12 @@ class FlowerPost:
         if reply.has_error():
             # Its reason is left unread: it could be the text of another app's exception.
             return self._complain(key, f"gave Flower's error {reply.error.code}")
-        receipt = Receipt.of(reply.content)
+        receipt = NodeReply.of(reply.content)
         self._place(key, receipt.site if receipt.site in self._sites else None)
-        if node.site is None or receipt.delivery is not Delivery.DONE:
-            return self._complain(key, _TROUBLES.get(receipt.delivery, _TROUBLES[Delivery.BROKEN]))
+        if node.site is None or receipt.delivery is not NodeStatus.DONE:
+            return self._complain(
+                key, _TROUBLES.get(receipt.delivery, _TROUBLES[NodeStatus.BROKEN])
+            )
         node.trouble = None
         if node.site in node.carrying and node.carrying[node.site] == self._letters.get(node.site):
             del self._letters[node.site]

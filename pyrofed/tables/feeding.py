@@ -13,17 +13,21 @@ import pandas as pd
 from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath
 from pyrofed.model.inputs.signature import Signature
-from pyrofed.tables.clients import names_of_files, rows_by_client
-from pyrofed.tables.copies import refuse_copies
-from pyrofed.tables.coupling import refuse_coupled_rows
+from pyrofed.tables.copies.search import refuse_copies
 from pyrofed.tables.messages import TableError, note, quote, rows_named
 from pyrofed.tables.model_file import ModelFile
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.prepare_checks import check_prepare, prepare_clients, require_named_columns
-from pyrofed.tables.preparing import Prepare
+from pyrofed.tables.prepare.column_checks import (
+    check_prepare,
+    prepare_clients,
+    require_named_columns,
+)
+from pyrofed.tables.prepare.coupling import refuse_coupled_rows
+from pyrofed.tables.prepare.runner import Prepare
+from pyrofed.tables.prepare.value_labels import refuse_other_codings, with_expected_labels
 from pyrofed.tables.reading import Rows, Table, scan_table
 from pyrofed.tables.spelling import header_key
-from pyrofed.tables.value_labels import refuse_other_codings, with_expected_labels
+from pyrofed.tables.splitting import names_of_files, rows_by_client
 
 
 class Feeder:

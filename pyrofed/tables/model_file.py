@@ -18,7 +18,7 @@ from pyrofed.io.atomic import FilePath
 from pyrofed.io.model_source import ModelSource, remember_source
 from pyrofed.support.extras import check_install
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.words import spelled_words
+from pyrofed.tables.prepare.words import spelled_words
 
 if TYPE_CHECKING:
     import pandas as pd

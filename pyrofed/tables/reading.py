@@ -11,17 +11,17 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.io.atomic import FilePath
-from pyrofed.tables import typed_files, workbooks
-from pyrofed.tables.cells import Cells
-from pyrofed.tables.coded_columns import interpret_labelled
-from pyrofed.tables.columns import Column, Style, interpret
-from pyrofed.tables.contents import read_content, unpacked_name
-from pyrofed.tables.delimited import read_delimited
+from pyrofed.tables.formats import typed_files, workbooks
+from pyrofed.tables.formats.cells import Cells
+from pyrofed.tables.formats.contents import read_content, unpacked_name
+from pyrofed.tables.formats.data_rows import data_rows, leave_out, refuse_ragged
+from pyrofed.tables.formats.delimited import read_delimited
+from pyrofed.tables.formats.total_rows import find_totals
 from pyrofed.tables.messages import TableError, listed, note, quote
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.rows import data_rows, leave_out, refuse_ragged
 from pyrofed.tables.spelling import header_key
-from pyrofed.tables.totals import find_totals
+from pyrofed.tables.values.coded_columns import interpret_labelled
+from pyrofed.tables.values.columns import Column, Style, interpret
 
 #: Client → the positions of its rows in a table.
 Rows = Mapping[str, np.ndarray | slice]

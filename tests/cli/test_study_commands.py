@@ -29,12 +29,12 @@ def carried(trial, environment):
         steps = [trial.site_command(n, "--once", "--exchange", f) for n, f in enumerate(folders)]
         assert finish([start(step, trial.root / "output") for step in steps]) == [0] * 3
         for number, folder in enumerate(folders):
-            reply = trial.mailbox(number, "reply")
+            reply = trial.message_file(number, "reply")
             (folder / reply.name).replace(reply)
         step = ["study", "run", trial.root / "study", "--once"]
         assert finish([start(step, trial.root / "output")]) == [0]
         for number, folder in enumerate(folders):
-            request = trial.mailbox(number, "request")
+            request = trial.message_file(number, "request")
             request.replace(folder / request.name)
 
 
@@ -114,7 +114,7 @@ def test_a_study_from_init_to_json(tmp_path, capsys):
         for number in range(3):
             command(capsys, *trial.site_command(number, "--once"))
         command(capsys, "study", "run", study, "--once")
-    shown, _ = command(capsys, "inspect", trial.files(0)[0], trial.mailbox(0, "reply"))
+    shown, _ = command(capsys, "inspect", trial.files(0)[0], trial.message_file(0, "reply"))
     assert "curvature: float64 (1, 3, 3)" in shown
     posterior = trial.fit(pyrofed.Study(study, post=trial.direct().post))
     printed, _ = command(capsys, "study", "run", study, "--json", "--out", tmp_path / "copy")
@@ -139,10 +139,10 @@ def test_ctrl_c_pauses_the_coordinator_and_reports_no_result(tmp_path):
             site.run(once=True)
         with pytest.raises(pyrofed.AwaitingSites):
             trial.fit()
-    trial.mailbox(0, "request").unlink()
+    trial.message_file(0, "request").unlink()
     arguments = ["study", "run", tmp_path / "study", "--out", tmp_path / "out"]
     run = start(arguments, tmp_path / "output")
-    while run.is_alive() and not trial.mailbox(0, "request").exists():
+    while run.is_alive() and not trial.message_file(0, "request").exists():
         time.sleep(0.02)
     os.kill(run.pid, signal.SIGINT)
     assert finish([run]) == [130]

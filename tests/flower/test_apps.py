@@ -11,8 +11,8 @@ from study_tools import LASSO, NAMES, Trial, assert_same_posterior, tables
 
 import pyrofed
 from pyrofed.flower import client, server
-from pyrofed.flower.parcels import MESSAGE_TYPE, Delivery, Parcel, Receipt
-from pyrofed.flower.transport import FlowerPost
+from pyrofed.flower.node_messages import MESSAGE_TYPE, NodeReply, NodeRequest, NodeStatus
+from pyrofed.flower.transport import FlowerTransport
 
 
 @pytest.fixture(autouse=True)
@@ -116,14 +116,17 @@ def test_error_text_stays_at_the_site_and_the_study_goes_on_once_it_is_mended(tm
 
 def deliver(parcel, **config):
     reply = client.app(Message(parcel.packed(), 1, MESSAGE_TYPE), context(config))
-    return Receipt.of(reply.content)
+    return NodeReply.of(reply.content)
 
 
 def test_a_node_refuses_a_forged_letter_and_tells_nothing_of_its_own_faults(tmp_path, capsys):
     trial = Trial.create(tmp_path, LASSO)
-    parcel, config = Parcel(trial.study.terms.study, {1: b"forged" * 30}, True), nodes(trial)[90]
-    assert deliver(parcel, **config) == Receipt(Delivery.REFUSED, 1)
-    assert deliver(parcel, **config | {"invitation": "absent"}) == Receipt(Delivery.BROKEN)
+    parcel, config = (
+        NodeRequest(trial.study.terms.study, {1: b"forged" * 30}, True),
+        nodes(trial)[90],
+    )
+    assert deliver(parcel, **config) == NodeReply(NodeStatus.REFUSED, 1)
+    assert deliver(parcel, **config | {"invitation": "absent"}) == NodeReply(NodeStatus.BROKEN)
     assert "absent" in capsys.readouterr().err
 
 
@@ -131,18 +134,20 @@ def test_a_node_hands_letters_to_a_site_that_runs_apart(tmp_path):
     trial, tray = Trial.create(tmp_path, LASSO), tmp_path / "tray"
     tray.mkdir()
     study, site = trial.study.terms.study, trial.site(1)
-    assert deliver(Parcel(study, {}, True), exchange=str(tray)) == Receipt(Delivery.OTHER_STUDY)
+    assert deliver(NodeRequest(study, {}, True), exchange=str(tray)) == NodeReply(
+        NodeStatus.OTHER_STUDY
+    )
     for each in trial.sites():
         each.run(once=True)
     site.run(once=True, exchange=tray)
     with pytest.raises(pyrofed.AwaitingSites):
         trial.fit()
-    parcel = Parcel(study, {2: trial.mailbox(1, "request").read_bytes()}, True)
+    parcel = NodeRequest(study, {2: trial.message_file(1, "request").read_bytes()}, True)
     # The reply that lies there is to the set-up, and must not be taken for this one.
-    assert deliver(parcel, exchange=str(tray)) == Receipt(Delivery.PENDING, 2)
+    assert deliver(parcel, exchange=str(tray)) == NodeReply(NodeStatus.PENDING, 2)
     site.run(once=True, exchange=tray)
     receipt = deliver(parcel, exchange=str(tray))
-    assert receipt == Receipt(Delivery.DONE, 2, site.answer(parcel.letters[2]))
+    assert receipt == NodeReply(NodeStatus.DONE, 2, site.answer(parcel.letters[2]))
 
 
 def test_the_relay_lets_the_usual_calls_reach_flowers_nodes(tmp_path):
@@ -168,7 +173,9 @@ def test_the_relay_lets_the_usual_calls_reach_flowers_nodes(tmp_path):
 
 def test_a_site_that_is_offline_at_the_end_is_named(tmp_path):
     trial = Trial.create(tmp_path, LASSO)
-    post = FlowerPost(Grid(nodes(trial), lambda node: node != 89), trial.study.folder.enrolment)
+    post = FlowerTransport(
+        Grid(nodes(trial), lambda node: node != 89), trial.study.folder.enrolment
+    )
     pyrofed.Study(trial.study.folder.path, post=post).close()
     assert post.flush(30) == [NAMES[1]]
 

@@ -88,7 +88,7 @@ class Trial:
     def sites(self, **options):
         return [self.site(number, **options) for number in range(len(NAMES))]
 
-    def mailbox(self, number, way):
+    def message_file(self, number, way):
         name = f"{self.study.terms.study[:8]}-site-{number + 1}.{way}"
         return Path(self.study.folder.enrolment.exchange) / name
 

@@ -57,7 +57,7 @@ class Disturbed:
         return (self.trial.root / "output").read_text()
 
     def posted(self):
-        paths = [self.trial.mailbox(n, way) for n in range(3) for way in ("request", "reply")]
+        paths = [self.trial.message_file(n, way) for n in range(3) for way in ("request", "reply")]
         return [(path, path.read_bytes()) for path in paths if path.exists()]
 
     def kill(self, index):

@@ -21,7 +21,7 @@ from pyrofed.results.storage import differing_site, fingerprint
 from pyrofed.study.coordinator.exchanges import Exchanges
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.remote_clients import RemoteClients
-from pyrofed.study.protocol.checksums import Introduction, require_distinct_rows
+from pyrofed.study.protocol.checksums import SetUpReply, require_distinct_rows
 from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.protocol.transport import Transport
@@ -51,7 +51,7 @@ class Coordinator:
         return plan
 
     @contextmanager
-    def correspondence(self) -> Iterator[Exchanges]:
+    def exchanges(self) -> Iterator[Exchanges]:
         with sole_use(self.folder.path):
             yield Exchanges(self.folder.path, self.folder.enrolment, self.post, self.timeout)
 
@@ -59,10 +59,10 @@ class Coordinator:
     def sites(self, model: Model, fitted: Prior | None = None) -> Iterator[RemoteClients]:
         """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
         plan = self.plan()
-        with self.correspondence() as correspondence:
-            sites = RemoteClients(correspondence, self.folder.enrolment.terms.study)
+        with self.exchanges() as exchanges:
+            sites = RemoteClients(exchanges, self.folder.enrolment.terms.study)
             with isolated(plan.seed):
-                sites.server = self._agree(sites.introductions(), plan, correspondence)
+                sites.server = self._agree(sites.introductions(), plan, exchanges)
                 own = sites.server.prior
                 if model is not self.model:
                     _require_same_model(model, own)
@@ -70,7 +70,7 @@ class Coordinator:
                     _require_same_terms(fitted, own)
             yield sites
 
-    def _agree(self, sites: dict[str, Introduction], plan: Plan, asked: Exchanges) -> Server:
+    def _agree(self, sites: dict[str, SetUpReply], plan: Plan, asked: Exchanges) -> Server:
         reports = {name: introduction.report for name, introduction in sites.items()}
         try:
             require_distinct_rows(sites)

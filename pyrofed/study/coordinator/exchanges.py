@@ -10,7 +10,7 @@ from pyrofed.errors import AwaitingSites, MessageError, SiteError, StudyError, r
 from pyrofed.study.coordinator.ledger import Failure, Ledger
 from pyrofed.study.protocol.error_codes import ERROR_CODES
 from pyrofed.study.protocol.invitation import Enrolment
-from pyrofed.study.protocol.sealing import OVERHEAD, Direction, Kind, Letter, sha256, stated_serial
+from pyrofed.study.protocol.sealing import OVERHEAD, Direction, Kind, Message, sha256, stated_serial
 from pyrofed.study.protocol.transport import Polling, Transport
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
 from pyrofed.support.logs import log
@@ -20,7 +20,7 @@ PATIENCE = 5.0
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class Outgoing:
     title: str
     #: Site → what to send it.
     payloads: Mapping[int, bytes]
@@ -34,63 +34,63 @@ class Exchanges:
     def __init__(
         self, folder: Path, enrolment: Enrolment, post: Transport, timeout: float | None
     ) -> None:
-        self.ledger, self._post, self._timeout = Ledger(folder), post, timeout
+        self.ledger, self._transport, self._timeout = Ledger(folder), post, timeout
         self.names = {site.number: site.name for site in enrolment.sites}
         self._seals = {site.number: site.seal(enrolment.terms) for site in enrolment.sites}
         self._polling = Polling(post)
         #: Site → the last message that was looked at, so that each is judged once.
         self._seen: dict[int, bytes] = {}
 
-    def ask(self, inquiry: Inquiry) -> Iterator[bytes]:
+    def ask(self, outgoing: Outgoing) -> Iterator[bytes]:
         """The answers, in the order of the sites. What has been answered is never asked again."""
-        longest = max(map(len, inquiry.payloads.values()))
+        longest = max(map(len, outgoing.payloads.values()))
         require(
             longest <= MAX_MESSAGE_BYTES,
-            f"The request of {inquiry.title} has {longest:,} bytes, and a message may have "
+            f"The request of {outgoing.title} has {longest:,} bytes, and a message may have "
             f"{MAX_MESSAGE_BYTES:,}.",
         )
-        asked = {site: sha256(payload) for site, payload in inquiry.payloads.items()}
-        exchange = self.ledger.find(inquiry.title, asked, inquiry.lasting)
+        asked = {site: sha256(payload) for site, payload in outgoing.payloads.items()}
+        exchange = self.ledger.find(outgoing.title, asked, outgoing.lasting)
         if awaited := self.ledger.awaited(exchange):
-            self._wait(inquiry, awaited)
+            self._wait(outgoing, awaited)
         return (self.ledger.answer(exchange, site) for site in asked)
 
     def close(self) -> None:
         self.ledger.close()
         for site, seal in self._seals.items():
-            self._post.send(site, seal.close(self._letter(Kind.CLOSE, site)))
+            self._transport.send(site, seal.encrypt(self._letter(Kind.CLOSE, site)))
 
-    def _letter(self, kind: Kind, site: int, payload: bytes = b"") -> Letter:
+    def _letter(self, kind: Kind, site: int, payload: bytes = b"") -> Message:
         entries = self.ledger.entries
-        return Letter(kind, entries.serial, entries.links[site].digest, payload)
+        return Message(kind, entries.serial, entries.links[site].digest, payload)
 
-    def _wait(self, inquiry: Inquiry, awaited: list[int]) -> None:
-        letters = {s: self._letter(Kind.ASK, s, inquiry.payloads[s]) for s in awaited}
-        sealed = {site: self._seals[site].close(letter) for site, letter in letters.items()}
+    def _wait(self, outgoing: Outgoing, awaited: list[int]) -> None:
+        letters = {s: self._letter(Kind.ASK, s, outgoing.payloads[s]) for s in awaited}
+        sealed = {site: self._seals[site].encrypt(letter) for site, letter in letters.items()}
         named, self._seen = "", {}
         for waited in self._polling.looks(self._timeout):
             with self._polling.through_outages():
                 for site in list(sealed):
-                    if self._collect(site, letters[site], inquiry):
+                    if self._collect(site, letters[site], outgoing):
                         del sealed[site]
                 for site, message in sealed.items():
-                    self._post.send(site, message)
+                    self._transport.send(site, message)
             if not sealed:
                 return
             names = [self.names[site] for site in sealed]
-            waiting = f"Waiting for {', '.join(map(repr, names))} to answer {inquiry.title}."
+            waiting = f"Waiting for {', '.join(map(repr, names))} to answer {outgoing.title}."
             if waited >= PATIENCE and waiting != named:
                 log.warning("%s", named := waiting)
         raise AwaitingSites(waiting, names)
 
-    def _collect(self, site: int, request: Letter, inquiry: Inquiry) -> bool:
+    def _collect(self, site: int, request: Message, outgoing: Outgoing) -> bool:
         """Whether the site's answer has come, and is now in the ledger."""
-        message = self._post.fetch(site, OVERHEAD + inquiry.most + 1)
+        message = self._transport.fetch(site, OVERHEAD + outgoing.most + 1)
         if message is None or message == self._seen.get(site):
             return False
         self._seen[site] = message
         try:
-            reply = self._open(site, message, request, inquiry)
+            reply = self._open(site, message, request, outgoing)
         except MessageError as error:
             log.warning("%s", error.about(f"a reply of site {self.names[site]!r}"))
             return False
@@ -100,12 +100,14 @@ class Exchanges:
             self.ledger.accept(site, reply)
         return reply is not None
 
-    def _open(self, site: int, message: bytes, request: Letter, inquiry: Inquiry) -> Letter | None:
+    def _open(
+        self, site: int, message: bytes, request: Message, outgoing: Outgoing
+    ) -> Message | None:
         """The reply to the request. None is the site's last word before it, which is no fault."""
         entries, first = self.ledger.entries, self.ledger.present.first
         if entries.links[site].serial <= stated_serial(message) < first:
             return None
-        reply = self._seals[site].open(message, Direction.REPLY, inquiry.most, first)
+        reply = self._seals[site].decrypt(message, Direction.REPLY, outgoing.most, first)
         if reply.serial > entries.serial:
             raise StudyError(
                 f"Site {self.names[site]!r} has answered a later request than this folder knows "
@@ -118,10 +120,10 @@ class Exchanges:
             return None if known and reply.serial <= known.serial else reply
         if reply.link != request.digest:
             raise MessageError("replayed", "it answers another request")
-        inquiry.check(reply.payload)
+        outgoing.check(reply.payload)
         return reply
 
-    def _failure(self, site: int, reply: Letter) -> SiteError:
+    def _failure(self, site: int, reply: Message) -> SiteError:
         name, code = self.names[site], reply.payload.decode()
         self.ledger.fail(site, Failure(serial=reply.serial, code=code))
         return SiteError(

@@ -10,7 +10,7 @@ from pathlib import Path
 from pyrofed.errors import FileError, require
 from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath, write_atomically
 from pyrofed.study.coordinator.ledger import Ledger
-from pyrofed.study.protocol.invitation import Enrolment, Invitation, Invitee, Terms, stem
+from pyrofed.study.protocol.invitation import Enrolment, Invitation, InvitedSite, Terms, stem
 from pyrofed.study.protocol.sealing import Direction
 from pyrofed.study.protocol.transport import FolderTransport, check_public, protocol_of
 
@@ -34,7 +34,7 @@ class StudyFolder:
         folder = Path(path).expanduser().resolve()
         names, shared = _checked(names), _exchange(folder, exchange)
         sites = [
-            Invitee(name=n, number=i, key=secrets.token_hex(32)) for i, n in enumerate(names, 1)
+            InvitedSite(name=n, number=i, key=secrets.token_hex(32)) for i, n in enumerate(names, 1)
         ]
         _make(folder, shared)
         write_atomically(folder / "model.py", model, "model file")
@@ -61,7 +61,7 @@ class StudyFolder:
         return FolderTransport(place, self.enrolment.terms.study, Direction.REQUEST)
 
 
-def _invitation(folder: Path, terms: Terms, site: Invitee) -> Path:
+def _invitation(folder: Path, terms: Terms, site: InvitedSite) -> Path:
     return folder / "invitations" / f"{stem(terms.study, site.number)}.invitation"
 
 

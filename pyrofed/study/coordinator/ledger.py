@@ -8,11 +8,11 @@ from typing import ClassVar
 from pyrofed.errors import FileError
 from pyrofed.io.atomic import write_atomically
 from pyrofed.study.protocol.documents import Document, Strict
-from pyrofed.study.protocol.sealing import Letter, sha256
+from pyrofed.study.protocol.sealing import Message, sha256
 
 #: The first exchange has no payload and needs no message: the invitation stands for it.
-OPENING_TITLE = "set-up"
-OPENING_SERIAL = 1
+SET_UP_TITLE = "set-up"
+SET_UP_SERIAL = 1
 
 
 class Exchange(Strict):
@@ -61,9 +61,9 @@ class Ledger:
     def create(cls, folder: Path, sites: list[int], terms: str) -> None:
         (folder / "answers").mkdir()
         asked = dict.fromkeys(sites, sha256(b""))
-        opening = Exchange(title=OPENING_TITLE, asked=asked, first=OPENING_SERIAL, lasting=True)
+        opening = Exchange(title=SET_UP_TITLE, asked=asked, first=SET_UP_SERIAL, lasting=True)
         links = dict.fromkeys(sites, Link(serial=0, digest=terms))
-        entries = Entries(serial=OPENING_SERIAL, exchanges=(opening,), links=links, failures={})
+        entries = Entries(serial=SET_UP_SERIAL, exchanges=(opening,), links=links, failures={})
         entries.write(folder / "ledger.json")
 
     @property
@@ -97,7 +97,7 @@ class Ledger:
         for path in set(self._answers.iterdir()) - needed:
             path.unlink()
 
-    def accept(self, site: int, answer: Letter) -> None:
+    def accept(self, site: int, answer: Message) -> None:
         content = bytes.fromhex(answer.digest + answer.link) + answer.payload
         write_atomically(self._file(self.present, site), content, "answer")
 
@@ -111,7 +111,7 @@ class Ledger:
 
     def reopen(self) -> None:
         """Ask for the sites' reports afresh, if nothing has been built on them."""
-        if self.present.title == OPENING_TITLE:
+        if self.present.title == SET_UP_TITLE:
             serial = self.entries.serial + 1
             opening = self.present.model_copy(update={"first": serial})
             self._change(serial=serial, exchanges=(opening,))

@@ -20,9 +20,9 @@ from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated, released
 from pyrofed.model.validation.client_setup import Report
 from pyrofed.model.validation.made_up import Form
-from pyrofed.study.coordinator.exchanges import Exchanges, Inquiry
-from pyrofed.study.coordinator.ledger import OPENING_TITLE
-from pyrofed.study.protocol.checksums import Introduction
+from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
+from pyrofed.study.coordinator.ledger import SET_UP_TITLE
+from pyrofed.study.protocol.checksums import SetUpReply
 from pyrofed.study.protocol.payloads import (
     checked_reply,
     pack,
@@ -44,9 +44,9 @@ class RemoteClients:
     #: The coordinator sets this once the sites' reports agree.
     server: Server
 
-    def __init__(self, correspondence: Exchanges, study: str) -> None:
-        self._correspondence, self._study = correspondence, study
-        self._sites = list(correspondence.names)
+    def __init__(self, exchanges: Exchanges, study: str) -> None:
+        self._exchanges, self._study = exchanges, study
+        self._sites = list(exchanges.names)
         #: By exchange: for each site, the last exchange up to it in which that site took part.
         self.states: dict[str, Any] = {}
 
@@ -60,10 +60,10 @@ class RemoteClients:
         """Sites take the request from their invitations."""
         return {name: answer.report for name, answer in self.introductions().items()}
 
-    def introductions(self) -> dict[str, Introduction]:
+    def introductions(self) -> dict[str, SetUpReply]:
         payloads = dict.fromkeys(self._sites, b"")
-        answers = self._ask(OPENING_TITLE, payloads, _introduction, LONGEST_REPORT, lasting=True)
-        return dict(zip(self._correspondence.names.values(), answers, strict=True))
+        answers = self._ask(SET_UP_TITLE, payloads, _introduction, LONGEST_REPORT, lasting=True)
+        return dict(zip(self._exchanges.names.values(), answers, strict=True))
 
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
         request, method = envelope.body, self.server.method
@@ -98,7 +98,7 @@ class RemoteClients:
                 return read(unpack(payload))
 
         with released():  # a wait can take days
-            answers = self._correspondence.ask(Inquiry(title, payloads, most, opened, lasting))
+            answers = self._exchanges.ask(Outgoing(title, payloads, most, opened, lasting))
         return map(opened, answers)
 
 
@@ -108,11 +108,11 @@ def _longest_reply(form: Any) -> int:
     return BYTES_PER_NUMBER * sum(tensor.numel() for tensor in tensors_in(form)) + SLACK_BYTES
 
 
-def _introduction(answer: Any) -> Introduction:
-    if not isinstance(answer, Introduction):
-        answer = Introduction(answer, ())
+def _introduction(answer: Any) -> SetUpReply:
+    if not isinstance(answer, SetUpReply):
+        answer = SetUpReply(answer, ())
     require_shape(type(answer.checksums) is tuple and all(type(c) is str for c in answer.checksums))
-    return Introduction(_report(answer.report), answer.checksums)
+    return SetUpReply(_report(answer.report), answer.checksums)
 
 
 def _report(report: Any) -> Report:

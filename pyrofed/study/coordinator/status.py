@@ -9,7 +9,7 @@ from pyrofed.errors import MessageError
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.ledger import Ledger
 from pyrofed.study.protocol.error_codes import ERROR_CODES
-from pyrofed.study.protocol.invitation import Invitee
+from pyrofed.study.protocol.invitation import InvitedSite
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, stated_serial
 from pyrofed.study.protocol.transport import Transport
 
@@ -40,7 +40,7 @@ def status_of(folder: StudyFolder, post: Transport) -> Status:
     ledger = Ledger(folder.path)
     awaited = ledger.awaited(ledger.present)
 
-    def standing(site: Invitee) -> str:
+    def standing(site: InvitedSite) -> str:
         if site.number not in ledger.present.asked:
             return "not asked"
         return _pending(folder, ledger, site, post) if site.number in awaited else "answered"
@@ -51,13 +51,13 @@ def status_of(folder: StudyFolder, post: Transport) -> Status:
     return Status(ledger.present.title, ledger.entries.closed, sites, names, result)
 
 
-def _pending(folder: StudyFolder, ledger: Ledger, site: Invitee, post: Transport) -> str:
+def _pending(folder: StudyFolder, ledger: Ledger, site: InvitedSite, post: Transport) -> str:
     """A reply may lie in the post, where no run has yet looked."""
     message = post.fetch(site.number, MOST_READ)
     if message is None or 0 <= stated_serial(message) < ledger.present.first:
         return AWAITED
     try:
-        reply = site.seal(folder.enrolment.terms).open(message, Direction.REPLY)
+        reply = site.seal(folder.enrolment.terms).decrypt(message, Direction.REPLY)
     except MessageError as error:
         return f"{AWAITED}; its reply is {error.reason}"
     if reply.kind is Kind.ANSWER:

@@ -21,7 +21,7 @@ from pyrofed.model.runs.scope import isolated
 from pyrofed.study.coordinator.coordinator import Coordinator
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.status import Status, status_of
-from pyrofed.study.protocol.terms import draw_up
+from pyrofed.study.protocol.terms import make_terms
 from pyrofed.study.protocol.transport import Transport
 from pyrofed.tables.model_file import ModelFile
 
@@ -102,7 +102,7 @@ class Study(Remote):
                 coupled_rows,
             )
             check_constants([file.model], plan.constants)
-            terms = draw_up(file, plan, rounds, exchanges)
+            terms = make_terms(file, plan, rounds, exchanges)
         StudyFolder.create(folder, _standing_alone(file), sites, exchange, terms)
         return cls(folder, timeout=timeout)
 
@@ -122,8 +122,8 @@ class Study(Remote):
 
     def close(self) -> None:
         """Tell the sites that they may stop. A later request opens the study again."""
-        with self.coordinator.correspondence() as correspondence:
-            correspondence.close()
+        with self.coordinator.exchanges() as exchanges:
+            exchanges.close()
 
     def __repr__(self) -> str:
         return f"Study({str(self.folder.path)!r}) of {len(self.invitations)} sites"

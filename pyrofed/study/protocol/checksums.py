@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrofed.errors import DataError
 from pyrofed.io.records import record
 from pyrofed.model.validation.client_setup import Report
-from pyrofed.tables.surprise import MOST_COLUMNS, Coded, mix, sorted_surprise, surprise
+from pyrofed.tables.copies.surprise import MOST_COLUMNS, Coded, mix, sorted_surprise, surprise
 
 #: Hexadecimal digits. Two sites that differ then agree by accident once in 2⁴⁰.
 DIGITS = 10
@@ -20,8 +20,8 @@ DIGITS = 10
 LEAST_BITS = 2 * 4 * DIGITS
 
 
-@record("Introduction")
-class Introduction:
+@record("SetUpReply")
+class SetUpReply:
     """A site's answer to the set-up. One without checksums sends its report alone."""
 
     report: Report
@@ -56,7 +56,7 @@ def checksums(study: str, arguments: Sequence[Tensor]) -> tuple[str, ...]:
     )
 
 
-def require_distinct_rows(sites: Mapping[str, Introduction]) -> None:
+def require_distinct_rows(sites: Mapping[str, SetUpReply]) -> None:
     holders: dict[tuple[int, str], str] = {}
     for name, introduction in sites.items():
         for checksum in introduction.checksums:

@@ -41,7 +41,7 @@ class Terms(Strict):
         return sha256(json.dumps(self.model_dump(), sort_keys=True).encode())
 
 
-class Invitee(Strict):
+class InvitedSite(Strict):
     name: str
     #: Files are named after this number, and never after the name.
     number: Annotated[int, Field(gt=0, lt=2**32)]
@@ -54,7 +54,7 @@ class Invitee(Strict):
 class Invitation(Document):
     kind: ClassVar[str] = "invitation"
 
-    site: Invitee
+    site: InvitedSite
     #: The folder or URL through which messages pass.
     exchange: str
     terms: Terms
@@ -69,7 +69,7 @@ class Enrolment(Document):
 
     kind: ClassVar[str] = "study"
 
-    sites: tuple[Invitee, ...]
+    sites: tuple[InvitedSite, ...]
     exchange: str
     terms: Terms
 

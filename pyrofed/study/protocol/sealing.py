@@ -54,7 +54,7 @@ def stated_serial(message: bytes) -> int:
 
 
 @dataclass(frozen=True)
-class Letter:
+class Message:
     kind: Kind
     #: It rises with every request of a study. A reply carries that of its request.
     serial: int
@@ -76,20 +76,20 @@ class Seal:
     site: int
     key: bytes = field(repr=False)
 
-    def close(self, letter: Letter) -> bytes:
+    def encrypt(self, letter: Message) -> bytes:
         plain = PREFACE.pack(letter.kind, bytes.fromhex(letter.link)) + letter.payload
         nonce, length = secrets.token_bytes(12), OVERHEAD + len(letter.payload)
         place = bytes.fromhex(self.study), self.site, letter.kind.direction, letter.serial
         header = HEADER.pack(MAGIC, VERSION, *place, length, nonce)
         return header + AESGCM(self.key).encrypt(nonce, plain, header)
 
-    def open(
+    def decrypt(
         self,
         message: bytes,
         direction: Direction | None,
         most: int = MAX_MESSAGE_BYTES,
         since: int = 0,
-    ) -> Letter:
+    ) -> Message:
         """The letter, or a `MessageError`.
 
         ``most`` is the longest payload to accept, and ``since`` the lowest serial.
@@ -116,7 +116,7 @@ class Seal:
         if len(plain) < PREFACE.size or plain[0] not in [k for k in Kind if k.direction == way]:
             raise MessageError("wrongly shaped", "it is of no known kind")
         kind, link = PREFACE.unpack_from(plain)
-        return Letter(Kind(kind), serial, link.hex(), plain[PREFACE.size :])
+        return Message(Kind(kind), serial, link.hex(), plain[PREFACE.size :])
 
     def _check_address(self, study: str, site: int, way: int, direction: Direction | None) -> None:
         if study != self.study:

@@ -33,7 +33,7 @@ MANY_EXCHANGES = 5000
 QUESTIONS = 3
 
 
-def draw_up(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | None) -> Terms:
+def make_terms(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | None) -> Terms:
     try:
         outline, tensors = flatten(plan)
     except TypeError as error:

@@ -142,7 +142,7 @@ class Polling:
     """Looks at a post, ever more rarely. An outage that follows a good look is waited out."""
 
     def __init__(self, post: Transport) -> None:
-        self._post, self._worked, self._outage = post, False, False
+        self._transport, self._worked, self._outage = post, False, False
         self.restart()
 
     def restart(self) -> None:
@@ -158,7 +158,7 @@ class Polling:
             waited = time.monotonic() - self._started
             if waited >= limit:
                 return
-            pause = min(max(waited / 10, SHORTEST_PAUSE), self._post.longest_pause)
+            pause = min(max(waited / 10, SHORTEST_PAUSE), self._transport.longest_pause)
             time.sleep(min(pause, limit - waited))
 
     @contextmanager

@@ -16,7 +16,7 @@ from pyrofed.io.records import tensors_in
 from pyrofed.study.protocol.error_codes import ERROR_CODES
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.payloads import unpack
-from pyrofed.study.protocol.sealing import Direction, Kind, Letter
+from pyrofed.study.protocol.sealing import Direction, Kind, Message
 from pyrofed.study.protocol.terms import read_plan
 
 #: A longer tensor is shown by its ends, unless everything is asked for.
@@ -64,7 +64,7 @@ def describe_message(
     A compressed reply can be unpacked only with the ``request`` that it answers.
     """
     most = sys.maxsize if everything else SHOWN_NUMBERS
-    letter = invitation.seal.open(message, None)
+    letter = invitation.seal.decrypt(message, None)
     way = "A reply from" if letter.kind.direction is Direction.REPLY else "A request to"
     lines = [f"{way} {invitation.site.name!r}: serial {letter.serial}, {len(message):,} bytes."]
     if letter.kind is Kind.FAILURE:
@@ -80,8 +80,8 @@ def describe_message(
     return "\n".join(lines)
 
 
-def _unpacked(invitation: Invitation, reply: Letter, request: bytes | None) -> Any:
-    asked = None if request is None else invitation.seal.open(request, Direction.REQUEST)
+def _unpacked(invitation: Invitation, reply: Message, request: bytes | None) -> Any:
+    asked = None if request is None else invitation.seal.decrypt(request, Direction.REQUEST)
     if asked is None or asked.digest != reply.link:
         return "unknown without its request. The site's `sent` folder has the two side by side"
     try:

@@ -12,7 +12,7 @@ from pathlib import Path
 from pyrofed.errors import StudyError
 from pyrofed.io.atomic import PRIVATE_FILE, write_atomically
 from pyrofed.study.protocol.invitation import Invitation
-from pyrofed.study.protocol.sealing import Kind, Letter, sha256
+from pyrofed.study.protocol.sealing import Kind, Message, sha256
 from pyrofed.study.site.inspection import describe_message
 from pyrofed.support.logs import log
 
@@ -26,12 +26,12 @@ class Outbox:
     invitation: Invitation
     review: Review | None
 
-    def release(self, letter: Letter, request: bytes) -> bytes:
+    def release(self, letter: Message, request: bytes) -> bytes:
         """The sealed letter, once it is in the log. The same letter gives the same bytes again."""
         copy = self.folder / "sent" / f"{letter.serial:05}-{letter.digest[:12]}.reply"
         if copy.exists():
             return copy.read_bytes()
-        message = self.invitation.seal.close(letter)
+        message = self.invitation.seal.encrypt(letter)
         self._hold_for_review(message, request)
         code = {"code": letter.payload.decode()} if letter.kind is Kind.FAILURE else {}
         self.log(

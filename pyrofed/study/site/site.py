@@ -14,17 +14,17 @@ import torch
 
 from pyrofed.errors import MessageError, StudyError
 from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath
-from pyrofed.study.coordinator.ledger import OPENING_SERIAL
+from pyrofed.study.coordinator.ledger import SET_UP_SERIAL
 from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.error_codes import code_of
 from pyrofed.study.protocol.invitation import Invitation, stem
 from pyrofed.study.protocol.rules import Rules
-from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Letter
+from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message
 from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
-from pyrofed.study.site.state import StatefulResponder
+from pyrofed.study.site.state import Responder
 from pyrofed.support.logs import log
 from pyrofed.tables.feeding import Feeder
 from pyrofed.tables.options import TableOptions
@@ -68,7 +68,7 @@ class Site:
         beside = Path(invitation).with_name(f"{stem(terms.study, own.number)}.state")
         self.folder = Path(folder or beside).expanduser()
         prepare = partial(_respondent, self.invitation, model, data, options, rules, device)
-        self._desk = StatefulResponder(
+        self._desk = Responder(
             self.folder / "state", terms, rules, prepare, device, options.repeated_rows
         )
         self._outbox = Outbox(self.folder, self.invitation, review)
@@ -83,7 +83,7 @@ class Site:
         Raises:
             PyrofedError: The site declines, or fails. The coordinator is sent only a code.
         """
-        post = self._post(exchange)
+        post = self._transport(exchange)
         with self._working():
             self._poll(post, once)
 
@@ -100,7 +100,7 @@ class Site:
             letter = self._open(request)
             return None if letter.kind is Kind.CLOSE else self._reply(letter, request)[0]
 
-    def _post(self, exchange: FilePath | None) -> FolderTransport:
+    def _transport(self, exchange: FilePath | None) -> FolderTransport:
         if exchange is None:
             check_public(exchange := self.invitation.exchange)
             if protocol_of(exchange) == "file" and not Path(exchange).is_dir():
@@ -143,12 +143,12 @@ class Site:
 
     def _opening(self) -> bytes | None:
         """The first request, for which the invitation stands."""
-        if self._desk.serial > OPENING_SERIAL:
+        if self._desk.serial > SET_UP_SERIAL:
             return None
         terms = self.invitation.terms
-        return self.invitation.seal.close(Letter(Kind.ASK, OPENING_SERIAL, terms.digest))
+        return self.invitation.seal.encrypt(Message(Kind.ASK, SET_UP_SERIAL, terms.digest))
 
-    def _open_or_wait(self, message: bytes, once: bool) -> Letter | None:
+    def _open_or_wait(self, message: bytes, once: bool) -> Message | None:
         try:
             return self._open(message)
         except MessageError as error:
@@ -157,26 +157,26 @@ class Site:
             log.warning("%s", error)
             return None
 
-    def _open(self, message: bytes) -> Letter:
+    def _open(self, message: bytes) -> Message:
         try:
-            return self.invitation.seal.open(message, Direction.REQUEST, since=self._desk.serial)
+            return self.invitation.seal.decrypt(message, Direction.REQUEST, since=self._desk.serial)
         except MessageError as error:
             self._outbox.log("refused", reason=error.reason)
             raise error.about("a request") from None
 
-    def _reply(self, request: Letter, sealed: bytes) -> tuple[bytes, Exception | None]:
+    def _reply(self, request: Message, sealed: bytes) -> tuple[bytes, Exception | None]:
         """The sealed reply, and the error that ends this site's work, if there is one."""
         try:
             payload = self._desk.answer(request)
         except Exception as error:
             code = code_of(error)
             self._outbox.log("failed", code=code, error="".join(traceback.format_exception(error)))
-            failure = Letter(Kind.FAILURE, request.serial, request.digest, code.encode())
+            failure = Message(Kind.FAILURE, request.serial, request.digest, code.encode())
             if code == "question-not-allowed":  # the fit can go on without an answer
                 log.warning("%s", error)
                 return self._outbox.release(failure, sealed), None
             return self._outbox.release(failure, sealed), error
-        answer = Letter(Kind.ANSWER, request.serial, request.digest, payload)
+        answer = Message(Kind.ANSWER, request.serial, request.digest, payload)
         return self._outbox.release(answer, sealed), None
 
 

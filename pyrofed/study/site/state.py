@@ -15,11 +15,11 @@ from pyrofed.federation.checkpoint import first_change
 from pyrofed.io.atomic import PRIVATE_FILE
 from pyrofed.io.files import Format
 from pyrofed.io.records import record
-from pyrofed.study.protocol.checksums import Introduction
+from pyrofed.study.protocol.checksums import SetUpReply
 from pyrofed.study.protocol.invitation import Terms
 from pyrofed.study.protocol.payloads import pack
 from pyrofed.study.protocol.rules import Rules
-from pyrofed.study.protocol.sealing import Kind, Letter
+from pyrofed.study.protocol.sealing import Kind, Message
 from pyrofed.study.site.compute import SiteComputation
 
 SITE_STATE = Format("site state", version=1, mode=PRIVATE_FILE)
@@ -34,8 +34,8 @@ class Answered:
     answer: bytes
 
     @property
-    def letter(self) -> Letter:
-        return Letter(Kind.ANSWER, self.serial, self.request, self.answer)
+    def letter(self) -> Message:
+        return Message(Kind.ANSWER, self.serial, self.request, self.answer)
 
 
 @record("SiteState")
@@ -51,7 +51,7 @@ class SiteState:
     clients: dict[str, Any]
 
 
-class StatefulResponder:
+class Responder:
     def __init__(
         self,
         path: Path,
@@ -74,7 +74,7 @@ class StatefulResponder:
             return 0
         return 0 if state is None else state.last.serial
 
-    def answer(self, request: Letter) -> bytes:
+    def answer(self, request: Message) -> bytes:
         """The answer's payload. After an error, the state is as it was."""
         state = self._read()
         if not request.payload and (state is None or state.exchanges == 1):
@@ -89,22 +89,22 @@ class StatefulResponder:
     def _respondent(self) -> SiteComputation:
         return self._prepare()
 
-    def _opened(self, request: Letter, with_checksums: bool) -> SiteState:
+    def _opened(self, request: Message, with_checksums: bool) -> SiteState:
         if request.link != self._terms.digest:
             raise SiteError("The invitation differs from the coordinator's.", "other-terms")
         respondent = self._respondent
         self._rules.consent(respondent.demand(self._terms.needs.exchanges, counting=True))
         checksums = respondent.checksums(self._terms.study) if with_checksums else ()
-        answer = Introduction(respondent.report, checksums) if checksums else respondent.report
+        answer = SetUpReply(respondent.report, checksums) if checksums else respondent.report
         last = Answered(request.serial, request.link, request.digest, pack(answer))
         return SiteState(self._terms.digest, respondent.identity, last, 1, 0, {})
 
-    def _resumed(self, state: SiteState | None, request: Letter) -> SiteState:
+    def _resumed(self, state: SiteState | None, request: Message) -> SiteState:
         """The state, if the request follows from it and the data and the rules still hold."""
         # The coordinator may have taken an earlier report than the last, with checksums or without.
         for with_checksums in (True, False):
             if state is not None and state.exchanges == 1 and not _follows(request, state.last):
-                opening = Letter(Kind.ASK, state.last.serial, self._terms.digest)
+                opening = Message(Kind.ASK, state.last.serial, self._terms.digest)
                 state = self._opened(opening, with_checksums)
         if state is None or not _follows(request, state.last):
             raise SiteError(
@@ -123,7 +123,7 @@ class StatefulResponder:
         self._rules.consent(respondent.demand(self._terms.needs.exchanges, counting=False))
         return state
 
-    def _advanced(self, state: SiteState, letter: Letter) -> SiteState:
+    def _advanced(self, state: SiteState, letter: Message) -> SiteState:
         if letter.digest == state.last.request:
             return state
         respondent = self._respondent
@@ -149,7 +149,7 @@ class StatefulResponder:
         return state
 
 
-def _follows(request: Letter, last: Answered) -> bool:
+def _follows(request: Message, last: Answered) -> bool:
     """Whether the coordinator asks again, has taken the last answer, or has given up on it."""
     is_next = request.link in (last.letter.digest, last.link) and request.serial > last.serial
     return is_next or request.digest == last.request

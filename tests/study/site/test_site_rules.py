@@ -17,7 +17,7 @@ from pyrofed.methods.bayes_admm.multi_start import MultiStartRequest
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.correction.importance import Draws
 from pyrofed.study.protocol.payloads import pack
-from pyrofed.study.protocol.sealing import Direction, Kind, Letter
+from pyrofed.study.protocol.sealing import Direction, Kind, Message
 from pyrofed.study.site.inspection import describe_message
 
 
@@ -151,7 +151,9 @@ def test_error_text_stays_at_the_site(tmp_path):
     site = trial.site(0)
     local, remote = declined(trial, site)
     assert "9000059" in str(local) and "9000059" in trial.log(0)[0]["error"]
-    reply = site.invitation.seal.open(trial.mailbox(0, "reply").read_bytes(), Direction.REPLY)
+    reply = site.invitation.seal.decrypt(
+        trial.message_file(0, "reply").read_bytes(), Direction.REPLY
+    )
     assert reply.payload.decode() == remote.code
 
 
@@ -163,7 +165,7 @@ def test_names_of_sites_that_come_from_rows_stay_at_the_site(tmp_path):
     site = Trial.create(tmp_path, source, tables((12, 12, 12))).site(0)
     site.run(once=True)
     (copy,) = (site.folder / "sent").glob("*.reply")
-    assert b"_90000" not in site.invitation.seal.open(copy.read_bytes(), None).payload
+    assert b"_90000" not in site.invitation.seal.decrypt(copy.read_bytes(), None).payload
 
 
 def test_changed_data_is_detected_and_the_old_data_goes_on(tmp_path):
@@ -195,7 +197,7 @@ def test_a_changed_state_is_detected_and_the_true_one_goes_on(harm, tmp_path):
 def test_a_repeated_request_gets_the_stored_reply_and_is_not_counted(tmp_path):
     trial = Trial.create(tmp_path, LASSO, exchanges=2)
     advance(trial, trial.sites(), 1)
-    request = trial.mailbox(0, "request").read_bytes()
+    request = trial.message_file(0, "request").read_bytes()
     reply = trial.site(0).answer(request)
     assert trial.site(0, rules=Rules(max_exchanges=2)).answer(request) == reply
     assert len(trial.log(0)) == 2
@@ -205,10 +207,12 @@ def test_a_reply_leaves_only_after_its_review(tmp_path):
     trial, shown = Trial.create(tmp_path, LASSO), []
     with pytest.raises(pyrofed.StudyError, match="not released"):
         trial.site(0, review=shown.append).run(once=True)
-    assert not trial.mailbox(0, "reply").exists() and not (trial.state(0) / "sent").exists()
+    assert not trial.message_file(0, "reply").exists() and not (trial.state(0) / "sent").exists()
     site = trial.site(0, review=lambda message: not shown.append(message))
     site.run(once=True)
-    assert describe_message(site.invitation, trial.mailbox(0, "reply").read_bytes()) in shown[1]
+    assert (
+        describe_message(site.invitation, trial.message_file(0, "reply").read_bytes()) in shown[1]
+    )
     assert "rows: 60" in shown[1]
 
 
@@ -250,12 +254,12 @@ def test_a_sealed_but_improper_request_is_refused_and_changes_nothing(payload, c
     site = trial.site(0)
     site.run(once=True)
     seal, state = site.invitation.seal, (site.folder / "state").read_bytes()
-    link = seal.open(trial.mailbox(0, "reply").read_bytes(), None).digest
-    reply = seal.open(site.answer(seal.close(Letter(Kind.ASK, 2, link, payload))), None)
+    link = seal.decrypt(trial.message_file(0, "reply").read_bytes(), None).digest
+    reply = seal.decrypt(site.answer(seal.encrypt(Message(Kind.ASK, 2, link, payload))), None)
     assert (reply.kind, reply.payload.decode()) == (Kind.FAILURE, code)
     assert (site.folder / "state").read_bytes() == state
-    proper = seal.close(Letter(Kind.ASK, 2, link, pack(ROUND)))
-    assert seal.open(site.answer(proper), None).kind is Kind.ANSWER
+    proper = seal.encrypt(Message(Kind.ASK, 2, link, pack(ROUND)))
+    assert seal.decrypt(site.answer(proper), None).kind is Kind.ANSWER
 
 
 def test_keys_and_state_are_private_and_names_are_never_paths(tmp_path):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.agreement import Agreement
+from pyrofed.tables.copies.agreement import Agreement
+from pyrofed.tables.copies.surprise import Coded
 from pyrofed.tables.messages import TableError, quote
-from pyrofed.tables.preparing import Prepare, same
+from pyrofed.tables.prepare.runner import Prepare, same
 from pyrofed.tables.reading import Rows, Table
 from pyrofed.tables.spelling import header_key
-from pyrofed.tables.surprise import Coded
 
 
 @dataclass(frozen=True)

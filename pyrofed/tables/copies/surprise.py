@@ -14,7 +14,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.probing import hashable
+from pyrofed.tables.prepare.sample_rows import hashable
 
 #: So many rows and columns are enough to show that an agreement is no accident.
 MOST_ROWS, MOST_COLUMNS = 400, 64

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.gaps import refuse_recoded_gaps
 from pyrofed.tables.messages import TableError, listed, note, quote, rows_named
 from pyrofed.tables.model_file import describe_failure
-from pyrofed.tables.preparing import Prepare, leaves, quoted, same
-from pyrofed.tables.probing import (
+from pyrofed.tables.prepare.gaps import refuse_recoded_gaps
+from pyrofed.tables.prepare.runner import Prepare, leaves, quoted, same
+from pyrofed.tables.prepare.sample_rows import (
     depends_on_column_order,
     expected_instead,
     numbers_taken_for_dates,
-    telling_rows,
+    sample_rows,
 )
 from pyrofed.tables.reading import Rows, Table
 
@@ -29,7 +29,7 @@ def check_prepare(prepare: Prepare, table: Table) -> None:
     kind = min(len(frame), 3), tuple(frame.dtypes.items())
     if kind in prepare.passed:
         return
-    rows = telling_rows(frame, prepare.file.words)
+    rows = sample_rows(frame, prepare.file.words)
     if name := numbers_taken_for_dates(prepare, rows):
         raise table.error(
             name,
@@ -41,7 +41,7 @@ def check_prepare(prepare: Prepare, table: Table) -> None:
 
 def require_named_columns(prepare: Prepare, table: Table) -> None:
     """For a table whose columns may differ from other clients'."""
-    if depends_on_column_order(prepare, telling_rows(table.frame, prepare.file.words)):
+    if depends_on_column_order(prepare, sample_rows(table.frame, prepare.file.words)):
         raise TableError(
             f"{table.source}: the result of `prepare` in {prepare.file.path} depends on the order "
             "of the columns, which may differ between clients. Select the columns by name."

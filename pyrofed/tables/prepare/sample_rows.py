@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.preparing import Prepare, same
+from pyrofed.tables.prepare.runner import Prepare, same
 
 #: The most rows that `prepare` is tried on one by one.
 PROBE_ROWS = 32
@@ -13,7 +13,7 @@ PROBE_ROWS = 32
 MOST_CODES = 12
 
 
-def telling_rows(frame: pd.DataFrame, wanted: tuple[str, ...]) -> pd.DataFrame:
+def sample_rows(frame: pd.DataFrame, wanted: tuple[str, ...]) -> pd.DataFrame:
     """A few rows, with each column's gaps, extremes and a second value among them."""
     gaps, extremes = [], []
     for name in sorted(frame.columns, key=lambda name: name not in wanted):

@@ -12,7 +12,7 @@ from itertools import islice
 
 import pandas as pd
 
-from pyrofed.tables.cells import (
+from pyrofed.tables.formats.cells import (
     HEAD_ROWS,
     MISSING,
     Cells,
@@ -21,7 +21,7 @@ from pyrofed.tables.cells import (
     decimal_mark,
     find_header,
 )
-from pyrofed.tables.contents import decode
+from pyrofed.tables.formats.contents import decode
 from pyrofed.tables.messages import TableError
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.spelling import header_key, tidy

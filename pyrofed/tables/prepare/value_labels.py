@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.tables.messages import TableError, quote
-from pyrofed.tables.preparing import Arrays, Prepare, same
-from pyrofed.tables.probing import telling_rows
+from pyrofed.tables.prepare.runner import Arrays, Prepare, same
+from pyrofed.tables.prepare.sample_rows import sample_rows
 from pyrofed.tables.reading import Table
 from pyrofed.tables.spelling import label_key
 
@@ -31,7 +31,7 @@ def with_expected_labels(prepare: Prepare, table: Table) -> Table:
         return table
     # A label in doubt counts in the model file's spelling, so that its doubt is then raised.
     texts = pd.DataFrame({n: c.values if c.other is None else c.other for n, c in labelled.items()})
-    telling = telling_rows(table.frame, prepare.file.words).index
+    telling = sample_rows(table.frame, prepare.file.words).index
     rows = telling.union(np.concatenate([texts[n].drop_duplicates().index for n in texts]))
     chosen = _looked_for(prepare, table.frame.loc[rows], texts.loc[rows])
     return replace(table, columns=table.columns | {name: labelled[name] for name in chosen})

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from pyrofed.tables.messages import TableError, note, quote
-from pyrofed.tables.numbers import marks_shown, marks_that_read
 from pyrofed.tables.spelling import header_key
+from pyrofed.tables.values.numbers import marks_shown, marks_that_read
 
 #: The header, the separator and the decimal mark are sought in this many rows.
 HEAD_ROWS = 100

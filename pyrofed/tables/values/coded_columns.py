@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from pyrofed.tables.cells import MISSING
-from pyrofed.tables.columns import Column, Style, interpret
+from pyrofed.tables.formats.cells import MISSING
 from pyrofed.tables.messages import quote
+from pyrofed.tables.values.columns import Column, Style, interpret
 
 
 def interpret_labelled(

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pandas as pd
 
 from pyrofed.support.extras import import_extra
-from pyrofed.tables.cells import Cells
+from pyrofed.tables.formats.cells import Cells
 from pyrofed.tables.messages import TableError
 from pyrofed.tables.spelling import tidy
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pandas as pd
 
-from pyrofed.tables.cells import Cells
+from pyrofed.tables.formats.cells import Cells
 from pyrofed.tables.messages import TableError, note, quote, rows_named
-from pyrofed.tables.numbers import marks_that_read
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.spelling import header_key, tidy
+from pyrofed.tables.values.numbers import marks_that_read
 
 #: More rows with a lone text than this are no footer.
 LONGEST_FOOTER = 20

@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.tables.messages import quote, rows_named
-from pyrofed.tables.preparing import Arrays, Prepare, same
-from pyrofed.tables.probing import MOST_CODES, hashable, telling_rows
+from pyrofed.tables.prepare.runner import Arrays, Prepare, same
+from pyrofed.tables.prepare.sample_rows import MOST_CODES, hashable, sample_rows
 from pyrofed.tables.reading import Table
 
 #: Functions of pandas and NumPy that exist to look for gaps.
@@ -47,7 +47,7 @@ def refuse_recoded_gaps(prepare: Prepare, table: Table) -> None:
     if unnamed and same(prepare.attempt(frame), prepare.attempt(frame.drop(columns=unnamed))):
         names = [name for name in names if name not in unnamed]
     # Beside the gaps stand some other rows, in case `prepare` cannot run on gaps alone.
-    others = frame.index.isin(telling_rows(frame, prepare.file.words).index)
+    others = frame.index.isin(sample_rows(frame, prepare.file.words).index)
     for name in names:
         gaps = _Gaps(prepare, frame[frame[name].isna() | others], name)
         if rows := gaps.recoded_rows(_stand_ins(frame[name], prepare.file.words)):

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.tables.messages import TableError, quote
-from pyrofed.tables.preparing import Arrays, Prepare, close, same
-from pyrofed.tables.probing import MOST_CODES, PROBE_ROWS, hashable, telling_rows
+from pyrofed.tables.prepare.runner import Arrays, Prepare, close, same
+from pyrofed.tables.prepare.sample_rows import MOST_CODES, PROBE_ROWS, hashable, sample_rows
 from pyrofed.tables.reading import Rows, Table
 
 #: A made-up row is judged beside this many real ones.
@@ -48,7 +48,7 @@ def _coupled_result(prepare: Prepare, clients: list[pd.DataFrame]) -> str | None
     So it is judged only on one client's real rows.
     """
     pooled = pd.concat(clients, ignore_index=True)
-    telling, one_client = telling_rows(pooled, prepare.file.words), len(clients) == 1
+    telling, one_client = sample_rows(pooled, prepare.file.words), len(clients) == 1
     splits = [_uneven_split(pooled, telling), clients]
     return (
         _judge(prepare, telling, [_cut(telling, [len(telling) // 2])], one_client)
@@ -60,7 +60,7 @@ def _coupled_result(prepare: Prepare, clients: list[pd.DataFrame]) -> str | None
 
 def _judge_client(prepare: Prepare, frame: pd.DataFrame) -> str | None:
     frame = frame.reset_index(drop=True)
-    parts = _uneven_split(frame, telling_rows(frame, prepare.file.words))
+    parts = _uneven_split(frame, sample_rows(frame, prepare.file.words))
     return _judge(prepare, frame, [parts], one_client=True)
 
 

@@ -24,8 +24,8 @@ def resealed(change, packer=pack):
     """A reply that a site's own key has sealed, but whose content is wrong."""
 
     def harm(message, seal, earlier):
-        letter = seal.open(message, None)
-        return seal.close(replace(letter, payload=packer(change(unpack(letter.payload)))))
+        letter = seal.decrypt(message, None)
+        return seal.encrypt(replace(letter, payload=packer(change(unpack(letter.payload)))))
 
     return harm
 
@@ -35,7 +35,7 @@ def each(function):
 
 
 def with_text(message, seal, earlier):
-    return seal.close(replace(seal.open(message, None), kind=Kind.FAILURE, payload=b"\x1b[2J"))
+    return seal.encrypt(replace(seal.decrypt(message, None), kind=Kind.FAILURE, payload=b"\x1b[2J"))
 
 
 HARMS = [
@@ -57,14 +57,14 @@ HARMS = [
 
 def test_each_bad_reply_is_refused_by_name_and_changes_nothing(tmp_path, caplog):
     trial = Trial.create(tmp_path, LASSO)
-    sites, reply, earlier = trial.sites(), trial.mailbox(0, "reply"), {}
+    sites, reply, earlier = trial.sites(), trial.message_file(0, "reply"), {}
     for _ in range(3):
         with pytest.raises(pyrofed.AwaitingSites):
             trial.fit()
         for site in sites:
             site.run(once=True)
         earlier.setdefault("own", reply.read_bytes())
-    earlier["request"], sound = trial.mailbox(0, "request").read_bytes(), reply.read_bytes()
+    earlier["request"], sound = trial.message_file(0, "request").read_bytes(), reply.read_bytes()
     for reason, harm in HARMS:
         reply.write_bytes(harm(sound, sites[0].invitation.seal, earlier))
         caplog.clear()
@@ -83,7 +83,7 @@ def test_a_site_refuses_an_earlier_request(tmp_path):
     for _ in range(3):
         with pytest.raises(pyrofed.AwaitingSites):
             trial.fit()
-        requests.append(trial.mailbox(0, "request").read_bytes())
+        requests.append(trial.message_file(0, "request").read_bytes())
         for site in sites:
             site.run(once=True)
     with pytest.raises(pyrofed.MessageError, match="Refused a request as replayed"):

@@ -10,28 +10,28 @@ import torch
 from pyrofed import MessageError
 from pyrofed.io.records import encode
 from pyrofed.study.protocol.payloads import pack, unpack
-from pyrofed.study.protocol.sealing import Direction, Kind, Letter, Seal
+from pyrofed.study.protocol.sealing import Direction, Kind, Message, Seal
 
 SEAL = Seal("ab" * 16, 2, bytes(range(32)))
-LETTER = Letter(Kind.ANSWER, 7, "cd" * 32, b"sums of many rows")
+MESSAGE = Message(Kind.ANSWER, 7, "cd" * 32, b"sums of many rows")
 
 
 def reason(message, seal=SEAL, direction=Direction.REPLY, **limits):
     with pytest.raises(MessageError) as refusal:
-        seal.open(message, direction, **limits)
+        seal.decrypt(message, direction, **limits)
     assert refusal.value.reason in str(refusal.value)
     return refusal.value.reason
 
 
 def test_a_letter_comes_back_and_is_unreadable_on_the_way():
-    message = SEAL.close(LETTER)
-    assert SEAL.open(message, Direction.REPLY) == LETTER
-    assert LETTER.payload not in message
-    assert message[-40:] != SEAL.close(LETTER)[-40:]
+    message = SEAL.encrypt(MESSAGE)
+    assert SEAL.decrypt(message, Direction.REPLY) == MESSAGE
+    assert MESSAGE.payload not in message
+    assert message[-40:] != SEAL.encrypt(MESSAGE)[-40:]
 
 
 def test_no_bit_can_change():
-    message = SEAL.close(LETTER)
+    message = SEAL.encrypt(MESSAGE)
     for position in range(8 * len(message)):
         changed = bytearray(message)
         changed[position // 8] ^= 1 << position % 8
@@ -39,20 +39,20 @@ def test_no_bit_can_change():
 
 
 def test_every_shorter_message_is_truncated_and_a_longer_one_forged():
-    message = SEAL.close(LETTER)
+    message = SEAL.encrypt(MESSAGE)
     assert {reason(message[:length]) for length in range(len(message))} == {"truncated"}
     assert reason(message + b"\n") == "forged"
 
 
 def test_each_refusal_has_its_name():
-    message = SEAL.close(LETTER)
+    message = SEAL.encrypt(MESSAGE)
     assert reason(message, Seal(SEAL.study, 2, secrets.token_bytes(32))) == "forged"
     assert reason(random.Random(0).randbytes(200)) == "forged"
     assert reason(message, Seal("ba" * 16, 2, SEAL.key)) == "misdirected"
     assert reason(message, Seal(SEAL.study, 3, SEAL.key)) == "misdirected"
     assert reason(message, direction=Direction.REQUEST) == "misdirected"
     assert reason(message, since=8) == "replayed"
-    assert reason(message, most=len(LETTER.payload) - 1) == "oversized"
+    assert reason(message, most=len(MESSAGE.payload) - 1) == "oversized"
 
 
 def test_an_overflow_travels_as_finite_numbers_and_comes_back():

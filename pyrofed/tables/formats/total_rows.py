@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.cells import Cells
+from pyrofed.tables.formats.cells import Cells
 from pyrofed.tables.messages import TableError
 
 _WORDS = (

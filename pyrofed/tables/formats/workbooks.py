@@ -10,7 +10,14 @@ from pathlib import Path
 import pandas as pd
 
 from pyrofed.support.extras import import_extra
-from pyrofed.tables.cells import HEAD_ROWS, Cells, Head, confirm_header, decimal_mark, find_header
+from pyrofed.tables.formats.cells import (
+    HEAD_ROWS,
+    Cells,
+    Head,
+    confirm_header,
+    decimal_mark,
+    find_header,
+)
 from pyrofed.tables.messages import TableError, listed, note, quote
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.spelling import label_key, tidy

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from pyrofed.errors import require
-from pyrofed.tables.cells import MISSING
-from pyrofed.tables.contents import unpacked_name
+from pyrofed.tables.formats.cells import MISSING
+from pyrofed.tables.formats.contents import unpacked_name
 from pyrofed.tables.messages import note, quote, rows_named
 from pyrofed.tables.reading import Table
 from pyrofed.tables.spelling import label_key

@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 MESSAGE_TYPE = "query.pyrofed"
 
 
-class Delivery(StrEnum):
+class NodeStatus(StrEnum):
     """All that a node says in the clear, beside its site's number."""
 
     DONE = "done"
@@ -22,7 +22,7 @@ class Delivery(StrEnum):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class NodeRequest:
     """To a node. One whose site is not yet known gets several letters, and picks its own."""
 
     study: str
@@ -35,16 +35,16 @@ class Parcel:
         return RecordDict({"label": label, "letters": _pack(self.letters)})
 
     @classmethod
-    def of(cls, content: RecordDict) -> Parcel:
+    def of(cls, content: RecordDict) -> NodeRequest:
         label = content.config_records["label"]
         return cls(str(label["study"]), _unpack(content), bool(label["wants-reply"]))
 
 
 @dataclass(frozen=True)
-class Receipt:
+class NodeReply:
     """From a node."""
 
-    delivery: Delivery
+    delivery: NodeStatus
     #: Its site's number, or 0 if it serves none in this study.
     site: int = 0
     letter: bytes | None = None
@@ -55,13 +55,13 @@ class Receipt:
         return RecordDict({"label": label, "letters": _pack(letters)})
 
     @classmethod
-    def of(cls, content: RecordDict) -> Receipt:
+    def of(cls, content: RecordDict) -> NodeReply:
         try:
             label = content.config_records["label"]
             site = int(str(label["site"]))
-            return cls(Delivery(str(label["delivery"])), site, _unpack(content).get(site))
+            return cls(NodeStatus(str(label["delivery"])), site, _unpack(content).get(site))
         except (KeyError, ValueError):
-            return cls(Delivery.BROKEN)
+            return cls(NodeStatus.BROKEN)
 
 
 def _pack(letters: Mapping[int, bytes]) -> ArrayRecord:

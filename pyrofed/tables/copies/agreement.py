@@ -9,7 +9,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from pyrofed.tables.surprise import MOST_COLUMNS, Coded, mix, row_hashes, sorted_surprise, surprise
+from pyrofed.tables.copies.surprise import (
+    MOST_COLUMNS,
+    Coded,
+    mix,
+    row_hashes,
+    sorted_surprise,
+    surprise,
+)
 
 #: An agreement is a copy if chance gives one like it in fewer than one set of tables in 2³⁰.
 BITS = 30

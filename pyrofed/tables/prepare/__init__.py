@@ -1,0 +1,1 @@
+"""Running a model file's `prepare`, and checking it for common mistakes."""
