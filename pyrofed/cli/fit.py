@@ -19,7 +19,6 @@ from pyrofed.cli.shared_options import (
     SeedOption,
 )
 from pyrofed.cli.table_options import with_table_options
-from pyrofed.tables.model_file import ModelFile
 from pyrofed.tables.options import TableOptions
 
 
@@ -69,6 +68,7 @@ def fit(
     # Whatever the model file prints must not spoil the JSON.
     with redirect_stdout(sys.stderr):
         import pyrofed
+        from pyrofed.tables.model_file import ModelFile
 
         file = ModelFile.load(model)
         settings = choose_method(method, file.method)

@@ -1,4 +1,4 @@
-"""Tables as a model's arguments, without a row lost or a category recoded in silence."""
+"""Turning tables into a model's arguments, with a note or an error for every change."""
 
 from __future__ import annotations
 
@@ -15,78 +15,79 @@ from pyrofed.io.atomic import FilePath
 from pyrofed.model.inputs.signature import Signature
 from pyrofed.tables.copies.search import refuse_copies
 from pyrofed.tables.messages import TableError, note, quote, rows_named
-from pyrofed.tables.model_file import ModelFile
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.prepare.column_checks import (
-    check_prepare,
-    prepare_clients,
-    require_named_columns,
-)
+from pyrofed.tables.prepare.client_data import prepare_clients
+from pyrofed.tables.prepare.column_checks import check_columns, require_named_columns
 from pyrofed.tables.prepare.coupling import refuse_coupled_rows
 from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.prepare.value_labels import refuse_other_codings, with_expected_labels
-from pyrofed.tables.reading import Rows, Table, scan_table
+from pyrofed.tables.reading import scan_table
 from pyrofed.tables.spelling import header_key
 from pyrofed.tables.splitting import names_of_files, rows_by_client
+from pyrofed.tables.table import Rows, Table
 
 
 class Feeder:
-    def __init__(self, file: ModelFile) -> None:
-        signature = Signature.of(file.model)
-        self.file = file
-        self.parameters = tuple(name for name in signature.names if name not in file.constants)
-        self.required = [name for name in signature.required if name not in file.constants]
-        self.prepare = Prepare(file, self.parameters) if file.prepare else None
-        self.wanted = (*file.words, *self.parameters) if file.prepare else self.parameters
+    """Fills the ``parameters`` of the model in the file at ``path``, for one call's tables."""
+
+    def __init__(
+        self, path: Path, signature: Signature, parameters: tuple[str, ...], prepare: Prepare | None
+    ) -> None:
+        self.path = path
+        self.parameters = parameters
+        self.prepare = prepare
+        self.required = [name for name in signature.required if name in parameters]
+        #: The texts that may name a column which the model uses.
+        self.wanted = (*prepare.words, *parameters) if prepare else parameters
         #: A model that takes only ``**kwargs`` gets every column.
         self.takes_all = signature.takes_any and not self.parameters
 
     def read(self, path: FilePath, options: TableOptions) -> Any:
-        return self._alone(self._scan(path, options), options.repeated_rows)
+        return self._one_client(self._scan(path, options), options.repeated_rows)
 
-    def client(self, frame: pd.DataFrame, source: str, repeated_rows: bool = True) -> Any:
+    def client(self, frame: pd.DataFrame, source: str, repeated_rows: bool) -> Any:
         if frame.columns.has_duplicates:
             name = frame.columns[frame.columns.duplicated()][0]
             raise TableError(f"{source} has two columns named {quote(name)}.")
-        return self._alone(Table.of(frame.rename(columns=str), source), repeated_rows)
+        return self._one_client(Table.of(frame.rename(columns=str), source), repeated_rows)
 
     def read_clients(
         self, paths: Sequence[Path], by: str | None, options: TableOptions
     ) -> dict[str, Any]:
-        shares: list[tuple[Table, Rows]]
+        splits: list[tuple[Table, Rows]]
         if by is None:
             names = names_of_files(paths)
             tables = self._aligned([self._scan(path, options) for path in paths])
-            shares = [(t, {name: slice(None)}) for name, t in zip(names, tables, strict=True)]
+            splits = [(t, {name: slice(None)}) for name, t in zip(names, tables, strict=True)]
         else:
             require(len(paths) == 1, "--by splits one file. Without it, each file is a client.")
             table = self._scan(paths[0], options, by)
             exact = header_key(by) in map(header_key, options.text)
-            shares = [(table, rows_by_client(table, by, exact))]
-        return self._clients(shares, options.repeated_rows, by)
+            splits = [(table, rows_by_client(table, by, exact))]
+        return self._clients(splits, options.repeated_rows, by)
 
     def _scan(self, path: FilePath, options: TableOptions, by: str | None = None) -> Table:
         only_wanted = self.prepare is None and not self.takes_all
         table = scan_table(path, options, self.wanted, only_wanted=only_wanted, by=by)
         return with_expected_labels(self.prepare, table) if self.prepare else table
 
-    def _alone(self, table: Table, repeated_rows: bool) -> Any:
+    def _one_client(self, table: Table, repeated_rows: bool) -> Any:
         data = self._clients([(table, {"": slice(None)})], repeated_rows)[""]
         if self.prepare:
             require_named_columns(self.prepare, table)
         return data
 
     def _clients(
-        self, shares: Sequence[tuple[Table, Rows]], repeated_rows: bool, by: str | None = None
+        self, splits: Sequence[tuple[Table, Rows]], repeated_rows: bool, by: str | None = None
     ) -> dict[str, Any]:
-        refuse_other_codings([table for table, _ in shares], self.wanted)
+        refuse_other_codings([table for table, _ in splits], self.wanted)
         if self.prepare:
-            for table, _ in shares:
-                check_prepare(self.prepare, table)
-            refuse_coupled_rows(self.prepare, shares)
-        clients = {n: data for share in shares for n, data in self._feed(*share, by).items()}
+            for table, _ in splits:
+                check_columns(self.prepare, table)
+            refuse_coupled_rows(self.prepare, splits)
+        clients = {n: data for split in splits for n, data in self._feed(*split, by).items()}
         if not repeated_rows:
-            refuse_copies(shares, self.wanted, by, self.prepare)
+            refuse_copies(splits, self.wanted, by, self.prepare)
         return clients
 
     def _aligned(self, tables: list[Table]) -> list[Table]:
@@ -115,6 +116,7 @@ class Feeder:
         return clients
 
     def _columns(self, table: Table, by: str | None) -> dict[str, np.ndarray]:
+        """Without `prepare`, columns fill the arguments of the same name."""
         others = [n for n in table.columns if by is None or header_key(n) != header_key(by)]
         names = [n for n in (others if self.takes_all else self.parameters) if n in table.columns]
         table.refuse_doubts(names)
@@ -125,14 +127,15 @@ class Feeder:
                 raise table.error(
                     name,
                     f"has {quote(cells[row])} in row {row}, but the model takes numbers. To turn "
-                    f"text or dates into numbers, define `prepare(table)` in {self.file.path}.",
+                    f"text or dates into numbers, define `prepare(table)` in {self.path}.",
                 )
         return {name: table.columns[name].values.to_numpy() for name in names}
 
     def _note_gaps(self, table: Table) -> None:
         for name, column in table.columns.items():
-            gaps = column.values.index[column.values.isna()] if name in self.wanted else ()
-            if len(gaps) and not (column.doubt and column.other is None):
+            is_unreadable = column.doubt and column.other is None
+            if name in self.wanted and not is_unreadable and column.values.hasnans:
+                gaps = column.values.index[column.values.isna()]
                 note(f"{table.source}: column {quote(name)} has no value in {rows_named(gaps)}.")
 
     def _require_arguments(self, table: Table, data: Any) -> None:
@@ -141,7 +144,7 @@ class Feeder:
             if name in self.required and not self.prepare:
                 raise table.lacks(name)
             if name in self.required:
-                raise TableError(f"`prepare` in {self.file.path} returns no {quote(name)}.")
+                raise TableError(f"`prepare` in {self.path} returns no {quote(name)}.")
         for name in absent:
             note(
                 f"{table.source}: nothing fills the argument {quote(name)}, so it has its default."

@@ -1,29 +1,29 @@
-"""MODEL.py: a model, and how a table becomes its arguments."""
+"""The user's model file: its model, its settings, and how a table becomes its arguments."""
 
 from __future__ import annotations
 
 import ast
 import hashlib
 import sys
-import traceback
 import types
 from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 from pyrofed.errors import FileError, ModelError, PyrofedError
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.model_source import ModelSource, remember_source
+from pyrofed.model.inputs.signature import Signature
 from pyrofed.support.extras import check_install
+from pyrofed.tables.feeding import Feeder
+from pyrofed.tables.messages import describe_failure
 from pyrofed.tables.options import TableOptions
+from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.prepare.words import spelled_words
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from pyrofed.tables.feeding import Feeder
 
 _DEFAULTS = TableOptions()
 
@@ -34,11 +34,12 @@ def file_hash(path: FilePath) -> str:
 
 
 def has_hash(path: FilePath, sha256: str) -> bool:
-    """An invitation of format 1 may hold the hash of a file with a mark or another last line."""
+    """Whether this is the file that an invitation names. It runs nothing."""
     return _matches(_read(Path(path)), sha256)
 
 
 def _matches(content: bytes, sha256: str) -> bool:
+    """The hashes of release 0.1.0 covered a byte-order mark and any blank lines at the end."""
     body = content.removesuffix(b"\n")
     spellings = (mark + body + b"\n" * ends for mark in (b"", BOM_UTF8) for ends in range(100))
     return any(hashlib.sha256(spelling).hexdigest() == sha256 for spelling in spellings)
@@ -46,6 +47,8 @@ def _matches(content: bytes, sha256: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFile:
+    """What a model file defines. docs/tables.md describes each name."""
+
     path: Path
     #: Of its bytes, with Unix line ends, one of them at the end, and no byte-order mark.
     sha256: str
@@ -64,10 +67,10 @@ class ModelFile:
         """Run the file. Given ``sha256``, a file with another hash is refused and not run."""
         path = Path(path)
         content = _read(path)
-        found = hashlib.sha256(content).hexdigest()
+        own_hash = hashlib.sha256(content).hexdigest()
         if sha256 is not None and not _matches(content, sha256):
-            raise ModelError(f"{path} has the hash {found}, but {sha256} was expected.")
-        tree, names = _run(path, content, found)
+            raise ModelError(f"{path} has the hash {own_hash}, but {sha256} was expected.")
+        tree, names = _run(path, content, own_hash)
         if "model" not in names:
             raise ModelError(f"{path} must define a function named `model`.")
 
@@ -80,10 +83,10 @@ class ModelFile:
             value = get(name, (str, list, tuple, set), "a list of names") or ()
             return (value,) if isinstance(value, str) else tuple(sorted(map(str, value)))
 
-        remember_source(names["model"], ModelSource(path.name, found, tree))
+        remember_source(names["model"], ModelSource(path.name, own_hash, tree))
         return cls(
             path,
-            found,
+            own_hash,
             get("model", Callable, "a function"),
             get("prepare", Callable, "a function of one client's table"),
             texts("local"),
@@ -103,25 +106,26 @@ class ModelFile:
         """The clients for `fit`: one for each file, or for each value of the column ``by``."""
         return self._feeder().read_clients([Path(path) for path in paths], by, options)
 
-    def client(self, table: pd.DataFrame, source: str = "the table") -> Any:
-        """One site's DataFrame as its data for `fit`. Messages call it ``source``."""
-        return self._feeder().client(table, source)
+    def client(
+        self, table: pd.DataFrame, source: str = "the table", repeated_rows: bool = True
+    ) -> Any:
+        """One site's DataFrame as its data for `fit`. Messages call it ``source``.
+
+        Without ``repeated_rows``, rows that look like copies of others are refused.
+        """
+        return self._feeder().client(table, source, repeated_rows)
 
     def _feeder(self) -> Feeder:
-        from pyrofed.tables.feeding import Feeder  # It imports pandas, which hashing does not need.
-
-        return Feeder(self)
-
-
-def describe_failure(error: BaseException, path: Path) -> str:
-    """An exception from the user's code, with the line of theirs that raised it."""
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    where = f"{path}, line {lines[-1]}" if lines else str(path)
-    return f"{where}: {type(error).__name__}: {error}"
+        signature = Signature.of(self.model)
+        parameters = tuple(name for name in signature.names if name not in self.constants)
+        prepare = None
+        if self.prepare:
+            prepare = Prepare(self.prepare, self.path, self.words, self.per_client, parameters)
+        return Feeder(self.path, signature, parameters, prepare)
 
 
 def _read(path: Path) -> bytes:
-    """Without the differences that editors make, none of which Python reads."""
+    """The file's bytes, without the differences that editors make and Python ignores."""
     try:
         content = path.expanduser().read_bytes()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Which rows are whose."""
+"""Naming the clients, and splitting one table's rows among them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from pyrofed.errors import require
 from pyrofed.tables.formats.cells import MISSING
 from pyrofed.tables.formats.contents import unpacked_name
 from pyrofed.tables.messages import note, quote, rows_named
-from pyrofed.tables.reading import Table
 from pyrofed.tables.spelling import label_key
+from pyrofed.tables.table import Table
 
 
 def rows_by_client(table: Table, by: str, exact: bool) -> dict[str, np.ndarray]:
@@ -22,11 +22,12 @@ def rows_by_client(table: Table, by: str, exact: bool) -> dict[str, np.ndarray]:
     Names are text: "NA" is a name, and "007" keeps its zeros. Unless ``exact``, two names that
     may be one are refused.
     """
-    assert table.owners is not None
-    names = table.owners.values
-    if table.owners.doubt:
-        raise table.error(by, table.owners.doubt)
-    if len(empty := names.index[names.isna()]):
+    assert table.client_names is not None
+    names = table.client_names.values
+    if table.client_names.doubt:
+        raise table.error(by, table.client_names.doubt)
+    empty = names.index[names.isna()]
+    if len(empty):
         raise table.error(
             by,
             f"names no client in {rows_named(empty)}. Fill it in, also in merged cells, or use "
@@ -43,7 +44,8 @@ def rows_by_client(table: Table, by: str, exact: bool) -> dict[str, np.ndarray]:
                 f"has {quote(name)} in {rows_named(names.index[groups[name]])}, which looks like "
                 f"a total. Remove it, or use --text {quote(by)} if it is a client.",
             )
-        if (other := seen.setdefault(_key(name), name)) != name:
+        other = seen.setdefault(_key(name), name)
+        if other != name:
             cells = [f"{quote(n)} in row {names.index[groups[n][0]]}" for n in (other, name)]
             raise table.error(
                 by,
@@ -67,5 +69,6 @@ def names_of_files(paths: Sequence[Path]) -> list[str]:
 
 def _key(name: str) -> str:
     """Spreadsheets turn 007 into 7, and other programs 7 into 7.0."""
-    number = re.fullmatch(r"0*([0-9]+)(?:\.0+)?", key := label_key(name))
+    key = label_key(name)
+    number = re.fullmatch(r"0*([0-9]+)(?:\.0+)?", key)
     return number[1] if number else key

@@ -26,7 +26,6 @@ from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
 from pyrofed.study.site.state import Responder
 from pyrofed.support.logs import log
-from pyrofed.tables.feeding import Feeder
 from pyrofed.tables.options import TableOptions
 
 CLOSED = (
@@ -192,7 +191,7 @@ def _respondent(
     plan, name = read_plan(invitation.terms, device), invitation.site.name
     file = replace(file, constants=plan.constants)  # these need no column
     if isinstance(data, pd.DataFrame):
-        rows = Feeder(file).client(data, f"site {name!r}", options.repeated_rows)
+        rows = file.client(data, f"site {name!r}", options.repeated_rows)
     else:
         rows = file.read(data, options)
     return SiteComputation(file.model, name, rows, plan, rules, device)

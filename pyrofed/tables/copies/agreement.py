@@ -1,4 +1,8 @@
-"""Sets of rows that agree too well for chance."""
+"""Sets of rows that agree too well for chance.
+
+Three patterns are sought: rows that two clients share, runs of rows that come again, and a client
+that has each row twice. `surprise.py` weighs each candidate.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,9 @@ from scipy import sparse, special
 from pyrofed.tables.copies.surprise import (
     MOST_COLUMNS,
     Coded,
+    least_surprise,
     mix,
     row_hashes,
-    sorted_surprise,
     surprise,
 )
 
@@ -28,16 +32,24 @@ MOST_WEIGHED = 20
 MOST_HOLDERS = 300
 #: So many rows on each side of a run show whether a column goes on agreeing.
 NEIGHBOURS = 16
+#: Columns can pair rows off only if, on average, at most so many rows have the same values in them.
+MOST_ALIKE = 4
+#: Rows follow one design if those that differ in one column are this share of what chance gives.
+NEAR_MISS_SHARE = 0.1
 
 #: The positions of some rows, and those of the rows that equal them.
 Copy = tuple[np.ndarray, np.ndarray]
 
 
 class Agreement:
-    """``owners`` gives each row's client, from 0 and in ascending order."""
+    """All clients' rows, compared in some columns.
+
+    ``owners`` gives each row's client, from 0 and in ascending order.
+    """
 
     def __init__(self, columns: list[Coded], owners: np.ndarray) -> None:
-        self.columns, self.owners = columns, owners
+        self.columns = columns
+        self.owners = owners
         #: Equal rows have the same number.
         self.rows = pd.factorize(row_hashes(columns))[0]
         self.counts = np.bincount(self.rows)
@@ -45,7 +57,7 @@ class Agreement:
 
     @property
     def has_repeats(self) -> bool:
-        """One or two equal rows are never enough."""
+        """Whether more than two rows repeat others. Fewer could never show a copy."""
         return len(self.rows) - len(self.counts) > 2
 
     def copies(self, complete: bool) -> Iterator[Copy]:
@@ -67,12 +79,14 @@ class Agreement:
         # A copy could start at any row, and be of any other.
         needed = BITS + np.log2(len(self.rows))
         positions = np.flatnonzero(self.counts[self.rows] > 1)
-        hashes, width = mix(self.rows[positions].astype(np.uint64)), 1
+        hashes = mix(self.rows[positions].astype(np.uint64))
+        width = 1
         while width < WINDOWS[-1] and len(positions) > width:
             # Only a window whose halves both come again can come again itself.
             whole = positions[width:] - positions[:-width] == width
             hashes = mix(mix(hashes[:-width]) + hashes[width:])[whole]
-            positions, width = positions[:-width][whole], 2 * width
+            positions = positions[:-width][whole]
+            width *= 2
             windows = pd.factorize(hashes)[0]
             firsts = positions[_first_positions(windows)][windows]
             if width in WINDOWS:
@@ -100,12 +114,15 @@ class Agreement:
         """Rows that two clients have in common, in any order."""
         clients = counts.shape[0]
         held = (counts > 0).astype(int)
-        telling = held[:, np.flatnonzero(held.sum(axis=0) <= MOST_HOLDERS)]
-        pairs = sparse.triu(telling @ telling.T, k=1, format="coo")
-        sizes, distinct = np.diff(self.bounds), held.sum(axis=1)
+        rare = held[:, np.flatnonzero(held.sum(axis=0) <= MOST_HOLDERS)]
+        pairs = sparse.triu(rare @ rare.T, k=1, format="coo")
+        sizes = np.diff(self.bounds)
+        distinct = held.sum(axis=1)
         swap = distinct[pairs.row] > distinct[pairs.col]
-        small, large = np.where(swap, pairs.col, pairs.row), np.where(swap, pairs.row, pairs.col)
-        # Good and Turing: a new row is among a table's about as often as its own rows have a twin.
+        small = np.where(swap, pairs.col, pairs.row)
+        large = np.where(swap, pairs.row, pairs.col)
+        # The chance that a new row equals one of a table's, by the Good–Turing estimate: about the
+        # share of the table's own rows that have a twin.
         chance = 1 - (counts == 1).sum(axis=1) / (sizes + 2)
         for client in np.unique(large[(distinct == sizes)[large] & (pairs.data > 2)]):
             chance[client] = min(chance[client], self._chance_from_digits(client))
@@ -124,7 +141,7 @@ class Agreement:
                     yield first, second
 
     def _chance_from_digits(self, client: int) -> float:
-        """A few rows show little about twins, but their precise numbers can."""
+        """That chance for a small table, bounded by the number of digits in its values."""
         own = self._own(client)
         if len(own) > MOST_COLUMNS:
             return 1.0
@@ -138,23 +155,24 @@ class Agreement:
         if is_partial and len(self.columns) > 1 and self._outcomes_differ(shared, one, other):
             return False
         rows = one[np.isin(self.rows[one], self.rows[shared])]
-        return min(surprise(self.columns, rows, 2), sorted_surprise(self.columns, rows)) > needed
+        return least_surprise(self.columns, rows) > needed
 
     def _outcomes_differ(self, shared: np.ndarray, one: np.ndarray, other: np.ndarray) -> bool:
         """Whether other rows agree in all but one column, about as often as by chance."""
         both = np.concatenate([one, other])
         columns = [column.take(both) for column in self.columns]
         hashes = [mix(mix(c.codes.astype(np.uint64)) + np.uint64(k)) for k, c in enumerate(columns)]
-        total, unmatched = np.sum(hashes, axis=0), ~np.isin(self.rows[one], self.rows[other])
+        total = np.sum(hashes, axis=0)
+        unmatched = ~np.isin(self.rows[one], self.rows[other])
         for column, own in zip(columns, hashes, strict=True):
             rest = total - own
             ours, theirs = rest[: len(one)], rest[len(one) :]
-            # Otherwise the other columns are too coarse to pair rows off, and near misses abound.
-            if 4 * len(np.unique(ours[shared - one[0]])) < len(shared):
+            # Among coarse columns, rows that differ in only one are common in any two tables.
+            if MOST_ALIKE * len(np.unique(ours[shared - one[0]])) < len(shared):
                 continue
             misses = (np.isin(ours, theirs) & unmatched).sum()
             differing = 1 - ((column.counts / len(both)) ** 2).sum()
-            if misses > differing * len(shared) / 10:
+            if misses > NEAR_MISS_SHARE * differing * len(shared):
                 return True
         return False
 
@@ -165,11 +183,7 @@ class Agreement:
             own = self._own(client)
             first, second = own[self.rows[own].argsort(kind="stable")].reshape(-1, 2).T
             # Each row could have had no twin, or several: about one bit for each.
-            once = np.sort(first)
-            if (
-                min(len(once), surprise(self.columns, once, 2), sorted_surprise(self.columns, once))
-                > BITS
-            ):
+            if min(len(first), least_surprise(self.columns, np.sort(first))) > BITS:
                 yield first, second
 
 
@@ -181,7 +195,8 @@ def _first_positions(numbers: np.ndarray) -> np.ndarray:
 def _longest_runs(firsts: np.ndarray, positions: np.ndarray, width: int) -> Iterator[Copy]:
     """Join the windows at ``positions`` that repeat those at ``firsts`` into runs."""
     again = positions - firsts >= width
-    positions, shifts = positions[again], (positions - firsts)[again]
+    shifts = (positions - firsts)[again]
+    positions = positions[again]
     breaks = (np.diff(positions, prepend=-2) != 1) | (np.diff(shifts, prepend=0) != 0)
     starts = np.flatnonzero(breaks)
     lengths = np.minimum(np.diff(starts, append=len(positions)) + width - 1, shifts[starts])

@@ -11,9 +11,9 @@ import pandas as pd
 from pyrofed.tables.copies.agreement import Agreement
 from pyrofed.tables.copies.surprise import Coded
 from pyrofed.tables.messages import TableError, quote
-from pyrofed.tables.prepare.runner import Prepare, same
-from pyrofed.tables.reading import Rows, Table
+from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.spelling import header_key
+from pyrofed.tables.table import Rows, Table
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,13 @@ class _Client:
 
 
 def refuse_copies(
-    shares: Sequence[tuple[Table, Rows]],
+    splits: Sequence[tuple[Table, Rows]],
     wanted: Collection[str],
     by: str | None,
     prepare: Prepare | None,
 ) -> None:
-    if any(table.frame.empty for table, _ in shares):
+    """``splits`` pairs each table with its clients' rows. The model uses the ``wanted`` columns."""
+    if any(table.frame.empty for table, _ in splits):
         return
     clients = [
         _Client(
@@ -38,24 +39,24 @@ def refuse_copies(
             table,
             np.arange(len(table.frame))[own],
         )
-        for table, rows in shares
+        for table, rows in splits
         for name, own in rows.items()
     ]
     owners = np.repeat(np.arange(len(clients)), [len(client.positions) for client in clients])
     positions = np.concatenate([client.positions for client in clients])
-    tables = [table for table, _ in shares]
+    tables = [table for table, _ in splits]
     order = positions if by is not None else np.arange(len(owners))
     for agreement, complete in _agreements(tables, wanted, by, order, owners):
         for first, second in agreement.copies(complete):
-            one, other = clients[owners[first[0]]], clients[owners[second[0]]]
+            one = clients[owners[first[0]]]
+            other = clients[owners[second[0]]]
             if one is other and prepare and _drops(prepare, one, positions[second]):
                 continue
-            rows = [
-                c.table.frame.index[positions[k[0]]] for c, k in ((one, first), (other, second))
-            ]
+            row = one.table.frame.index[positions[first[0]]]
+            again = other.table.frame.index[positions[second[0]]]
             raise TableError(
-                f"{len(second):,} rows would count twice: row {rows[0]} of {one.title} is also row "
-                f"{rows[1]} of {other.title}, and too many others agree for that to be chance. "
+                f"{len(second):,} rows would count twice: row {row} of {one.title} is also row "
+                f"{again} of {other.title}, and too many others agree for that to be chance. "
                 "Remove the copy, or use --repeated-rows if these rows are all meant."
             )
 
@@ -67,7 +68,7 @@ def _agreements(
     order: np.ndarray,
     owners: np.ndarray,
 ) -> Iterator[tuple[Agreement, bool]]:
-    """In all the columns that the tables share, then in the model's; and whether those are all.
+    """The rows compared in all shared columns, then in the model's, and whether that is all.
 
     The first can tell patients apart where the model's are coarse. The second finds a copy that
     has new row numbers or pseudonyms.
@@ -100,5 +101,6 @@ def _agreements(
 
 def _drops(prepare: Prepare, client: _Client, copy: np.ndarray) -> bool:
     """Whether `prepare` leaves the copy out itself."""
-    frame, once = client.table.frame, np.setdiff1d(client.positions, copy)
-    return same(prepare.attempt(frame.iloc[client.positions]), prepare.attempt(frame.iloc[once]))
+    frame = client.table.frame
+    once = np.setdiff1d(client.positions, copy)
+    return prepare.treats_alike(frame.iloc[client.positions], frame.iloc[once])

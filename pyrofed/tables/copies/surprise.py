@@ -1,7 +1,7 @@
-"""How unlikely it is that other patients would give just these rows, in bits.
+"""The surprise of some rows: −log₂ of the chance that other patients would give just these.
 
-The figures are meant to be too low. Whatever a plan could explain counts for nothing: a constant,
-a sorted or cycling column, consecutive numbers, or a schedule that every patient follows.
+The estimate is meant to be too low. Whatever a study's design could explain counts for nothing: a
+constant, a sorted or cycling column, consecutive numbers, or a schedule that all patients follow.
 """
 
 from __future__ import annotations
@@ -14,12 +14,16 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.prepare.sample_rows import hashable
+from pyrofed.tables.table import hashable
 
 #: So many rows and columns are enough to show that an agreement is no accident.
-MOST_ROWS, MOST_COLUMNS = 400, 64
+MOST_ROWS = 400
+MOST_COLUMNS = 64
 #: The most bits for one number. One with many digits may be the ratio of two small counts.
 MOST_BITS = 13.0
+#: The relative rounding error of a number, and of a step between two, that was held in 32 bits.
+VALUE_ROUNDING = 1e-7
+STEP_ROUNDING = 1e-3
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -28,7 +32,7 @@ class Coded:
     """A column, with an integer from 0 for each distinct value."""
 
     codes: np.ndarray
-    #: By code.
+    #: The value that each code stands for.
     values: pd.Index
 
     @classmethod
@@ -73,7 +77,9 @@ class Coded:
             return 0.0
         units = 10.0 ** np.arange(9, -13, -1)
         multiples = values / units[:, None]
-        whole = (np.abs(multiples - multiples.round()) <= 1e-7 * np.abs(multiples)).all(axis=1)
+        whole = (np.abs(multiples - multiples.round()) <= VALUE_ROUNDING * np.abs(multiples)).all(
+            axis=1
+        )
         unit = units[whole.argmax() if whole.any() else -1]
         return float(np.clip(np.log2(np.median(steps[steps > 0]) / unit), 0, MOST_BITS))
 
@@ -86,13 +92,15 @@ def row_hashes(columns: list[Coded]) -> np.ndarray:
 
 
 def mix(hashes: np.ndarray) -> np.ndarray:
+    """Scramble 64-bit integers, so that sums of them rarely collide."""
     hashes = (hashes ^ (hashes >> np.uint64(31))) * _ODD + _ODD
     return (hashes ^ (hashes >> np.uint64(29))) * _ODD
 
 
 def surprise(columns: list[Coded], rows: np.ndarray, copies: int = 1) -> float:
     """The bits in these rows, in this order. The columns hold them ``copies`` times."""
-    rows, bits = rows[:MOST_ROWS], {}
+    rows = rows[:MOST_ROWS]
+    bits = {}
     for column in _varied(columns, rows):
         # A column that is only another's recoding adds nothing to it.
         codes = column.codes[rows]
@@ -113,12 +121,19 @@ def sorted_surprise(columns: list[Coded], rows: np.ndarray) -> float:
     return surprise([column.take(order) for column in own], np.arange(len(rows)))
 
 
+def least_surprise(columns: list[Coded], rows: np.ndarray) -> float:
+    """For rows that the columns hold twice: the lesser figure, with their order or without."""
+    return min(surprise(columns, rows, 2), sorted_surprise(columns, rows))
+
+
 def _varied(columns: list[Coded], rows: np.ndarray) -> Iterator[Coded]:
     return islice((c for c in columns if (c.codes[rows] != c.codes[rows[0]]).any()), MOST_COLUMNS)
 
 
 def _column_surprise(column: Coded, rows: np.ndarray, copies: int) -> float:
-    codes, size = column.codes[rows], len(column.counts)
+    """The bits in one column, less what its best-fitting cycle of values or steps explains."""
+    codes = column.codes[rows]
+    size = len(column.counts)
     # After a value that other rows have too, the table shows what usually follows.
     pairs = pd.Series(column.codes[:-1] * size + column.codes[1:]).value_counts()
     together = pairs.reindex(codes[:-1] * size + codes[1:], fill_value=0).to_numpy()
@@ -132,7 +147,7 @@ def _column_surprise(column: Coded, rows: np.ndarray, copies: int) -> float:
         planned = codes[period:] == codes[:-period]
         unplanned = bits[period:][~planned].sum()
         if column.numbers is not None:
-            even = np.isclose(steps[period:], steps[:-period], rtol=1e-3, atol=0)
+            even = np.isclose(steps[period:], steps[:-period], rtol=STEP_ROUNDING, atol=0)
             unplanned = min(unplanned, bits[period:][~even].sum())
         least = min(least, unplanned)
     return float(least)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pyrofed.tables.messages import TableError, note, quote
 from pyrofed.tables.spelling import header_key
-from pyrofed.tables.values.numbers import marks_shown, marks_that_read
+from pyrofed.tables.values.numbers import is_number, marks_shown
 
 #: The header, the separator and the decimal mark are sought in this many rows.
 HEAD_ROWS = 100
@@ -21,6 +21,7 @@ _MARKS = ("NA", "N/A", "n.a.", "NaN", "NULL", "#N/A", "<NA>", "\\N", ".", "?")
 #: "None" and "-" are not here, since they often mean zero.
 MISSING = frozenset(form for mark in _MARKS for form in (mark, mark.lower(), mark.upper()))
 
+#: A file's first rows, as text.
 Head = Sequence[Sequence[str]]
 
 
@@ -78,10 +79,13 @@ def confirm_header(source: str, head: Head, header: Header | None, row: int | No
         raise TableError(f"{source} is empty." if row is None else f"{source} has no row {row}.")
     if row is not None:
         return header
-    names, fix = [name for name in header.names if name], "Name its row with --header-row."
+    names = [name for name in header.names if name]
+    fix = "Name its row with --header-row."
     if not header.matches and 2 * sum(_numeric(names)) >= len(_numeric(names)):
         raise TableError(f"{source} seems to have no header with the columns' names. {fix}")
     above = {k + 1: cells for k, cells in enumerate(head[: header.position]) if any(cells)}
+    if not above:
+        return header
     below = [_numeric(cells) for cells in head[header.position + 1 :] if any(cells)]
     for number, cells in above.items():
         if any(_numeric(cells)) and _numeric(cells) in below and len(names) > 2:
@@ -89,14 +93,13 @@ def confirm_header(source: str, head: Head, header: Header | None, row: int | No
                 f"{source} has what looks like data in row {number}, above what looks like the "
                 f"header in row {header.position + 1}. {fix}"
             )
-    if above:
-        title = next(cell for cell in next(iter(above.values())) if cell)
-        note(f"{source}: the header is in row {header.position + 1}, below {quote(title)}.")
+    title = next(cell for cell in next(iter(above.values())) if cell)
+    note(f"{source}: the header is in row {header.position + 1}, below {quote(title)}.")
     return header
 
 
 def decimal_mark(rows: Head, separator: str | None) -> tuple[str | None, bool]:
-    """`Cells.decimal` and `Cells.groups_thousands`."""
+    """The decimal mark that these rows show, and whether the other mark groups thousands."""
     shown = marks_shown({cell for cells in rows for cell in cells[:_HEAD_COLUMNS]})
     if len(shown) == 1:
         (mark,) = shown
@@ -109,4 +112,4 @@ def _has_letter(cell: str) -> bool:
 
 
 def _numeric(cells: Sequence[str]) -> list[bool]:
-    return [bool(marks_that_read(cell)) for cell in cells[:_HEAD_COLUMNS]]
+    return [is_number(cell) for cell in cells[:_HEAD_COLUMNS]]

@@ -59,7 +59,8 @@ def decode(source: str, content: bytes, encoding: str | None) -> tuple[str, bool
         return "", False
     # After a byte-order mark it tries these in turn, and guesses only if both fail.
     decoded = UnicodeDammit(content, user_encodings=["utf-8", WINDOWS])
-    text, used = decoded.unicode_markup or "", decoded.original_encoding or ""
+    text = decoded.unicode_markup or ""
+    used = decoded.original_encoding or ""
     if used.startswith("utf") and not decoded.contains_replacement_characters:
         return text, False
     if used != WINDOWS or _CONTROLS.search(text[:1000]):

@@ -10,7 +10,7 @@ from pyrofed.tables.formats.cells import Cells
 from pyrofed.tables.messages import TableError, note, quote, rows_named
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.spelling import header_key, tidy
-from pyrofed.tables.values.numbers import marks_that_read
+from pyrofed.tables.values.numbers import is_number
 
 #: More rows with a lone text than this are no footer.
 LONGEST_FOOTER = 20
@@ -35,16 +35,17 @@ def leave_out(cells: Cells, rows: list[int], what: str) -> Cells:
 
 def refuse_ragged(cells: Cells) -> None:
     """In delimited text, a row of another length has its values under the wrong names."""
-    body, source = cells.body, cells.source
+    body = cells.body
     named = max(k for k, name in enumerate(cells.header) if name) + 1
     fields = pd.Series(body.shape[1], body.index) if cells.fields is None else cells.fields
     fields = fields[body.index]
     usual = max(named, fields.mode()[0])
     spills = body.iloc[:, named:].notna().any(axis=1)
-    if len(odd := body.index[(fields != usual) | spills]):
+    odd = body.index[(fields != usual) | spills]
+    if len(odd):
         expected = named if fields[odd[0]] == usual else usual
         raise TableError(
-            f"{source} has {fields[odd[0]]} fields where {expected} are expected, in "
+            f"{cells.source} has {fields[odd[0]]} fields where {expected} are expected, in "
             f"{rows_named(odd)}. A value that holds the separator, such as a decimal comma, needs "
             f"quotes. If the row is not data, use --skip-row {odd[0]}."
         )
@@ -63,7 +64,7 @@ def _skipped(cells: Cells, numbers: tuple[int, ...]) -> list[int]:
 
 
 def _repeated_headers(cells: Cells) -> list[int]:
-    """As where exports were joined end to end, or cut into pages."""
+    """Rows that repeat the header, as where exports were joined or cut into pages."""
     names = {k: header_key(name) for k, name in enumerate(cells.header) if name}
     rows = cells.body
     if any(rows[k].dtype.kind != "O" for k in names):
@@ -82,9 +83,10 @@ def _footer(cells: Cells) -> list[int]:
         return rows
     for row, values in body.tail(LONGEST_FOOTER)[::-1].iterrows():
         filled = values.dropna()
-        if len(filled) != 1 or not isinstance(text := filled.iloc[0], str):
+        if len(filled) != 1 or not isinstance(filled.iloc[0], str):
             break
-        if marks_that_read(tidy(text)) or (body[filled.index[0]] == text).sum() > 1:
+        text = filled.iloc[0]
+        if is_number(tidy(text)) or (body[filled.index[0]] == text).sum() > 1:
             break
         rows.insert(0, row)
     return rows

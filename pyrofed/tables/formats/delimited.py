@@ -71,7 +71,7 @@ def read_delimited(
 
 
 def _as_utf8(source: str, content: bytes, encoding: str | None) -> tuple[bytes, bool]:
-    """With Unix line ends and without the padding of some exports, and `assumed_encoding`."""
+    """The text with Unix line ends and no padding, and whether its encoding was assumed."""
     text, assumed = decode(source, content, encoding)
     text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
     return text.removeprefix("\ufeff").rstrip("\n\x1a").encode(), assumed
@@ -95,6 +95,7 @@ class _Text:
 def _choose_separator(
     content: bytes, options: TableOptions, wanted: Collection[str]
 ) -> tuple[_Text, Head]:
+    """The separator that gives the most wanted column names, and then the most even rows."""
     count = HEAD_ROWS + (options.header_row or 0)
     # The semicolon is always tried, since it keeps a lone column's decimal commas whole.
     present = [mark for mark in SEPARATORS if mark == ";" or mark.encode() in content]
@@ -105,7 +106,8 @@ def _choose_separator(
         header = find_header(choice[1], wanted, options.header_row)
         if header is None:
             return ()
-        width, rows = len(header.names), choice[1][header.position + 1 :]
+        width = len(header.names)
+        rows = choice[1][header.position + 1 :]
         alike = sum(len(row) == width for row in rows)
         return header.matches, width > 1 and 2 * alike >= len(rows), alike, width
 

@@ -14,6 +14,10 @@ _WORDS = (
 )
 _LABEL = f"(?i)(?:.* )?(?:{_WORDS})(?:[ :].*)?"
 _BARE_LABEL = f"(?i) *(?:{_WORDS})[ :]*"
+#: A total may differ by this share from the sum of values that were rounded afterwards.
+ROUNDING = 1e-3
+#: The most labelled rows that are tried as subtotals.
+MOST_SUBTOTALS = 20
 
 
 def find_totals(cells: Cells, numbers: pd.DataFrame) -> list[int]:
@@ -21,7 +25,8 @@ def find_totals(cells: Cells, numbers: pd.DataFrame) -> list[int]:
 
     ``numbers`` holds the columns that are numeric, or nearly so.
     """
-    body, totals = cells.body, []
+    body = cells.body
+    totals = []
     if len(body) < 3:
         return []
     values = numbers.to_numpy(float)
@@ -39,8 +44,7 @@ def find_totals(cells: Cells, numbers: pd.DataFrame) -> list[int]:
 
 def _sums_up(row: np.ndarray, others: np.ndarray) -> bool:
     """Whether at least half of a row's numbers are the sums of the others, and not by chance."""
-    # The tolerance is for sums of values that were rounded afterwards.
-    equal = np.isclose(row, np.nansum(others, axis=0), rtol=1e-3)
+    equal = np.isclose(row, np.nansum(others, axis=0), rtol=ROUNDING)
     if not equal.any() or 2 * equal.sum() < np.isfinite(row).sum():
         return False
     sizes = np.abs(np.nan_to_num(others[:, equal]))
@@ -54,7 +58,8 @@ def _labelled_alone(column: pd.Series, position: int) -> bool:
 
 
 def _refuse_subtotals(cells: Cells, column: pd.Series, values: np.ndarray) -> None:
-    labelled = np.flatnonzero(column.str.fullmatch(_LABEL).fillna(False))[:20]
+    """Refuse a table in which over a third of the labelled rows sum up the rows above them."""
+    labelled = np.flatnonzero(column.str.fullmatch(_LABEL).fillna(False))[:MOST_SUBTOTALS]
     starts = [0, *(labelled + 1)]
     sums = [
         k

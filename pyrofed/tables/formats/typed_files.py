@@ -37,7 +37,8 @@ def read_parquet(source: str, content: bytes) -> Cells:
 
 def read_package_file(source: str, content: bytes, suffix: str, encoding: str | None) -> Cells:
     """Values that the file declares to be missing are so. Labelled columns hold their codes."""
-    readstat, (kind, function) = import_extra("pyreadstat", "tables"), PACKAGES[suffix]
+    readstat = import_extra("pyreadstat", "tables")
+    kind, function = PACKAGES[suffix]
     stated = {"encoding": encoding} if encoding and suffix != ".por" else {}
     try:
         frame, meta = getattr(readstat, function)(
@@ -59,7 +60,7 @@ def read_package_file(source: str, content: bytes, suffix: str, encoding: str | 
 
 
 def plain(cells: pd.Series) -> pd.Series:
-    """By row number, and without stored categories, whose codes are those of this one table."""
+    """A column indexed by row number. Stored categories go, since their codes differ by file."""
     is_text = isinstance(cells.dtype, pd.StringDtype)
     values = cells if is_text else pd.Series(cells.to_numpy()).infer_objects()
     return values.set_axis(pd.RangeIndex(1, len(cells) + 1))

@@ -1,4 +1,8 @@
-"""Whether `prepare` would treat a row alike at every site: on a whole table as on its parts."""
+"""Whether `prepare` would treat a row alike at every site.
+
+If it does, its result for a whole table is made up of its results for the table's parts. That is
+tried for several splits, and for made-up rows of kinds that only another site may have.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,25 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.tables.messages import TableError, quote
-from pyrofed.tables.prepare.runner import Arrays, Prepare, close, same
-from pyrofed.tables.prepare.sample_rows import MOST_CODES, PROBE_ROWS, hashable, sample_rows
-from pyrofed.tables.reading import Rows, Table
+from pyrofed.tables.prepare.runner import Prepare, close
+from pyrofed.tables.prepare.sample_rows import (
+    MOST_CODES,
+    MOST_SAMPLE_ROWS,
+    UNKNOWN_LABEL,
+    sample_rows,
+)
+from pyrofed.tables.table import Rows, Table, hashable
 
 #: A made-up row is judged beside this many real ones.
 CONTEXT_ROWS = 2000
+#: A made-up outlier lies so many times a column's range away, beyond any usual rule for outliers.
+OUTLIER_RANGES = 9.0
 
 
-def refuse_coupled_rows(prepare: Prepare, shares: Sequence[tuple[Table, Rows]]) -> None:
+def refuse_coupled_rows(prepare: Prepare, tables: Sequence[tuple[Table, Rows]]) -> None:
     """Clients whose columns are alike are pooled, so that their own split is among those tried."""
     alike: defaultdict[tuple, list[tuple[str, pd.DataFrame]]] = defaultdict(list)
-    for table, rows in shares:
+    for table, rows in tables:
         types = table.frame.dtypes.items()
         kinds = tuple((name, "f" if t.kind in "iu" else t.kind) for name, t in types)
         alike[kinds] += [(table.source, table.frame.iloc[own]) for own in rows.values()]
@@ -32,7 +43,7 @@ def refuse_coupled_rows(prepare: Prepare, shares: Sequence[tuple[Table, Rows]]) 
             name = _coupled_result(prepare, list(map(_without_repeats, frames)))
         if name:
             raise TableError(
-                f"{clients[0][0]}: what `prepare` in {prepare.file.path} gives a row for "
+                f"{clients[0][0]}: what `prepare` in {prepare.path} gives a row for "
                 f"{quote(name)} depends on the other rows, so each client would get its own codes, "
                 "scale or choice of rows. In place of factorize, get_dummies, mean, quantile and "
                 "the like, write the categories and numbers into the file. If it is meant, as for "
@@ -48,26 +59,27 @@ def _coupled_result(prepare: Prepare, clients: list[pd.DataFrame]) -> str | None
     So it is judged only on one client's real rows.
     """
     pooled = pd.concat(clients, ignore_index=True)
-    telling, one_client = sample_rows(pooled, prepare.file.words), len(clients) == 1
-    splits = [_uneven_split(pooled, telling), clients]
+    sample = sample_rows(pooled, prepare.words)
+    one_client = len(clients) == 1
+    splits = [_uneven_split(pooled, sample), clients]
     return (
-        _judge(prepare, telling, [_cut(telling, [len(telling) // 2])], one_client)
-        or _judge(prepare, pooled, splits, one_client)
-        or (None if one_client else _judge_client(prepare, max(clients, key=len)))
-        or _judge_made_up_rows(prepare, pooled, telling)
+        _compare_with_parts(prepare, sample, [_cut(sample, [len(sample) // 2])], one_client)
+        or _compare_with_parts(prepare, pooled, splits, one_client)
+        or (None if one_client else _check_client(prepare, max(clients, key=len)))
+        or _check_made_up_rows(prepare, pooled, sample)
     )
 
 
-def _judge_client(prepare: Prepare, frame: pd.DataFrame) -> str | None:
+def _check_client(prepare: Prepare, frame: pd.DataFrame) -> str | None:
     frame = frame.reset_index(drop=True)
-    parts = _uneven_split(frame, sample_rows(frame, prepare.file.words))
-    return _judge(prepare, frame, [parts], one_client=True)
+    parts = _uneven_split(frame, sample_rows(frame, prepare.words))
+    return _compare_with_parts(prepare, frame, [parts], one_client=True)
 
 
-def _uneven_split(frame: pd.DataFrame, telling: pd.DataFrame) -> list[pd.DataFrame]:
-    """Parts of every order of size, with each telling row alone."""
+def _uneven_split(frame: pd.DataFrame, sample: pd.DataFrame) -> list[pd.DataFrame]:
+    """Parts that grow fourfold in size, with each row of the sample in a part of its own."""
     growing = 4 ** np.arange(1 + len(frame).bit_length() // 2)
-    return _cut(frame, [*growing, *telling.index, *(telling.index + 1)])
+    return _cut(frame, [*growing, *sample.index, *(sample.index + 1)])
 
 
 def _cut(frame: pd.DataFrame, positions: Sequence[int] | np.ndarray) -> list[pd.DataFrame]:
@@ -75,27 +87,31 @@ def _cut(frame: pd.DataFrame, positions: Sequence[int] | np.ndarray) -> list[pd.
     return [frame.iloc[start:end] for start, end in pairwise(bounds)]
 
 
-def _judge_made_up_rows(prepare: Prepare, frame: pd.DataFrame, telling: pd.DataFrame) -> str | None:
+def _check_made_up_rows(prepare: Prepare, frame: pd.DataFrame, sample: pd.DataFrame) -> str | None:
     """No split shows how `prepare` treats an outlier or a label that only another site has."""
     context = frame.iloc[:: 1 + len(frame) // CONTEXT_ROWS]
-    trials = [(row, telling.iloc[1:] if len(telling) > 1 else telling) for row in _unseen(telling)]
-    trials += [(row, context) for row in _outliers(context, prepare.file.words)]
+    trials = [
+        (row, sample.iloc[1:] if len(sample) > 1 else sample) for row in _other_values(sample)
+    ]
+    trials += [(row, context) for row in _outliers(context, prepare.words)]
     for parts in trials:
-        if name := _judge(prepare, pd.concat(parts), [list(parts)], one_client=False):
+        if name := _compare_with_parts(prepare, pd.concat(parts), [list(parts)], one_client=False):
             return name
     return None
 
 
-def _unseen(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
+def _other_values(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """For each column that has one value throughout, a row with another."""
     first = rows.iloc[:1]
     columns = zip(rows.columns, rows.to_numpy(object).T, strict=True)
-    for name in [name for name, cells in columns if len(set(map(str, cells))) == 1][:PROBE_ROWS]:
+    for name in [name for name, cells in columns if len(set(map(str, cells))) == 1][
+        :MOST_SAMPLE_ROWS
+    ]:
         kind = first[name].dtype.kind
         if kind in "iuf":
             yield first.assign(**{name: first[name] - 1})
         elif kind in "bO":
-            yield first.assign(**{name: ~first[name] if kind == "b" else "!"})
+            yield first.assign(**{name: ~first[name] if kind == "b" else UNKNOWN_LABEL})
 
 
 def _outliers(rows: pd.DataFrame, wanted: tuple[str, ...]) -> Iterator[pd.DataFrame]:
@@ -105,18 +121,17 @@ def _outliers(rows: pd.DataFrame, wanted: tuple[str, ...]) -> Iterator[pd.DataFr
     first = rows.iloc[[int(rows[names].isna().sum(axis=1).argmin())]]
     for sign in (1, -1) if spans else ():
         yield first.assign(
-            **{n: low + sign * 9.0 * (high - low) for n, (low, high) in spans.items()}
+            **{n: low + sign * OUTLIER_RANGES * (high - low) for n, (low, high) in spans.items()}
         )
 
 
-def _judge(
+def _compare_with_parts(
     prepare: Prepare, frame: pd.DataFrame, splits: list[list[pd.DataFrame]], one_client: bool
 ) -> str | None:
     """The first result for ``frame`` that is not made up of those for the parts of a split."""
-    usual = prepare.attempt(frame)
+    splits = [parts for parts in splits if len(parts) > 1]
+    usual = prepare.attempt(frame) if splits else None
     for parts in splits:
-        if len(parts) < 2:
-            continue
         # A part may be too small for `prepare`, which is no sign either way.
         results = [(part, prepare.attempt(part)) for part in parts]
         done = [(part, result) for part, result in results if result is not None]
@@ -132,25 +147,24 @@ def _judge(
     return None
 
 
-def _assembles(value: np.ndarray, pieces: list[np.ndarray], judge_all: bool) -> bool:
+def _assembles(value: np.ndarray, pieces: list[np.ndarray], one_client: bool) -> bool:
     """Whether the whole's result is the parts' rows in some order, their sum, or a constant."""
     if any(array.dtype.kind != "f" for array in (value, *pieces)):
         return True
     if any(piece.shape != value.shape for piece in pieces):
-        flat, joined = value.ravel(), np.concatenate([piece.ravel() for piece in pieces])
+        flat = value.ravel()
+        joined = np.concatenate([piece.ravel() for piece in pieces])
         return np.array_equal(flat, joined) or close(np.sort(flat), np.sort(joined))
-    is_sum = close(value, np.sum(pieces, axis=0))
-    return not judge_all or is_sum or all(close(value, piece) for piece in pieces)
+    if not one_client:
+        return True
+    return close(value, np.sum(pieces, axis=0)) or all(close(value, piece) for piece in pieces)
 
 
 def _drops_repeats(prepare: Prepare, frames: list[pd.DataFrame]) -> bool:
     """Whether `prepare` keeps one of each set of identical rows, which is the same at any site."""
-    results: list[tuple[Arrays | None, Arrays | None]] = [
-        (prepare.attempt(frame), prepare.attempt(distinct))
-        for frame in frames
-        if len(distinct := _without_repeats(frame)) < len(frame)
-    ]
-    return bool(results) and all(same(*pair) for pair in results)
+    pairs = [(frame, _without_repeats(frame)) for frame in frames]
+    pairs = [(frame, distinct) for frame, distinct in pairs if len(distinct) < len(frame)]
+    return bool(pairs) and all(prepare.treats_alike(*pair) for pair in pairs)
 
 
 def _without_repeats(frame: pd.DataFrame) -> pd.DataFrame:

@@ -1,59 +1,51 @@
 """Whether `prepare` turns a missing value into an ordinary one without having been told to.
 
-`x == "yes"` and `x.fillna("no") == "yes"` give the same result, so results alone cannot tell the
-mistake from the choice. The calls that `prepare` makes can.
+A column's gaps are filled with stand-ins until the result changes. Then the gaps matter, and must
+either have stayed missing or have been dealt with on purpose, which `gap_calls.py` tells.
 """
 
 from __future__ import annotations
 
-import sys
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from types import CodeType, FrameType
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrofed.tables.messages import quote, rows_named
+from pyrofed.tables.prepare.gap_calls import GapCalls
 from pyrofed.tables.prepare.runner import Arrays, Prepare, same
-from pyrofed.tables.prepare.sample_rows import MOST_CODES, hashable, sample_rows
-from pyrofed.tables.reading import Table
+from pyrofed.tables.prepare.sample_rows import MOST_CODES, UNKNOWN_LABEL, sample_rows
+from pyrofed.tables.table import Table, hashable
 
-#: Functions of pandas and NumPy that exist to look for gaps.
-_SEEKERS = frozenset(
-    {"isna", "isnull", "notna", "notnull", "isnan", "isfinite", "count", "masked_invalid"}
-    | {"ffill", "bfill", "interpolate", "nansum", "nanmean", "nanmedian", "nanmin", "nanmax"}
-)
-#: Those that fill gaps or drop them, but perhaps only in other columns.
-_FILLERS = frozenset({"fillna", "nan_to_num", "combine_first", "replace", "map", "dropna"})
-#: Options that say what to do with a gap, as in `str.contains("a", na=False)`.
-_OPTIONS = ("na", "na_value", "dummy_na", "fill_value")
 #: Tests for a gap that are not written in Python, so that their arguments cannot be seen.
 _COMPILED_TESTS = frozenset({"isnan", "isfinite", "nan_to_num", "isinstance"})
 _FAR = 1e9
 #: With a column's own values, these fall on both sides of what `prepare` may compare it with.
 _NUMBERS = (_FAR, -_FAR, *range(11), *range(15, 101, 5))
 _DATES = (pd.Timestamp("1900-01-01"), pd.Timestamp("2200-01-01"))
+#: For text and dates, values that are unlike any in a real column.
+_FAR_VALUES: dict[str, tuple[Any, ...]] = {"O": (UNKNOWN_LABEL,), "M": _DATES}
 
 
 def refuse_recoded_gaps(prepare: Prepare, table: Table) -> None:
     frame = table.frame
-    names = list(frame.columns[frame.isna().any()])
+    missing = frame.isna()
+    names = list(frame.columns[missing.any()])
     if not names:
         return
-    unnamed = [name for name in names if name not in prepare.file.words]
-    if unnamed and same(prepare.attempt(frame), prepare.attempt(frame.drop(columns=unnamed))):
+    unnamed = [name for name in names if name not in prepare.words]
+    if unnamed and prepare.treats_alike(frame, frame.drop(columns=unnamed)):
         names = [name for name in names if name not in unnamed]
-    # Beside the gaps stand some other rows, in case `prepare` cannot run on gaps alone.
-    others = frame.index.isin(sample_rows(frame, prepare.file.words).index)
+    # Some other rows are kept too, in case `prepare` cannot run on gaps alone.
+    others = frame.index.isin(sample_rows(frame, prepare.words).index)
     for name in names:
-        gaps = _Gaps(prepare, frame[frame[name].isna() | others], name)
-        if rows := gaps.recoded_rows(_stand_ins(frame[name], prepare.file.words)):
+        gaps = _Gaps(prepare, frame.take(np.flatnonzero(missing[name].to_numpy() | others)), name)
+        if rows := gaps.recoded_rows(_stand_ins(frame[name], prepare.words)):
             raise table.error(
                 name,
-                f"has no value in {rows_named(rows)}, which `prepare` in {prepare.file.path} would "
+                f"has no value in {rows_named(rows)}, which `prepare` in {prepare.path} would "
                 'turn into an ordinary one, as `== "yes"` turns it into "no". Fill it in, or say '
                 f"there what a gap means: table.dropna(subset=[{quote(name)}]), fillna with a "
                 "constant, or .where(...notna()) to keep it missing.",
@@ -67,7 +59,7 @@ def _stand_ins(cells: pd.Series, words: tuple[str, ...]) -> Iterator[Any]:
     if cells.dtype.kind in "fM" and len(present):
         yield from present.quantile(np.linspace(0, 1, MOST_CODES), interpolation="nearest")
     if cells.dtype.kind == "O" or present.empty:
-        yield from (*words, "!")
+        yield from (*words, UNKNOWN_LABEL)
     if cells.dtype.kind == "f" or present.empty:
         yield from _NUMBERS
     if cells.dtype.kind == "M" or present.empty:
@@ -78,8 +70,11 @@ class _Gaps:
     """One column's gaps, and what `prepare` does when they are filled."""
 
     def __init__(self, prepare: Prepare, rows: pd.DataFrame, name: str) -> None:
-        self.prepare, self.rows, self.name = prepare, rows, name
-        self.positions = np.flatnonzero(rows[name].isna())
+        self.prepare = prepare
+        self.rows = rows
+        self.name = name
+        self.cells = rows[name].to_numpy(object)
+        self.positions = np.flatnonzero(pd.isna(self.cells))
         self.usual = prepare.attempt(rows)
 
     def recoded_rows(self, stand_ins: Iterator[Any]) -> list[int]:
@@ -87,26 +82,29 @@ class _Gaps:
         if self.usual is None:
             return []
         for value in stand_ins:
-            filled = self.prepare.attempt(self._filled(value))
-            if filled is None or same(self.usual, filled):
+            filled = self._filled(value)
+            result = self.prepare.attempt(filled)
+            if result is None or same(self.usual, result):
                 continue  # So far, the value does not matter in these rows.
-            if self._stays_missing(filled) or self._is_handled(value):
+            if self._stays_missing(result) or self._is_handled(filled):
                 return []
             return list(self.rows.index[self.positions[self._first_to_matter(value) :]])
         return []
 
     def _filled(self, value: Any, count: int | None = None) -> pd.DataFrame:
-        cells = self.rows[self.name].to_numpy(object, copy=True)
+        """The rows with ``value`` in the first ``count`` gaps, or in all."""
+        cells = self.cells.copy()
         for position in self.positions[:count]:
             cells[position] = value
         return self.rows.assign(**{self.name: pd.Series(cells, self.rows.index).infer_objects()})
 
-    def _changes(self, frame: pd.DataFrame) -> bool:
-        return not same(self.usual, self.prepare.attempt(frame))
-
     def _first_to_matter(self, value: Any) -> int:
-        counts = range(1, len(self.positions))
-        return bisect_left(counts, True, key=lambda n: self._changes(self._filled(value, n)))
+        """The number of gaps that can be filled before the result changes."""
+
+        def changes(count: int) -> bool:
+            return not self.prepare.gives(self.usual, self._filled(value, count))
+
+        return bisect_left(range(1, len(self.positions)), True, key=changes)
 
     def _stays_missing(self, filled: Arrays) -> bool:
         """Whether the gaps cost rows, or reach the model as NaN."""
@@ -114,16 +112,15 @@ class _Gaps:
         (size, gaps), (filled_size, filled_gaps) = map(_size_and_gaps, (self.usual, filled))
         return size < filled_size or gaps > filled_gaps
 
-    def _is_handled(self, value: Any) -> bool:
-        watch = _Watch.over(self.prepare, self.rows)
-        if watch.handled != _Watch.over(self.prepare, self._filled(value)).handled:
+    def _is_handled(self, filled: pd.DataFrame) -> bool:
+        """Whether `prepare` looks for this column's gaps, fills them or drops them."""
+        calls = GapCalls.during(self.prepare, self.rows)
+        if calls.gaps != GapCalls.during(self.prepare, filled).gaps:
             return True
-        if not any(_COMPILED_TESTS & set(code.co_names) for code in watch.own_code):
+        if not any(_COMPILED_TESTS & set(code.co_names) for code in calls.own_code):
             return False
         # A comparison takes a gap for some far value. A test for gaps tells it from all of them.
-        far = {"O": ("!",), "M": _DATES}.get(
-            self._filled(value)[self.name].dtype.kind, (_FAR, -_FAR)
-        )
+        far = _FAR_VALUES.get(filled[self.name].dtype.kind, (_FAR, -_FAR))
         results = [self.prepare.attempt(self._filled(other)) for other in far]
         return any(results) and not any(same(self.usual, result) for result in results)
 
@@ -131,68 +128,3 @@ class _Gaps:
 def _size_and_gaps(arrays: Arrays) -> tuple[int, int]:
     numbers = [values for values in arrays.values() if values.dtype.kind == "f"]
     return sum(v.size for v in numbers), sum(int(np.isnan(v).sum()) for v in numbers)
-
-
-class _Watch:
-    """Counts the gaps that the model file's own calls look for, fill or drop."""
-
-    def __init__(self, path: str) -> None:
-        self.path, self.handled = path, 0
-        self.own_code: set[CodeType] = set()
-        #: Calls of `_FILLERS` that have not returned: the argument, its length and its gaps.
-        self._open: dict[FrameType, tuple[Any, int, int]] = {}
-
-    @classmethod
-    def over(cls, prepare: Prepare, rows: pd.DataFrame) -> _Watch:
-        watch = cls(str(prepare.file.path))
-        # In a thread of its own, so that a profiler of the caller's stays in place.
-        with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
-            thread.submit(prepare.attempt, rows).result()
-        return watch
-
-    def __call__(self, frame: FrameType, event: str, result: Any) -> None:
-        if event == "call" and frame.f_code.co_filename == self.path:
-            self.own_code.add(frame.f_code)
-        elif event == "call" and frame.f_code.co_argcount and self._is_own_call(frame):
-            self._enter(frame)
-        elif event == "return" and frame in self._open:
-            subject, length, gaps = self._open.pop(frame)
-            result = subject if result is None else result  # inplace=True
-            dropped = length - _length(result)
-            self.handled += dropped or max(gaps - _count_gaps(result), 0)
-
-    def _is_own_call(self, frame: FrameType) -> bool:
-        caller = frame.f_back
-        while caller is not None and caller.f_code.co_name == "wrapper":  # pandas' decorators
-            caller = caller.f_back
-        return caller is not None and caller.f_code.co_filename == self.path
-
-    def _enter(self, frame: FrameType) -> None:
-        code, given = frame.f_code, frame.f_locals
-        subject = given.get(code.co_varnames[0])
-        name = given["ufunc"].__name__ if code.co_name == "__array_ufunc__" else code.co_name
-        # `map` fills a gap on purpose only if its table of values lists one.
-        if name == "map" and not any(map(_has_missing_key, given.values())):
-            return
-        if name in _SEEKERS or any(_is_set(option, given.get(option)) for option in _OPTIONS):
-            self.handled += _count_gaps(getattr(subject, "_orig", subject))  # `.str` keeps it there
-        elif name in _FILLERS:
-            self._open[frame] = subject, _length(subject), _count_gaps(subject)
-
-
-def _is_set(option: str, value: Any) -> bool:
-    if option == "dummy_na":
-        return bool(value)
-    return isinstance(value, str | int | float) and not pd.isna(value)
-
-
-def _has_missing_key(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(pd.isna(key) is True for key in value)
-
-
-def _length(values: Any) -> int:
-    return len(values) if getattr(values, "ndim", 0) else 1
-
-
-def _count_gaps(values: Any) -> int:
-    return int(np.asarray(pd.isna(values)).sum())

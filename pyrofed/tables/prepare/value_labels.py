@@ -11,9 +11,9 @@ import pandas as pd
 
 from pyrofed.tables.messages import TableError, quote
 from pyrofed.tables.prepare.runner import Arrays, Prepare, same
-from pyrofed.tables.prepare.sample_rows import sample_rows
-from pyrofed.tables.reading import Table
+from pyrofed.tables.prepare.sample_rows import UNKNOWN_LABEL, sample_rows
 from pyrofed.tables.spelling import label_key
+from pyrofed.tables.table import Table
 
 #: The most mixtures of codes and labels on which `prepare` is tried, until it runs on one.
 MOST_MIXTURES = 500
@@ -21,7 +21,7 @@ MOST_MIXTURES = 500
 
 def with_expected_labels(prepare: Prepare, table: Table) -> Table:
     """The table, with labels in the columns in which `prepare` looks for them."""
-    spelled = set(map(label_key, prepare.file.words))
+    spelled = set(map(label_key, prepare.words))
     labelled = {
         name: column.labelled
         for name, column in table.columns.items()
@@ -31,8 +31,8 @@ def with_expected_labels(prepare: Prepare, table: Table) -> Table:
         return table
     # A label in doubt counts in the model file's spelling, so that its doubt is then raised.
     texts = pd.DataFrame({n: c.values if c.other is None else c.other for n, c in labelled.items()})
-    telling = sample_rows(table.frame, prepare.file.words).index
-    rows = telling.union(np.concatenate([texts[n].drop_duplicates().index for n in texts]))
+    sample = sample_rows(table.frame, prepare.words).index
+    rows = sample.union(np.concatenate([texts[n].drop_duplicates().index for n in texts]))
     chosen = _looked_for(prepare, table.frame.loc[rows], texts.loc[rows])
     return replace(table, columns=table.columns | {name: labelled[name] for name in chosen})
 
@@ -52,6 +52,8 @@ def refuse_other_codings(tables: Sequence[Table], wanted: Collection[str]) -> No
 
 
 def _looked_for(prepare: Prepare, rows: pd.DataFrame, texts: pd.DataFrame) -> set[str]:
+    """The columns that `prepare` needs as labels to run, or whose labels change its result."""
+
     def attempt(names: Collection[str], **others: pd.Series) -> Arrays | None:
         return prepare.attempt(rows.assign(**{name: texts[name] for name in names} | others))
 
@@ -59,19 +61,18 @@ def _looked_for(prepare: Prepare, rows: pd.DataFrame, texts: pd.DataFrame) -> se
     chosen = next((names for names in mixtures if attempt(names) is not None), None)
     if chosen is None:
         # So that the error is about what is wrong, such as a label that `prepare` does not list.
-        return {name for name in texts if texts[name].isin(prepare.file.words).any()}
+        return {name for name in texts if texts[name].isin(prepare.words).any()}
     for name in texts:
         if name in chosen and attempt(chosen - {name}) is not None:
             chosen.remove(name)
     for name in [name for name in texts if name not in chosen]:
-        on_codes, on_labels = attempt(chosen), attempt(chosen | {name})
-        if (
-            on_codes is None
-            or on_labels is None
-            or _count_texts(on_labels) > _count_texts(on_codes)
-        ):
+        on_codes = attempt(chosen)
+        on_labels = attempt(chosen | {name})
+        if on_codes is None or on_labels is None:
             continue
-        unknown = texts[name].where(texts[name].isna(), "!")
+        if _count_texts(on_labels) > _count_texts(on_codes):
+            continue  # The labels would reach the model as text.
+        unknown = texts[name].where(texts[name].isna(), UNKNOWN_LABEL)
         if not same(on_labels, attempt(chosen, **{name: unknown})):
             chosen.add(name)
     return chosen

@@ -6,7 +6,11 @@ import ast
 
 
 def spelled_words(tree: ast.Module) -> tuple[str, ...]:
-    """Its strings, and the attributes of `prepare`'s table, but not the names that it gives."""
+    """The file's strings, and the attributes that `prepare` takes from its table.
+
+    The names of the model's sites and of `prepare`'s results are left out, since they are not
+    expected in a table.
+    """
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     given = set(ast.walk(functions["model"])) if "model" in functions else set()
     words = []

@@ -10,27 +10,28 @@ import pandas as pd
 
 from pyrofed.tables.formats.cells import MISSING
 from pyrofed.tables.messages import quote
-from pyrofed.tables.values.columns import Column, Style, interpret
+from pyrofed.tables.values.columns import Column, Conventions, interpret
 
 
 def interpret_labelled(
-    raw: pd.Series, labels: Mapping[Any, str], style: Style, as_text: bool
+    raw: pd.Series, labels: Mapping[Any, str], conventions: Conventions, as_text: bool
 ) -> Column:
-    """The codes. As text it is the labels, unless two codes share one."""
-    marks = {*style.options.missing, *(() if as_text else MISSING - set(style.words))}
+    """The column of codes. ``as_text`` gives the labels instead, unless two codes share one."""
+    marks = {*conventions.options.missing, *(() if as_text else MISSING - set(conventions.words))}
     raw = raw.mask(raw.isin([value for value, label in labels.items() if label in marks]))
-    codes = interpret(raw, style, as_text)
+    codes = interpret(raw, conventions, as_text)
     present = raw[codes.values.notna()]
     spelled = {value: str(value).removesuffix(".0") for value in sorted(present.unique())}
     key = {labels[value]: code for value, code in spelled.items() if value in labels}
     if not key:
         return codes
     texts = present.map({value: labels.get(value, code) for value, code in spelled.items()})
-    labelled = interpret(texts.reindex(raw.index), style, as_text)
+    labelled = interpret(texts.reindex(raw.index), conventions, as_text)
     if as_text:
         return labelled if texts.nunique() == len(spelled) else codes
     doubt = codes.doubt
-    if (row := _code_among_measurements(present, labels)) is not None:
+    row = _code_among_measurements(present, labels)
+    if row is not None:
         doubt = (
             f"has {spelled[present[row]]} for {quote(texts[row])} in row {row}, which is far from "
             "its other values. Use --missing if it marks a missing value, or else remove the label."

@@ -19,16 +19,18 @@ from pyrofed.tables.values.numbers import MARKS, NUMBER, narrowed, parse_numbers
 
 #: Text with more distinct values than this is not a category, and its spelling is not checked.
 MOST_LABELS = 10_000
+#: So many distinct texts show whether a column holds mostly dates.
+DATES_TRIED = 1000
 
 
 @dataclass(frozen=True)
 class Column:
     values: pd.Series
-    #: Why the values may be wrong. It stops whatever uses them, and nothing else.
+    #: Why the values may be wrong. It becomes an error only if the model uses this column.
     doubt: str | None = None
-    #: Another reading. What gives the same result on both is not stopped.
+    #: Another possible reading. There is no error if `prepare` gives the same result on both.
     other: pd.Series | None = None
-    #: Whether the user has vouched for its text.
+    #: Whether the user has asked for its text as it is spelled, with --text.
     as_spelled: bool = False
     #: If the values are codes that the file gives labels: label → code, and the column of labels.
     codes: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Style:
+class Conventions:
     """What the file, the user and the model file say about cells."""
 
     cells: Cells
@@ -45,19 +47,21 @@ class Style:
     words: Collection[str] = ()
 
 
-def interpret(raw: pd.Series, style: Style, as_text: bool = False) -> Column:
+def interpret(raw: pd.Series, conventions: Conventions, as_text: bool = False) -> Column:
     """``raw`` is indexed by row number. Text is worked on once for each distinct value."""
     if _holds_arrays(raw) or (raw.dtype.kind in "bMm" and not as_text):
         return Column(raw)
     if raw.dtype.kind in "iuf" and not as_text:
-        return _finite(raw, style)
+        return _finite(raw, conventions)
     codes, distinct = pd.factorize(raw)
     texts = _texts(narrowed(pd.Series(distinct)))
-    marks = {"", *style.options.missing}
+    marks = {"", *conventions.options.missing}
     if not as_text:
-        marks |= MISSING - set(style.words)
+        marks |= MISSING - set(conventions.words)
     texts = texts[~texts.isin(marks)]
-    found = Column(texts) if as_text else _Distinct(texts, distinct, raw, codes, style).read()
+    reading = (
+        Column(texts) if as_text else _Distinct(texts, distinct, raw, codes, conventions).read()
+    )
 
     def spread(values: pd.Series) -> pd.Series:
         if values.dtype == bool and (len(values) < len(distinct) or (codes < 0).any()):
@@ -65,11 +69,11 @@ def interpret(raw: pd.Series, style: Style, as_text: bool = False) -> Column:
         full = values.reindex(range(len(distinct))).array
         return pd.Series(full.take(codes, allow_fill=True), index=raw.index)
 
-    values = spread(found.values)
-    if values.dtype.kind == "f" and found.doubt is None:
-        return _finite(values, style)
-    other = None if found.other is None else spread(found.other)
-    return Column(values, found.doubt, other, as_text)
+    values = spread(reading.values)
+    if values.dtype.kind == "f" and reading.doubt is None:
+        return _finite(values, conventions)
+    other = None if reading.other is None else spread(reading.other)
+    return Column(values, reading.doubt, other, as_text)
 
 
 def _holds_arrays(cells: pd.Series) -> bool:
@@ -85,9 +89,9 @@ def _texts(cells: pd.Series) -> pd.Series:
     return texts.str.normalize("NFC").str.strip().str.strip(INVISIBLE)
 
 
-def _finite(values: pd.Series, style: Style) -> Column:
-    if style.options.missing:
-        marks = pd.Series(style.options.missing).str.replace(",", ".")
+def _finite(values: pd.Series, conventions: Conventions) -> Column:
+    if conventions.options.missing:
+        marks = pd.Series(conventions.options.missing).str.replace(",", ".")
         values = values.mask(values.isin(pd.to_numeric(marks, errors="coerce")))
     endless = values.index[np.isinf(values.to_numpy())]
     return Column(narrowed(values), f"is infinite in row {endless[0]}." if len(endless) else None)
@@ -97,9 +101,17 @@ class _Distinct:
     """The distinct texts of a column, indexed by their code."""
 
     def __init__(
-        self, texts: pd.Series, distinct: pd.Index, raw: pd.Series, codes: np.ndarray, style: Style
+        self,
+        texts: pd.Series,
+        distinct: pd.Index,
+        raw: pd.Series,
+        codes: np.ndarray,
+        conventions: Conventions,
     ) -> None:
-        self.texts, self.rows, self.codes, self.style = texts, raw.index, codes, style
+        self.texts = texts
+        self.rows = raw.index
+        self.codes = codes
+        self.conventions = conventions
         self.counts = pd.Series(np.bincount(codes[codes >= 0]))[texts.index]
         # A workbook's numbers are numbers already, whatever mark its text cells use.
         mixed = distinct if distinct.dtype == object else ()
@@ -121,17 +133,17 @@ class _Distinct:
     def _numbers(self) -> Column | None:
         if not self.texts.str.fullmatch(NUMBER).any() and self.typed.isna().all():
             return None
-        stated = self.style.options.decimal
+        stated = self.conventions.options.decimal
         marks = [stated] if stated else MARKS
         readings = {m: self.typed.fillna(parse_numbers(self.texts, m)) for m in marks}
         known = pd.concat(readings, axis=1).notna().any(axis=1)
-        spelled = self.texts.isin(list(self.style.words))
+        spelled = self.texts.isin(list(self.conventions.words))
         is_code = not known.all() and spelled[~known].all()
         if is_code or self.texts[spelled].str.match("0[0-9]").any():
             return None
         if self.counts[known].sum() < self.counts[~known].sum():
             return None
-        whole = {mark: found for mark, found in readings.items() if found.notna().all()}
+        whole = {mark: values for mark, values in readings.items() if values.notna().all()}
         if not whole:
             return self._unreadable(max(readings.values(), key=pd.Series.count), known)
         first, *rest = whole.values()
@@ -153,9 +165,9 @@ class _Distinct:
     def _either_mark(self, readings: dict[str, pd.Series]) -> Column:
         """Every cell reads both ways, as 1,234 does. The rest of the file may settle it."""
         differs = readings["."] != readings[","]
-        mark = self.style.cells.decimal
+        mark = self.conventions.cells.decimal
         is_decimal = mark is not None and mark in self.texts[differs.idxmax()]
-        if mark is not None and (is_decimal or self.style.cells.groups_thousands):
+        if mark is not None and (is_decimal or self.conventions.cells.groups_thousands):
             return Column(readings[mark])
         return Column(
             readings["."],
@@ -164,14 +176,14 @@ class _Distinct:
         )
 
     def _dates(self) -> Column | None:
-        readings = date_readings(self.texts, self.style.options.dates)
+        readings = date_readings(self.texts, self.conventions.options.dates)
         if len(readings) == 1:
             return Column(readings[0])
         if readings:
             cell = self._cell((readings[0] != readings[1]).idxmax())
             doubt = f"has {cell}, which could have the day or the month first."
             return Column(readings[0], f"{doubt} Use --dates dmy or --dates mdy.")
-        unclear = self.texts.head(1000).str.fullmatch(OPEN_ORDER)
+        unclear = self.texts.head(DATES_TRIED).str.fullmatch(OPEN_ORDER)
         if unclear.mean() < 0.5:
             return None
         return Column(
@@ -183,13 +195,15 @@ class _Distinct:
 
     def _labels(self) -> Column:
         """Text, in doubt if `prepare` could take two spellings of one label for two labels."""
-        texts, words = self.texts, self.style.words
+        texts = self.texts
+        words = self.conventions.words
         if len(texts) > MOST_LABELS:
             return Column(texts)
         usual = {label_key(text): text for text in texts[self.counts.sort_values().index]}
         usual |= {label_key(word): word for word in words}
         respelled = texts.map(lambda text: text if text in words else usual[label_key(text)])
-        if not (differs := respelled != texts).any():
+        differs = respelled != texts
+        if not differs.any():
             return self._in_other_code_page() or Column(texts)
         code = differs.idxmax()
         where = "the model file has" if respelled[code] in words else "other rows have"
@@ -202,12 +216,14 @@ class _Distinct:
 
     def _in_other_code_page(self) -> Column | None:
         """A doubt, if a label differs from the model file's only in letters that were assumed."""
-        if not self.style.cells.assumed_encoding:
+        if not self.conventions.cells.assumed_encoding:
             return None
-        texts, words = self.texts, self.style.words
+        texts = self.texts
+        words = self.conventions.words
         absent = {ascii_key(word): word for word in sorted(set(words) - set(texts))}
         respelled = texts.map(lambda t: t if t in words else absent.get(ascii_key(t), t))
-        if not (differs := respelled != texts).any():
+        differs = respelled != texts
+        if not differs.any():
             return None
         code = differs.idxmax()
         return Column(

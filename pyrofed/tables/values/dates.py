@@ -24,7 +24,7 @@ def date_readings(texts: pd.Series, order: str | None) -> list[pd.Series]:
         ordered = texts.str.replace(f"^{_YEAR_LAST}", _YEAR_MOVED[each], regex=True)
         if not ordered.str.fullmatch(_CLEAR).all():
             continue
-        found = pd.to_datetime(ordered, format="mixed", errors="coerce")
-        if found.notna().all() and not any(found.equals(other) for other in readings):
-            readings.append(found)
+        dates = pd.to_datetime(ordered, format="mixed", errors="coerce")
+        if dates.notna().all() and not any(dates.equals(other) for other in readings):
+            readings.append(dates)
     return readings

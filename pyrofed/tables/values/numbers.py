@@ -24,22 +24,27 @@ def _pattern(mark: str) -> str:
 _PATTERNS = {mark: re.compile(_pattern(mark)) for mark in MARKS}
 #: A number under either mark.
 NUMBER = f"(?:{_pattern('.')}|{_pattern(',')})"
+_NUMBER = re.compile(NUMBER)
 
 
-def marks_that_read(text: str) -> list[str]:
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def _marks_that_read(text: str) -> list[str]:
     """The decimal marks under which this is a number."""
     return [mark for mark in MARKS if _PATTERNS[mark].fullmatch(text)]
 
 
 def marks_shown(texts: Iterable[str]) -> set[str]:
     """The decimal marks that some cell proves, as 0,5 does and 1,234 does not."""
-    return {marks[0] for marks in map(marks_that_read, texts) if len(marks) == 1}
+    return {marks[0] for marks in map(_marks_that_read, texts) if len(marks) == 1}
 
 
 def parse_numbers(texts: pd.Series, mark: str) -> pd.Series:
     """NaN for each text that is no number under this decimal mark."""
-    found = texts[texts.str.fullmatch(_PATTERNS[mark].pattern)]
-    plain = found.str.replace(f"[{_OTHER[mark]}{_GAPS}]", "", regex=True)
+    numbers = texts[texts.str.fullmatch(_PATTERNS[mark].pattern)]
+    plain = numbers.str.replace(f"[{_OTHER[mark]}{_GAPS}]", "", regex=True)
     plain = plain.str.replace(mark, ".").str.replace(_MINUS, "-")
     return plain.astype(float).reindex(texts.index)
 
