@@ -126,7 +126,7 @@ def status(folder: Folder, exchange: ExchangeOption = None) -> None:
     from pyrofed.study.coordinator.status import status_of
 
     opened = StudyFolder(folder)
-    typer.echo(repr(status_of(opened, opened.post(exchange))))
+    typer.echo(repr(status_of(opened, opened.transport(exchange))))
 
 
 @study.command()

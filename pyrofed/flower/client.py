@@ -27,50 +27,50 @@ app = ClientApp()
 @app.query("pyrofed")
 def carry(message: Message, context: Context) -> Message:
     try:
-        parcel, config = NodeRequest.of(message.content), context.node_config
-        receipt = _hand_over(parcel, config) if "exchange" in config else _answer(parcel, config)
+        incoming, config = NodeRequest.of(message.content), context.node_config
+        answer = _hand_over(incoming, config) if "exchange" in config else _answer(incoming, config)
     except Exception:
         # Flower would send the exception's text, which may quote a row, to the SuperLink.
         traceback.print_exc()
-        receipt = NodeReply(NodeStatus.BROKEN)
-    return Message(receipt.packed(), reply_to=message)
+        answer = NodeReply(NodeStatus.BROKEN)
+    return Message(answer.packed(), reply_to=message)
 
 
-def _hand_over(parcel: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
-    """Pass the letter through a folder to `pyrofed site`. This needs no key and no rows."""
+def _hand_over(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
+    """Pass the message through a folder to `pyrofed site`. This needs no key and no rows."""
     folder = Path(config["exchange"]).expanduser()
     require(folder.is_dir(), f"The node's `exchange`, {str(folder)!r}, is not a folder.")
     # A site writes its first reply as soon as it starts, and the file's name has its number.
-    prefix = stem(parcel.study, 0).removesuffix("0")
+    prefix = stem(incoming.study, 0).removesuffix("0")
     names = [path.stem for path in folder.iterdir() if path.suffix == ".reply"]
     sites = [int(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
     if not sites:
         return NodeReply(NodeStatus.OTHER_STUDY)
     require(len(sites) == 1, f"Several sites use {str(folder)!r}. Give each a folder and a node.")
-    site, post = sites[0], FolderTransport(str(folder), parcel.study, Direction.REQUEST)
-    if (request := parcel.letters.get(site)) is None:
+    site, transport = sites[0], FolderTransport(str(folder), incoming.study, Direction.REQUEST)
+    if (request := incoming.sealed_by_site.get(site)) is None:
         return NodeReply(NodeStatus.DONE, site)
-    post.send(site, request)
-    if not parcel.wants_reply:
+    transport.send(site, request)
+    if not incoming.wants_reply:
         return NodeReply(NodeStatus.DONE, site)
-    for _ in Polling(post).looks(PATIENCE):
-        reply = post.fetch(site, MOST_READ)
+    for _ in Polling(transport).looks(PATIENCE):
+        reply = transport.fetch(site, MOST_READ)
         if reply and stated_serial(reply) >= stated_serial(request):
             return NodeReply(NodeStatus.DONE, site, reply)
     return NodeReply(NodeStatus.PENDING, site)
 
 
-def _answer(parcel: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
+def _answer(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
     """Be the site, for the length of one message."""
     require(
         {"invitation", "model", "data"} <= set(config),
         "--node-config must give `exchange`, or else `invitation`, `model` and `data`.",
     )
     invitation = Invitation.read(config["invitation"])
-    if invitation.terms.study != parcel.study:
+    if invitation.terms.study != incoming.study:
         return NodeReply(NodeStatus.OTHER_STUDY)
     number = invitation.site.number
-    if number not in parcel.letters or not parcel.wants_reply:
+    if number not in incoming.sealed_by_site or not incoming.wants_reply:
         return NodeReply(NodeStatus.DONE, number)
     from pyrofed.study.site.site import Site  # It imports torch, which takes seconds.
 
@@ -83,7 +83,7 @@ def _answer(parcel: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
         options=_table_options(config),
     )
     try:
-        return NodeReply(NodeStatus.DONE, number, site.answer(parcel.letters[number]))
+        return NodeReply(NodeStatus.DONE, number, site.answer(incoming.sealed_by_site[number]))
     except MessageError:
         return NodeReply(NodeStatus.REFUSED, number)
 

@@ -1,4 +1,4 @@
-"""What a Flower message holds. Only the sealed letters in it are secret or trusted."""
+"""What a Flower message holds. Only the sealed messages in it are secret or trusted."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ class NodeStatus(StrEnum):
 
 @dataclass(frozen=True)
 class NodeRequest:
-    """To a node. One whose site is not yet known gets several letters, and picks its own."""
+    """To a node. One whose site is not yet known gets several messages, and picks its own."""
 
     study: str
-    letters: Mapping[int, bytes]
-    #: False for letters that close the study.
+    sealed_by_site: Mapping[int, bytes]
+    #: False for messages that close the study.
     wants_reply: bool
 
     def packed(self) -> RecordDict:
         label = ConfigRecord({"study": self.study, "wants-reply": self.wants_reply})
-        return RecordDict({"label": label, "letters": _pack(self.letters)})
+        return RecordDict({"label": label, "letters": _pack(self.sealed_by_site)})
 
     @classmethod
     def of(cls, content: RecordDict) -> NodeRequest:
@@ -47,12 +47,12 @@ class NodeReply:
     delivery: NodeStatus
     #: Its site's number, or 0 if it serves none in this study.
     site: int = 0
-    letter: bytes | None = None
+    sealed: bytes | None = None
 
     def packed(self) -> RecordDict:
         label = ConfigRecord({"delivery": self.delivery.value, "site": self.site})
-        letters = {} if self.letter is None else {self.site: self.letter}
-        return RecordDict({"label": label, "letters": _pack(letters)})
+        sealed_by_site = {} if self.sealed is None else {self.site: self.sealed}
+        return RecordDict({"label": label, "letters": _pack(sealed_by_site)})
 
     @classmethod
     def of(cls, content: RecordDict) -> NodeReply:
@@ -64,10 +64,13 @@ class NodeReply:
             return cls(NodeStatus.BROKEN)
 
 
-def _pack(letters: Mapping[int, bytes]) -> ArrayRecord:
+def _pack(sealed_by_site: Mapping[int, bytes]) -> ArrayRecord:
     """As arrays, since Flower sends those in chunks, whatever their size."""
     return ArrayRecord(
-        {str(site): Array("uint8", (len(data),), "bytes", data) for site, data in letters.items()}
+        {
+            str(site): Array("uint8", (len(data),), "bytes", data)
+            for site, data in sealed_by_site.items()
+        }
     )
 
 

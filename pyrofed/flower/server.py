@@ -34,12 +34,12 @@ def main(grid: Grid, context: Context) -> None:
         work(folder, FlowerTransport(grid, folder.enrolment))
 
 
-def coordinate(folder: StudyFolder, post: FlowerTransport) -> None:
+def coordinate(folder: StudyFolder, transport: FlowerTransport) -> None:
     """What `pyrofed study run` does. Flower returns no files, so the result stays in the folder."""
     from pyrofed.fitting.fit import fit  # It imports torch, which a relay does not need.
     from pyrofed.study.coordinator.study import Study
 
-    study = Study(folder.path, post=post)
+    study = Study(folder.path, post=transport)
     result = fit(
         study.model,
         study,
@@ -48,11 +48,11 @@ def coordinate(folder: StudyFolder, post: FlowerTransport) -> None:
     )
     log.info("%r\nThe result is %s", result, folder.result)
     study.close()
-    if untold := post.flush(CLOSING_SECONDS):
+    if untold := transport.flush(CLOSING_SECONDS):
         log.warning("%s could not be told that the study is over.", ", ".join(map(repr, untold)))
 
 
-def relay(folder: StudyFolder, post: FlowerTransport) -> None:
+def relay(folder: StudyFolder, transport: FlowerTransport) -> None:
     """Join the exchange folder to the nodes, so that the coordinator works as without Flower."""
     exchange = FolderTransport(
         folder.enrolment.exchange, folder.enrolment.terms.study, Direction.REPLY
@@ -63,7 +63,7 @@ def relay(folder: StudyFolder, post: FlowerTransport) -> None:
     log.info("Relaying messages for %s until `flwr stop`.", folder.enrolment.exchange)
     for _ in polling.looks(None):
         for site in (invitee.number for invitee in folder.enrolment.sites):
-            reply = post.fetch(site, MOST_READ)
+            reply = transport.fetch(site, MOST_READ)
             with polling.through_outages():
                 if reply is not None and reply is not replies.get(site):
                     exchange.send(site, reply)
@@ -71,6 +71,6 @@ def relay(folder: StudyFolder, post: FlowerTransport) -> None:
                     polling.restart()
                 request = exchange.fetch(site, MOST_READ)
                 if request and request != requests.get(site):
-                    post.send(site, request)
+                    transport.send(site, request)
                     requests[site] = request
                     polling.restart()

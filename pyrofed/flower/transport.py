@@ -1,4 +1,4 @@
-"""Flower's grid as a study's post."""
+"""Flower's grid as a study's transport."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from pyrofed.support.logs import log
 
 #: The seconds between two looks at the SuperLink.
 PAUSE = 0.25
-#: The seconds before a letter goes out again: first and at most after a reply that was of no use,
+#: The seconds before a message goes out again: first and at most after a reply that was of no use,
 #: and first after no reply at all. Each wait doubles the last.
 FIRST_RETRY, LAST_RETRY, FIRST_REPEAT = 2.0, 60.0, 120.0
-#: A node whose site is not known gets the letters of all unplaced sites, up to this size.
+#: A node whose site is not known gets the messages of all unplaced sites, up to this size.
 MOST_UNADDRESSED_BYTES = 2**20
 
 _TROUBLES = {
@@ -35,17 +35,17 @@ _TROUBLES = {
 class _Node:
     #: Flower gives nodes no names, so each tells its site's number. The seals prove it.
     site: int | None = None
-    #: The letters that it was last sent, and the messages whose replies are still of use.
+    #: The messages that it was last sent, and the messages whose replies are still of use.
     carrying: dict[int, bytes] = field(default_factory=dict)
     flights: list[str] = field(default_factory=list)
-    #: When it may be sent those letters again.
+    #: When it may be sent those messages again.
     due: float = 0.0
     retry: float = FIRST_RETRY
     trouble: str | None = None
 
 
 class FlowerTransport:
-    """Sends each letter until it is answered, and only to nodes that are online."""
+    """Sends each message until it is answered, and only to nodes that are online."""
 
     longest_pause = PAUSE
 
@@ -54,17 +54,17 @@ class FlowerTransport:
         self._sites = {site.number: site for site in enrolment.sites}
         self._seals = {site.number: site.seal(enrolment.terms) for site in enrolment.sites}
         self._nodes: dict[int, _Node] = {}
-        #: By site: letters to deliver, and the latest replies.
-        self._letters: dict[int, bytes] = {}
+        #: By site: messages to deliver, and the latest replies.
+        self._undelivered: dict[int, bytes] = {}
         self._replies: dict[int, bytes] = {}
-        #: By site: the letter behind a reply that has not been fetched.
+        #: By site: the message behind a reply that has not been fetched.
         self._unread: dict[int, bytes | None] = {}
         self._looked = -PAUSE
 
     def send(self, site: int, message: bytes) -> None:
         # A sender who has not yet seen the latest reply is not asking for another.
         if message != self._unread.get(site):
-            self._letters[site] = message
+            self._undelivered[site] = message
 
     def fetch(self, site: int, most: int) -> bytes | None:
         self._look()
@@ -72,12 +72,12 @@ class FlowerTransport:
         return self._replies.get(site)
 
     def flush(self, timeout: float) -> list[str]:
-        """Wait until every letter is delivered. Returns the sites whose letters were not."""
+        """Wait until every message is delivered. Returns the sites whose messages were not."""
         deadline = time.monotonic() + timeout
-        while self._letters and time.monotonic() < deadline:
+        while self._undelivered and time.monotonic() < deadline:
             time.sleep(PAUSE)
             self._look()
-        return [self._sites[site].name for site in self._letters]
+        return [self._sites[site].name for site in self._undelivered]
 
     def _look(self) -> None:
         if time.monotonic() < self._looked + PAUSE:
@@ -94,32 +94,47 @@ class FlowerTransport:
         self._looked = time.monotonic()
 
     def _dispatch(self, key: int) -> None:
-        node, letters = self._nodes[key], self._letters_for(self._nodes[key])
-        if letters is None:
+        node, sealed_by_site = self._nodes[key], self._due_to(self._nodes[key])
+        if sealed_by_site is None:
             return
-        if node.site is not None and letters[node.site] != node.carrying.get(node.site):
+        if node.site is not None and sealed_by_site[node.site] != node.carrying.get(node.site):
             node.flights, node.retry = [], FIRST_RETRY
         elif time.monotonic() < node.due:
             return
-        parcel = NodeRequest(self._study, letters, not any(map(self._closes, letters.items())))
-        sent = self._grid.push_messages([Message(parcel.packed(), key, MESSAGE_TYPE)])
+        request = NodeRequest(
+            self._study, sealed_by_site, not any(map(self._closes, sealed_by_site.items()))
+        )
+        sent = self._grid.push_messages([Message(request.packed(), key, MESSAGE_TYPE)])
         node.due = time.monotonic() + FIRST_REPEAT * 2 ** len(node.flights)
-        node.carrying, node.flights = letters, node.flights + [flight for flight in sent if flight]
+        node.carrying, node.flights = (
+            sealed_by_site,
+            node.flights + [flight for flight in sent if flight],
+        )
 
-    def _letters_for(self, node: _Node) -> dict[int, bytes] | None:
+    def _due_to(self, node: _Node) -> dict[int, bytes] | None:
         """None if there is no reason to write to this node."""
         if node.site is not None:
-            return {node.site: self._letters[node.site]} if node.site in self._letters else None
+            return (
+                {node.site: self._undelivered[node.site]}
+                if node.site in self._undelivered
+                else None
+            )
         placed = {other.site for other in self._nodes.values()}
-        letters = {site: letter for site, letter in self._letters.items() if site not in placed}
-        if not letters:
+        sealed_by_site = {
+            site: sealed for site, sealed in self._undelivered.items() if site not in placed
+        }
+        if not sealed_by_site:
             return None
-        return letters if sum(map(len, letters.values())) <= MOST_UNADDRESSED_BYTES else {}
+        return (
+            sealed_by_site
+            if sum(map(len, sealed_by_site.values())) <= MOST_UNADDRESSED_BYTES
+            else {}
+        )
 
     def _closes(self, addressed: tuple[int, bytes]) -> bool:
-        site, letter = addressed
+        site, sealed = addressed
         with suppress(MessageError):  # It has a payload or is damaged, so it closes nothing.
-            return self._seals[site].decrypt(letter, Direction.REQUEST, most=0).kind is Kind.CLOSE
+            return self._seals[site].decrypt(sealed, Direction.REQUEST, most=0).kind is Kind.CLOSE
         return False
 
     def _receive(self, key: int, reply: Message) -> None:
@@ -128,17 +143,17 @@ class FlowerTransport:
         if reply.has_error():
             # Its reason is left unread: it could be the text of another app's exception.
             return self._complain(key, f"gave Flower's error {reply.error.code}")
-        receipt = NodeReply.of(reply.content)
-        self._place(key, receipt.site if receipt.site in self._sites else None)
-        if node.site is None or receipt.delivery is not NodeStatus.DONE:
-            return self._complain(
-                key, _TROUBLES.get(receipt.delivery, _TROUBLES[NodeStatus.BROKEN])
-            )
+        answer = NodeReply.of(reply.content)
+        self._place(key, answer.site if answer.site in self._sites else None)
+        if node.site is None or answer.delivery is not NodeStatus.DONE:
+            return self._complain(key, _TROUBLES.get(answer.delivery, _TROUBLES[NodeStatus.BROKEN]))
         node.trouble = None
-        if node.site in node.carrying and node.carrying[node.site] == self._letters.get(node.site):
-            del self._letters[node.site]
-        if receipt.letter is not None:
-            self._replies[node.site] = receipt.letter
+        if node.site in node.carrying and node.carrying[node.site] == self._undelivered.get(
+            node.site
+        ):
+            del self._undelivered[node.site]
+        if answer.sealed is not None:
+            self._replies[node.site] = answer.sealed
             self._unread[node.site] = node.carrying.get(node.site)
         return None
 

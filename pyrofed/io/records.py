@@ -91,6 +91,11 @@ def stored_fields() -> dict[str, list[str]]:
     }
 
 
+def as_stored(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """A record's stored name and its stored fields. None for anything else."""
+    return (_STORED[type(value)].name, _stored_contents(value)) if _is_record(value) else None
+
+
 def retire(*names: str, stand_in: Any) -> None:
     """Read the records of these names, whose classes are gone, as ``stand_in``."""
     _RETIRED.update(dict.fromkeys(names, stand_in))

@@ -64,11 +64,11 @@ def test_json_holds_the_exact_posterior_and_nothing_else(run, data, local):
     b.to_excel("b.xlsx")
     c.to_parquet("c.parquet")
     code, out, _ = run(f"{data} --json" + " --local shift" * local)
-    found = json.loads(out)
-    assert code == 0 and set(found) == ({"slope"} if local else {"slope", "shift"})
+    actual = json.loads(out)
+    assert code == 0 and set(actual) == ({"slope"} if local else {"slope", "shift"})
     mean, sd = exact_slope(pd.get_dummies(TABLE.site).to_numpy() if local else np.ones((30, 1)))
     # The posterior is Gaussian, so only the error of the summary's thousands of draws is left.
-    assert found["slope"] == pytest.approx({"mean": mean, "sd": sd}, abs=0.05 * sd)
+    assert actual["slope"] == pytest.approx({"mean": mean, "sd": sd}, abs=0.05 * sd)
 
 
 def test_the_saved_result_loads(run):
@@ -120,8 +120,8 @@ def test_an_error_is_one_plain_message(run, line, cause):
 
 def test_a_method_is_written_as_in_python():
     assert choose_method("bayesadmm('diagonal', rho=0.5)") == pyrofed.BayesADMM("diagonal", rho=0.5)
-    found = choose_method("FedCEF(compressor=TopK(0.1), penalties={'b': L1(2.0)})")
-    assert found == pyrofed.FedCEF(compressor=pyrofed.TopK(0.1), penalties={"b": pyrofed.L1(2.0)})
+    actual = choose_method("FedCEF(compressor=TopK(0.1), penalties={'b': L1(2.0)})")
+    assert actual == pyrofed.FedCEF(compressor=pyrofed.TopK(0.1), penalties={"b": pyrofed.L1(2.0)})
     assert choose_method(None, pyrofed.IVONADMM()) == choose_method("pyrofed.IVONADMM")
 
 
@@ -134,9 +134,9 @@ def test_help_imports_neither_torch_nor_pandas():
 
 MODELS = Path(__file__).parents[2] / "models"
 COMMANDS = [
-    found
+    actual
     for path in sorted(MODELS.glob("*.py"))
-    for found in re.findall(
+    for actual in re.findall(
         r"pyrofed fit models/(\S+) models/(\S+) --by (\w+)", path.read_text("utf-8")
     )
 ]
@@ -150,6 +150,6 @@ def test_the_gallerys_files_are_read_as_pandas_reads_them(model, data, by, tmp_p
     name, rows = max(table.groupby(by), key=lambda group: len(group[1]))
     rows.to_csv(tmp_path / "site.csv", index=False, sep=";", decimal=",")
     expected = file.prepare(rows) if file.prepare else rows
-    for found in (clients[str(name)], noted(file.read, tmp_path / "site.csv")[0]):
-        for argument in found:
-            np.testing.assert_array_equal(found[argument], expected[argument])
+    for actual in (clients[str(name)], noted(file.read, tmp_path / "site.csv")[0]):
+        for argument in actual:
+            np.testing.assert_array_equal(actual[argument], expected[argument])

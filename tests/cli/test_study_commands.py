@@ -82,11 +82,11 @@ def test_a_multilevel_model_gives_the_answer_of_one_process(conduct):
 
 
 def test_fedcef_takes_the_same_five_rounds_as_in_one_process(conduct):
-    found, expected = conduct(LASSO, **FEDCEF)
+    actual, expected = conduct(LASSO, **FEDCEF)
     # Only the order of additions differs.
-    torch.testing.assert_close(found.values, expected.values, atol=1e-10, rtol=0)
-    assert found.values["beta"].abs().max() > 0.01
-    figures = [r.history.drop(columns=["stage", "seconds"])[1:] for r in (found, expected)]
+    torch.testing.assert_close(actual.values, expected.values, atol=1e-10, rtol=0)
+    assert actual.values["beta"].abs().max() > 0.01
+    figures = [r.history.drop(columns=["stage", "seconds"])[1:] for r in (actual, expected)]
     assert figures[0].to_numpy() == pytest.approx(figures[1].to_numpy(), abs=1e-9, nan_ok=True)
 
 

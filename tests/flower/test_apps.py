@@ -77,10 +77,10 @@ def serve(grid, trial, **run):
 def test_a_study_takes_one_message_for_each_site_and_exchange(tmp_path, capsys):
     trial = Trial.create(tmp_path, LASSO)
     grid = Grid(nodes(trial))
-    found = serve(grid, trial)
-    assert_same_posterior(found, trial.in_process())
-    assert set(grid.counts.values()) == {len(found.history) + 1}  # One closes the study.
-    assert repr(found).splitlines()[-1] in capsys.readouterr().err
+    actual = serve(grid, trial)
+    assert_same_posterior(actual, trial.in_process())
+    assert set(grid.counts.values()) == {len(actual.history) + 1}  # One closes the study.
+    assert repr(actual).splitlines()[-1] in capsys.readouterr().err
 
 
 def test_lost_messages_errors_and_absent_nodes_change_nothing(tmp_path, capsys):
@@ -114,23 +114,23 @@ def test_error_text_stays_at_the_site_and_the_study_goes_on_once_it_is_mended(tm
     assert serve(grid, trial).rounds == 1
 
 
-def deliver(parcel, **config):
-    reply = client.app(Message(parcel.packed(), 1, MESSAGE_TYPE), context(config))
+def deliver(request, **config):
+    reply = client.app(Message(request.packed(), 1, MESSAGE_TYPE), context(config))
     return NodeReply.of(reply.content)
 
 
-def test_a_node_refuses_a_forged_letter_and_tells_nothing_of_its_own_faults(tmp_path, capsys):
+def test_a_node_refuses_a_forged_message_and_tells_nothing_of_its_own_faults(tmp_path, capsys):
     trial = Trial.create(tmp_path, LASSO)
-    parcel, config = (
+    request, config = (
         NodeRequest(trial.study.terms.study, {1: b"forged" * 30}, True),
         nodes(trial)[90],
     )
-    assert deliver(parcel, **config) == NodeReply(NodeStatus.REFUSED, 1)
-    assert deliver(parcel, **config | {"invitation": "absent"}) == NodeReply(NodeStatus.BROKEN)
+    assert deliver(request, **config) == NodeReply(NodeStatus.REFUSED, 1)
+    assert deliver(request, **config | {"invitation": "absent"}) == NodeReply(NodeStatus.BROKEN)
     assert "absent" in capsys.readouterr().err
 
 
-def test_a_node_hands_letters_to_a_site_that_runs_apart(tmp_path):
+def test_a_node_hands_messages_to_a_site_that_runs_apart(tmp_path):
     trial, tray = Trial.create(tmp_path, LASSO), tmp_path / "tray"
     tray.mkdir()
     study, site = trial.study.terms.study, trial.site(1)
@@ -142,12 +142,12 @@ def test_a_node_hands_letters_to_a_site_that_runs_apart(tmp_path):
     site.run(once=True, exchange=tray)
     with pytest.raises(pyrofed.AwaitingSites):
         trial.fit()
-    parcel = NodeRequest(study, {2: trial.message_file(1, "request").read_bytes()}, True)
+    request = NodeRequest(study, {2: trial.message_file(1, "request").read_bytes()}, True)
     # The reply that lies there is to the set-up, and must not be taken for this one.
-    assert deliver(parcel, exchange=str(tray)) == NodeReply(NodeStatus.PENDING, 2)
+    assert deliver(request, exchange=str(tray)) == NodeReply(NodeStatus.PENDING, 2)
     site.run(once=True, exchange=tray)
-    receipt = deliver(parcel, exchange=str(tray))
-    assert receipt == NodeReply(NodeStatus.DONE, 2, site.answer(parcel.letters[2]))
+    answer = deliver(request, exchange=str(tray))
+    assert answer == NodeReply(NodeStatus.DONE, 2, site.answer(request.sealed_by_site[2]))
 
 
 def test_the_relay_lets_the_usual_calls_reach_flowers_nodes(tmp_path):
@@ -173,11 +173,11 @@ def test_the_relay_lets_the_usual_calls_reach_flowers_nodes(tmp_path):
 
 def test_a_site_that_is_offline_at_the_end_is_named(tmp_path):
     trial = Trial.create(tmp_path, LASSO)
-    post = FlowerTransport(
+    transport = FlowerTransport(
         Grid(nodes(trial), lambda node: node != 89), trial.study.folder.enrolment
     )
-    pyrofed.Study(trial.study.folder.path, post=post).close()
-    assert post.flush(30) == [NAMES[1]]
+    pyrofed.Study(trial.study.folder.path, post=transport).close()
+    assert transport.flush(30) == [NAMES[1]]
 
 
 def test_the_studys_folder_must_be_named_in_full():

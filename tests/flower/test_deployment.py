@@ -65,8 +65,8 @@ def test_a_multilevel_model_waits_for_a_late_site_and_gives_the_answer_of_one_pr
     sites.append(flower.site_behind_a_folder(trial, 2))
     assert run.wait(600) == 0
     assert "Posterior from 3 clients and 185 rows" in flower.log("run")
-    found = pyrofed.load(trial.study.folder.result, trial.study.model)
-    assert_same_posterior(found, trial.in_process())
+    actual = pyrofed.load(trial.study.folder.result, trial.study.model)
+    assert_same_posterior(actual, trial.in_process())
     assert [site.wait(30) for site in sites] == [0, 0]
 
 
@@ -85,8 +85,8 @@ def test_fedcef_through_the_relay_survives_a_restart_and_takes_the_same_five_rou
             flower.stop(NODES[0], "site-0")
             flower.site_in_the_node(trial, 0)
 
-    found = trial.fit(pyrofed.Study(trial.study.folder.path, timeout=150), callback=restart)
+    actual = trial.fit(pyrofed.Study(trial.study.folder.path, timeout=150), callback=restart)
     flower.flwr("stop", run["run-id"], "study")
     # Only the order of additions differs.
-    torch.testing.assert_close(found.values, trial.in_process(**terms).values, atol=1e-10, rtol=0)
-    assert found.rounds == 5 and found.values["beta"].abs().max() > 0.01
+    torch.testing.assert_close(actual.values, trial.in_process(**terms).values, atol=1e-10, rtol=0)
+    assert actual.rounds == 5 and actual.values["beta"].abs().max() > 0.01

@@ -45,11 +45,11 @@ NAMES = ("Oslo", "../Lyon/Sud", "神戸\n")
 
 
 def tables(rows=(60, 45, 80)):
-    rng, found = np.random.default_rng(0), {}
+    rng, actual = np.random.default_rng(0), {}
     for name, count in zip(NAMES, rows, strict=True):
         treated, risk = rng.integers(2, size=count), rng.normal(size=count).round(2)
         chance = 1 / (1 + np.exp(-(rng.normal(0, 0.4) - 0.7 * treated + 0.9 * risk)))
-        found[name] = pd.DataFrame(
+        actual[name] = pd.DataFrame(
             {
                 "patient": 9_000_000 + rng.permutation(count),
                 "treated": treated,
@@ -57,7 +57,7 @@ def tables(rows=(60, 45, 80)):
                 "y": rng.binomial(1, chance),
             }
         )
-    return found
+    return actual
 
 
 @dataclass
@@ -114,7 +114,7 @@ class Trial:
 
 
 class Direct:
-    """A post that hands each request straight to its site."""
+    """A transport that hands each request straight to its site."""
 
     longest_pause = 0.0
 
@@ -170,9 +170,9 @@ def finish(processes, seconds=120):
     return codes
 
 
-def assert_same_posterior(found, expected):
+def assert_same_posterior(actual, expected):
     """Both are importance samples of thousands of draws: 0.1 sd is four standard errors or more."""
-    found, expected = found.summary(), expected.summary()
-    assert list(found.index) == list(expected.index)
-    assert ((found["mean"] - expected["mean"]).abs() < 0.1 * expected["sd"]).all()
-    assert ((found["sd"] / expected["sd"] - 1).abs() < 0.1).all()
+    actual, expected = actual.summary(), expected.summary()
+    assert list(actual.index) == list(expected.index)
+    assert ((actual["mean"] - expected["mean"]).abs() < 0.1 * expected["sd"]).all()
+    assert ((actual["sd"] / expected["sd"] - 1).abs() < 0.1).all()

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -45,3 +46,16 @@ def test_imports_point_down_the_map_of_the_code():
         if height.get(other, height["public"]) > height[place]
     ]
     assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                graph[module] |= {node.module, *(f"{node.module}.{a.name}" for a in node.names)}
+            elif isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names}
+    # It raises a CycleError that lists the circle.
+    assert paths.keys() <= set(TopologicalSorter(graph).static_order())

@@ -27,12 +27,12 @@ def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
     study = pyrofed.Study.create(tmp_path / "study", model, list(files), rounds=2)
     sites = [pyrofed.Site(study.invitations[n], model, files[n], rules=ANYTHING) for n in files]
     study = pyrofed.Study(tmp_path / "study", post=Direct(sites), timeout=5)
-    found = pyrofed.fit(study.model, study, progress=False)
+    actual = pyrofed.fit(study.model, study, progress=False)
 
     file, plan = ModelFile.load(model), study.coordinator.plan()
     clients = {name: file.read(path) for name, path in files.items()}
     terms = {"method": plan.method, "local": plan.local, "constants": file.constants}
     expected = pyrofed.fit(study.model, clients, **terms, rounds=2, progress=False)
-    found, expected = found._record.gaussian, expected._record.gaussian
+    actual, expected = actual._record.gaussian, expected._record.gaussian
     # Rough local solutions steer these rounds, and a lone site may stop its search a step apart.
-    assert torch.all((found.loc - expected.loc).abs() < 0.2 * expected.scale)
+    assert torch.all((actual.loc - expected.loc).abs() < 0.2 * expected.scale)

@@ -21,11 +21,11 @@ def test_a_study_of_a_mixture_ends_where_one_process_does(tmp_path):
     study = pyrofed.Study.create(tmp_path / "study", model, list(files), method=method)
     sites = [pyrofed.Site(study.invitations[name], model, path) for name, path in files.items()]
     study = pyrofed.Study(tmp_path / "study", post=Direct(sites), timeout=5)
-    found = pyrofed.fit(study.model, study, progress=False).gaussian
+    actual = pyrofed.fit(study.model, study, progress=False).gaussian
 
     clients = {name: penguins.prepare(rows) for name, rows in islands.items()}
     expected = pyrofed.fit(
         penguins.model, clients, local=penguins.local, method=method, progress=False
     ).gaussian
     # Each stops within a few tenths of an sd of the optimum, at the floor of a flat valley.
-    assert (found.loc - expected.loc) @ expected.precision @ (found.loc - expected.loc) < 0.5**2
+    assert (actual.loc - expected.loc) @ expected.precision @ (actual.loc - expected.loc) < 0.5**2

@@ -100,14 +100,14 @@ METHODS = [
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: type(method).__name__)
 def test_every_method_takes_the_same_steps_as_in_one_process(method, tmp_path):
     trial = Trial.create(tmp_path, LASSO.replace("Laplace", "Normal"), method=method, rounds=7)
-    found = trial.fit(trial.direct(trial.sites(rules=GENEROUS)))
+    actual = trial.fit(trial.direct(trial.sites(rules=GENEROUS)))
     expected = trial.in_process(method=method, rounds=7)
-    assert type(found) is type(expected) and found.rounds == expected.rounds
+    assert type(actual) is type(expected) and actual.rounds == expected.rounds
     # Only the order of additions differs, but inner solvers stop on tolerances.
     torch.testing.assert_close(
-        found._record.gaussian.loc, expected._record.gaussian.loc, atol=1e-6, rtol=0
+        actual._record.gaussian.loc, expected._record.gaussian.loc, atol=1e-6, rtol=0
     )
-    assert found.history["bytes_up"][1:].tolist() == expected.history["bytes_up"][1:].tolist()
+    assert actual.history["bytes_up"][1:].tolist() == expected.history["bytes_up"][1:].tolist()
 
 
 def test_fit_takes_the_same_model_written_elsewhere_and_refuses_another(finished):

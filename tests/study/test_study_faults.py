@@ -1,4 +1,4 @@
-"""Kills and a bad post change nothing. `FAULTS=100 pytest` on this file is the long run."""
+"""Kills and a bad transport change nothing. `FAULTS=100 pytest` on this file is the long run."""
 
 import os
 import random
@@ -110,8 +110,8 @@ def test_a_disturbed_study_gives_the_undisturbed_answer(study, tmp_path):
         finally:
             codes = finish(run.processes)
         assert codes == [0] * 4, run.output
-        found = pyrofed.load(trial.study.folder.result, trial.study.model)
-        assert found.summary().equals(expected.summary())
-        assert len(found.history) == len(expected.history)
-        assert all(len(trial.log(number)) >= len(found.history) for number in range(3))
+        actual = pyrofed.load(trial.study.folder.result, trial.study.model)
+        assert actual.summary().equals(expected.summary())
+        assert len(actual.history) == len(expected.history)
+        assert all(len(trial.log(number)) >= len(actual.history) for number in range(3))
     print(dict(faults))

@@ -1,4 +1,8 @@
-"""Reaching a study's sites, for the model and the plan to which they consented."""
+"""Opening a study for one call, such as a fit.
+
+The coordinator checks that the call has the model and the plan to which the sites consented, and
+that their reports agree. It then offers the sites as the call's clients.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +32,8 @@ from pyrofed.study.protocol.transport import Transport
 
 
 class Coordinator:
-    def __init__(self, folder: StudyFolder, post: Transport, timeout: float | None) -> None:
-        self.folder, self.post, self.timeout = folder, post, timeout
+    def __init__(self, folder: StudyFolder, transport: Transport, timeout: float | None) -> None:
+        self.folder, self.transport, self.timeout = folder, transport, timeout
         self.model: Model = load_model(folder.model, folder.enrolment.terms).model
         # Later, another model file may have defined a compressor of the same name.
         self._plan = read_plan(folder.enrolment.terms)
@@ -40,9 +44,9 @@ class Coordinator:
             plan = map_tensors(lambda tensor: tensor.to(torch.get_default_device()), self._plan)
         if given is None:
             return plan
-        unsaid = Plan(BayesADMM(), (), {}, 0, False)
+        defaults = Plan(BayesADMM(), (), {}, 0, False)
         for name in (field.name for field in fields(Plan)):
-            asked, *allowed = (encode(getattr(p, name)) for p in (given, unsaid, plan))
+            asked, *allowed = (encode(getattr(p, name)) for p in (given, defaults, plan))
             require(
                 asked in allowed,
                 f"The study's invitations fix `{name}` as {getattr(plan, name)!r}. Leave it out, "
@@ -53,7 +57,7 @@ class Coordinator:
     @contextmanager
     def exchanges(self) -> Iterator[Exchanges]:
         with sole_use(self.folder.path):
-            yield Exchanges(self.folder.path, self.folder.enrolment, self.post, self.timeout)
+            yield Exchanges(self.folder.path, self.folder.enrolment, self.transport, self.timeout)
 
     @contextmanager
     def sites(self, model: Model, fitted: Prior | None = None) -> Iterator[RemoteClients]:
@@ -62,7 +66,7 @@ class Coordinator:
         with self.exchanges() as exchanges:
             sites = RemoteClients(exchanges, self.folder.enrolment.terms.study)
             with isolated(plan.seed):
-                sites.server = self._agree(sites.introductions(), plan, exchanges)
+                sites.server = self._agree(sites.set_up_replies(), plan, exchanges)
                 own = sites.server.prior
                 if model is not self.model:
                     _require_same_model(model, own)
@@ -71,7 +75,7 @@ class Coordinator:
             yield sites
 
     def _agree(self, sites: dict[str, SetUpReply], plan: Plan, asked: Exchanges) -> Server:
-        reports = {name: introduction.report for name, introduction in sites.items()}
+        reports = {name: reply.report for name, reply in sites.items()}
         try:
             require_distinct_rows(sites)
             _require_same_arguments(reports)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pyrofed.errors import AwaitingSites, MessageError, SiteError, StudyError, require
 from pyrofed.study.coordinator.ledger import Failure, Ledger
@@ -24,24 +25,26 @@ class Outgoing:
     title: str
     #: Site → what to send it.
     payloads: Mapping[int, bytes]
-    #: The longest answer to accept, and a check of one that raises `MessageError`.
+    #: The longest answer to accept, and how to decode one. That may raise `MessageError`.
     most: int
-    check: Callable[[bytes], object]
+    read: Callable[[bytes], Any]
     lasting: bool
 
 
 class Exchanges:
     def __init__(
-        self, folder: Path, enrolment: Enrolment, post: Transport, timeout: float | None
+        self, folder: Path, enrolment: Enrolment, transport: Transport, timeout: float | None
     ) -> None:
-        self.ledger, self._transport, self._timeout = Ledger(folder), post, timeout
+        self.ledger, self._transport, self._timeout = Ledger(folder), transport, timeout
         self.names = {site.number: site.name for site in enrolment.sites}
         self._seals = {site.number: site.seal(enrolment.terms) for site in enrolment.sites}
-        self._polling = Polling(post)
+        self._polling = Polling(transport)
         #: Site → the last message that was looked at, so that each is judged once.
         self._seen: dict[int, bytes] = {}
+        #: Site → its answer to the present exchange, as it was decoded on arrival.
+        self._decoded: dict[int, Any] = {}
 
-    def ask(self, outgoing: Outgoing) -> Iterator[bytes]:
+    def ask(self, outgoing: Outgoing) -> Iterator[Any]:
         """The answers, in the order of the sites. What has been answered is never asked again."""
         longest = max(map(len, outgoing.payloads.values()))
         require(
@@ -51,27 +54,33 @@ class Exchanges:
         )
         asked = {site: sha256(payload) for site, payload in outgoing.payloads.items()}
         exchange = self.ledger.find(outgoing.title, asked, outgoing.lasting)
+        decoded = self._decoded = {}
         if awaited := self.ledger.awaited(exchange):
             self._wait(outgoing, awaited)
-        return (self.ledger.answer(exchange, site) for site in asked)
+        return (
+            decoded.pop(site)
+            if site in decoded
+            else outgoing.read(self.ledger.answer(exchange, site))
+            for site in asked
+        )
 
     def close(self) -> None:
         self.ledger.close()
         for site, seal in self._seals.items():
-            self._transport.send(site, seal.encrypt(self._letter(Kind.CLOSE, site)))
+            self._transport.send(site, seal.encrypt(self._message(Kind.CLOSE, site)))
 
-    def _letter(self, kind: Kind, site: int, payload: bytes = b"") -> Message:
+    def _message(self, kind: Kind, site: int, payload: bytes = b"") -> Message:
         entries = self.ledger.entries
         return Message(kind, entries.serial, entries.links[site].digest, payload)
 
     def _wait(self, outgoing: Outgoing, awaited: list[int]) -> None:
-        letters = {s: self._letter(Kind.ASK, s, outgoing.payloads[s]) for s in awaited}
-        sealed = {site: self._seals[site].encrypt(letter) for site, letter in letters.items()}
+        requests = {s: self._message(Kind.ASK, s, outgoing.payloads[s]) for s in awaited}
+        sealed = {site: self._seals[site].encrypt(request) for site, request in requests.items()}
         named, self._seen = "", {}
         for waited in self._polling.looks(self._timeout):
             with self._polling.through_outages():
                 for site in list(sealed):
-                    if self._collect(site, letters[site], outgoing):
+                    if self._collect(site, requests[site], outgoing):
                         del sealed[site]
                 for site, message in sealed.items():
                     self._transport.send(site, message)
@@ -80,7 +89,8 @@ class Exchanges:
             names = [self.names[site] for site in sealed]
             waiting = f"Waiting for {', '.join(map(repr, names))} to answer {outgoing.title}."
             if waited >= PATIENCE and waiting != named:
-                log.warning("%s", named := waiting)
+                log.warning("%s", waiting)
+                named = waiting
         raise AwaitingSites(waiting, names)
 
     def _collect(self, site: int, request: Message, outgoing: Outgoing) -> bool:
@@ -120,7 +130,7 @@ class Exchanges:
             return None if known and reply.serial <= known.serial else reply
         if reply.link != request.digest:
             raise MessageError("replayed", "it answers another request")
-        outgoing.check(reply.payload)
+        self._decoded[site] = outgoing.read(reply.payload)
         return reply
 
     def _failure(self, site: int, reply: Message) -> SiteError:

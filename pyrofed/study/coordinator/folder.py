@@ -51,12 +51,13 @@ class StudyFolder:
 
     def requests(self, exchange: FilePath | None = None) -> dict[str, str]:
         """Site → where its request lies."""
-        post = self.post(exchange)
+        transport = self.transport(exchange)
         return {
-            site.name: post.place(site.number, Direction.REQUEST) for site in self.enrolment.sites
+            site.name: transport.place(site.number, Direction.REQUEST)
+            for site in self.enrolment.sites
         }
 
-    def post(self, exchange: FilePath | None = None) -> FolderTransport:
+    def transport(self, exchange: FilePath | None = None) -> FolderTransport:
         place = str(exchange or self.enrolment.exchange)
         return FolderTransport(place, self.enrolment.terms.study, Direction.REQUEST)
 

@@ -61,9 +61,9 @@ class Ledger:
     def create(cls, folder: Path, sites: list[int], terms: str) -> None:
         (folder / "answers").mkdir()
         asked = dict.fromkeys(sites, sha256(b""))
-        opening = Exchange(title=SET_UP_TITLE, asked=asked, first=SET_UP_SERIAL, lasting=True)
+        set_up = Exchange(title=SET_UP_TITLE, asked=asked, first=SET_UP_SERIAL, lasting=True)
         links = dict.fromkeys(sites, Link(serial=0, digest=terms))
-        entries = Entries(serial=SET_UP_SERIAL, exchanges=(opening,), links=links, failures={})
+        entries = Entries(serial=SET_UP_SERIAL, exchanges=(set_up,), links=links, failures={})
         entries.write(folder / "ledger.json")
 
     @property
@@ -105,7 +105,7 @@ class Ledger:
         return self._read(exchange, site)[1]
 
     def fail(self, site: int, failure: Failure) -> None:
-        """The new serial tells a fresh failure from this one, which may still be in the post."""
+        """The new serial tells a fresh failure from this one, which may still be on its way."""
         failures = self.entries.failures | {site: failure}
         self._change(serial=self.entries.serial + 1, failures=failures)
 
@@ -113,8 +113,8 @@ class Ledger:
         """Ask for the sites' reports afresh, if nothing has been built on them."""
         if self.present.title == SET_UP_TITLE:
             serial = self.entries.serial + 1
-            opening = self.present.model_copy(update={"first": serial})
-            self._change(serial=serial, exchanges=(opening,))
+            set_up = self.present.model_copy(update={"first": serial})
+            self._change(serial=serial, exchanges=(set_up,))
 
     def close(self) -> None:
         if not self.entries.closed:

@@ -58,11 +58,11 @@ class RemoteClients:
 
     def set_up(self, request: SetUp | None = None) -> dict[str, Report]:
         """Sites take the request from their invitations."""
-        return {name: answer.report for name, answer in self.introductions().items()}
+        return {name: answer.report for name, answer in self.set_up_replies().items()}
 
-    def introductions(self) -> dict[str, SetUpReply]:
+    def set_up_replies(self) -> dict[str, SetUpReply]:
         payloads = dict.fromkeys(self._sites, b"")
-        answers = self._ask(SET_UP_TITLE, payloads, _introduction, LONGEST_REPORT, lasting=True)
+        answers = self._ask(SET_UP_TITLE, payloads, _set_up_reply, LONGEST_REPORT, lasting=True)
         return dict(zip(self._exchanges.names.values(), answers, strict=True))
 
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
@@ -98,8 +98,7 @@ class RemoteClients:
                 return read(unpack(payload))
 
         with released():  # a wait can take days
-            answers = self._exchanges.ask(Outgoing(title, payloads, most, opened, lasting))
-        return map(opened, answers)
+            return self._exchanges.ask(Outgoing(title, payloads, most, opened, lasting))
 
 
 def _longest_reply(form: Any) -> int:
@@ -108,7 +107,7 @@ def _longest_reply(form: Any) -> int:
     return BYTES_PER_NUMBER * sum(tensor.numel() for tensor in tensors_in(form)) + SLACK_BYTES
 
 
-def _introduction(answer: Any) -> SetUpReply:
+def _set_up_reply(answer: Any) -> SetUpReply:
     if not isinstance(answer, SetUpReply):
         answer = SetUpReply(answer, ())
     require_shape(type(answer.checksums) is tuple and all(type(c) is str for c in answer.checksums))

@@ -36,14 +36,14 @@ class Status:
         return "\n".join(lines + ([f"The result is {self.result}"] if self.result else []))
 
 
-def status_of(folder: StudyFolder, post: Transport) -> Status:
+def status_of(folder: StudyFolder, transport: Transport) -> Status:
     ledger = Ledger(folder.path)
     awaited = ledger.awaited(ledger.present)
 
     def standing(site: InvitedSite) -> str:
         if site.number not in ledger.present.asked:
             return "not asked"
-        return _pending(folder, ledger, site, post) if site.number in awaited else "answered"
+        return _pending(folder, ledger, site, transport) if site.number in awaited else "answered"
 
     sites = {site.name: standing(site) for site in folder.enrolment.sites}
     names = [name for name, words in sites.items() if words.startswith(AWAITED)]
@@ -51,9 +51,9 @@ def status_of(folder: StudyFolder, post: Transport) -> Status:
     return Status(ledger.present.title, ledger.entries.closed, sites, names, result)
 
 
-def _pending(folder: StudyFolder, ledger: Ledger, site: InvitedSite, post: Transport) -> str:
-    """A reply may lie in the post, where no run has yet looked."""
-    message = post.fetch(site.number, MOST_READ)
+def _pending(folder: StudyFolder, ledger: Ledger, site: InvitedSite, transport: Transport) -> str:
+    """A reply may have arrived that no run has collected yet."""
+    message = transport.fetch(site.number, MOST_READ)
     if message is None or 0 <= stated_serial(message) < ledger.present.first:
         return AWAITED
     try:

@@ -50,7 +50,7 @@ class Study(Remote):
     ) -> None:
         require(timeout is None or timeout >= 0, f"`timeout` must be seconds, not {timeout!r}.")
         self.folder = StudyFolder(folder)
-        self.terms, self.post = self.folder.enrolment.terms, post or self.folder.post(exchange)
+        self.terms, self.post = self.folder.enrolment.terms, post or self.folder.transport(exchange)
         self.coordinator = Coordinator(self.folder, self.post, timeout)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Trees of tensors as the payloads of letters, and the checks of one that has come from afar."""
+"""Trees of tensors as the payloads of messages, and the checks of one that has come from afar."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from pyrofed.support.limits import MAX_MESSAGE_BYTES
 MAGIC, VERSION = b"pyrofed", 1
 #: In the clear, but authenticated: magic, version, study, site, direction, serial, length, nonce.
 HEADER = struct.Struct(">7sB16sIBQQ12s")
-#: At the start of the encrypted part: a letter's kind and link.
+#: At the start of the encrypted part: a message's kind and link.
 PREFACE = struct.Struct(">B32s")
 TAG_BYTES = 16
 #: What sealing adds to a payload.
@@ -36,7 +36,7 @@ class Kind(IntEnum):
     #: There is nothing more to ask for now.
     CLOSE = 1
     ANSWER = 2
-    #: The payload is one of the codes in `causes`.
+    #: The payload is one of the codes in `error_codes.py`.
     FAILURE = 3
 
     @property
@@ -76,10 +76,10 @@ class Seal:
     site: int
     key: bytes = field(repr=False)
 
-    def encrypt(self, letter: Message) -> bytes:
-        plain = PREFACE.pack(letter.kind, bytes.fromhex(letter.link)) + letter.payload
-        nonce, length = secrets.token_bytes(12), OVERHEAD + len(letter.payload)
-        place = bytes.fromhex(self.study), self.site, letter.kind.direction, letter.serial
+    def encrypt(self, content: Message) -> bytes:
+        plain = PREFACE.pack(content.kind, bytes.fromhex(content.link)) + content.payload
+        nonce, length = secrets.token_bytes(12), OVERHEAD + len(content.payload)
+        place = bytes.fromhex(self.study), self.site, content.kind.direction, content.serial
         header = HEADER.pack(MAGIC, VERSION, *place, length, nonce)
         return header + AESGCM(self.key).encrypt(nonce, plain, header)
 
@@ -90,7 +90,7 @@ class Seal:
         most: int = MAX_MESSAGE_BYTES,
         since: int = 0,
     ) -> Message:
-        """The letter, or a `MessageError`.
+        """The message, or a `MessageError`.
 
         ``most`` is the longest payload to accept, and ``since`` the lowest serial.
         """

@@ -139,10 +139,10 @@ def _make_folder(storage: Any, root: str) -> None:
 
 
 class Polling:
-    """Looks at a post, ever more rarely. An outage that follows a good look is waited out."""
+    """Looks at a transport, ever more rarely. An outage that follows a good look is waited out."""
 
-    def __init__(self, post: Transport) -> None:
-        self._transport, self._worked, self._outage = post, False, False
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._worked, self._outage = transport, False, False
         self.restart()
 
     def restart(self) -> None:

@@ -1,4 +1,7 @@
-"""What a site computes for a request, with its own model, data and rules."""
+"""What a site computes: its report at set-up, and the answer to each request.
+
+Requests and replies are checked against the agreed plan, so nothing else can be drawn out.
+"""
 
 from __future__ import annotations
 

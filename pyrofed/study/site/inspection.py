@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
 from textwrap import indent
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from pyrofed.errors import FileError
-from pyrofed.io.records import tensors_in
+from pyrofed.io.records import as_stored, tensors_in
 from pyrofed.study.protocol.error_codes import ERROR_CODES
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.payloads import unpack
@@ -64,19 +63,19 @@ def describe_message(
     A compressed reply can be unpacked only with the ``request`` that it answers.
     """
     most = sys.maxsize if everything else SHOWN_NUMBERS
-    letter = invitation.seal.decrypt(message, None)
-    way = "A reply from" if letter.kind.direction is Direction.REPLY else "A request to"
-    lines = [f"{way} {invitation.site.name!r}: serial {letter.serial}, {len(message):,} bytes."]
-    if letter.kind is Kind.FAILURE:
-        code = letter.payload.decode(errors="replace")
+    plain = invitation.seal.decrypt(message, None)
+    way = "A reply from" if plain.kind.direction is Direction.REPLY else "A request to"
+    lines = [f"{way} {invitation.site.name!r}: serial {plain.serial}, {len(message):,} bytes."]
+    if plain.kind is Kind.FAILURE:
+        code = plain.payload.decode(errors="replace")
         lines.append(f"It holds only the code {code!r}: {ERROR_CODES.get(code, 'no known cause')}.")
-    elif not letter.payload:
-        lines.append("It closes the study." if letter.kind is Kind.CLOSE else "It asks for set-up.")
+    elif not plain.payload:
+        lines.append("It closes the study." if plain.kind is Kind.CLOSE else "It asks for set-up.")
     else:
-        tree = unpack(letter.payload)
+        tree = unpack(plain.payload)
         lines += ["It holds nothing but the following.", *_lines("content", tree, most)]
         if isinstance(tree, bytes):
-            lines += _lines("unpacked", _unpacked(invitation, letter, request), most)
+            lines += _lines("unpacked", _unpacked(invitation, plain, request), most)
     return "\n".join(lines)
 
 
@@ -97,8 +96,12 @@ def _lines(name: str, node: Any, most: int) -> Iterator[str]:
     elif isinstance(node, bytes):
         shown = node.hex() if len(node) <= most else f"{node[:most].hex()}..."
         yield f"{name}: {len(node):,} packed bytes, {shown}"
+    elif stored := as_stored(node):
+        yield f"{name}: {stored[0]}"
+        for key, part in stored[1].items():
+            yield from (f"  {line}" for line in _lines(key, part, most))
     elif parts := _parts(node):
-        yield f"{name}: {type(node).__name__}" if is_dataclass(node) else f"{name}:"
+        yield f"{name}:"
         for key, part in parts.items():
             yield from (f"  {line}" for line in _lines(key, part, most))
     else:
@@ -114,11 +117,9 @@ def _tensor_lines(name: str, tensor: Tensor, most: int) -> list[str]:
 
 
 def _parts(node: Any) -> dict[str, Any]:
-    """Those of a container that holds a tensor. Anything else fits on one line."""
-    if is_dataclass(node) and (tensors_in(node) or len(repr(node)) > 80):
-        return {field.name: getattr(node, field.name) for field in fields(node)}
+    """The items of a container of tensors or records. Anything else fits on one line."""
     if isinstance(node, dict):
         return {repr(key): value for key, value in node.items()}
-    if isinstance(node, list | tuple) and tensors_in(node):
+    if isinstance(node, list | tuple) and (tensors_in(node) or any(map(as_stored, node))):
         return {str(index): value for index, value in enumerate(node)}
     return {}

@@ -1,4 +1,7 @@
-"""A site of a study: its files, and its wait for requests."""
+"""`Site`: the process beside a site's data, which waits for requests and sends replies.
+
+It decrypts and logs. `state.py` keeps the order of requests, and `compute.py` works out answers.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
-from pyrofed.study.site.state import Responder
+from pyrofed.study.site.state import Responder, Saved
 from pyrofed.support.logs import log
 from pyrofed.tables.options import TableOptions
 
@@ -63,12 +66,13 @@ class Site:
     ) -> None:
         self.invitation = Invitation.read(invitation)
         own, terms = self.invitation.site, self.invitation.terms
-        rules = rules if isinstance(rules, Rules) else Rules.read(rules) if rules else Rules()
+        if not isinstance(rules, Rules):
+            rules = Rules.read(rules) if rules else Rules()
         beside = Path(invitation).with_name(f"{stem(terms.study, own.number)}.state")
         self.folder = Path(folder or beside).expanduser()
-        prepare = partial(_respondent, self.invitation, model, data, options, rules, device)
-        self._desk = Responder(
-            self.folder / "state", terms, rules, prepare, device, options.repeated_rows
+        build = partial(_computation, self.invitation, model, data, options, rules, device)
+        self._responder = Responder(
+            self.folder / "state", terms, rules, build, device, options.repeated_rows
         )
         self._outbox = Outbox(self.folder, self.invitation, review)
 
@@ -82,9 +86,9 @@ class Site:
         Raises:
             PyrofedError: The site declines, or fails. The coordinator is sent only a code.
         """
-        post = self._transport(exchange)
+        transport = self._transport(exchange)
         with self._working():
-            self._poll(post, once)
+            self._poll(transport, once)
 
     def answer(self, request: bytes) -> bytes | None:
         """The sealed reply to a sealed request, or None if it closes the study.
@@ -96,8 +100,9 @@ class Site:
             MessageError: The request is refused, and has changed nothing.
         """
         with self._working():
-            letter = self._open(request)
-            return None if letter.kind is Kind.CLOSE else self._reply(letter, request)[0]
+            saved = self._responder.load()
+            plain = self._open(saved, request)
+            return None if plain.kind is Kind.CLOSE else self._reply(saved, plain, request)[0]
 
     def _transport(self, exchange: FilePath | None) -> FolderTransport:
         if exchange is None:
@@ -118,55 +123,63 @@ class Site:
         with sole_use(self.folder):
             yield
 
-    def _poll(self, post: FolderTransport, once: bool) -> None:
-        polling, number, opening = Polling(post), self.invitation.site.number, self._opening()
+    def _poll(self, transport: FolderTransport, once: bool) -> None:
+        polling = Polling(transport)
+        number = self.invitation.site.number
+        set_up = self._set_up_request()
         seen = reply = error = None
         released = self._outbox.count()
         for _ in polling.looks(0 if once else None):
             with polling.through_outages():
-                message = post.fetch(number, MOST_READ) or opening
+                message = transport.fetch(number, MOST_READ) or set_up
                 if message not in (None, seen):
-                    seen, letter = message, self._open_or_wait(message, once)
-                    if letter is not None and letter.kind is Kind.CLOSE:
+                    seen = message
+                    saved = self._responder.load()
+                    plain = self._open_or_wait(saved, message, once)
+                    if plain is not None and plain.kind is Kind.CLOSE:
                         return log.info(CLOSED)
-                    if letter is not None:
-                        reply, error = self._reply(letter, message)
+                    if plain is not None:
+                        reply, error = self._reply(saved, plain, message)
                         polling.restart()
                 if reply is not None:
-                    post.send(number, reply)
+                    transport.send(number, reply)
                 if error is not None:
                     raise error
         if self._outbox.count() == released:
-            return log.info("There is no new request in %s", post.place(number, Direction.REQUEST))
-        return log.info("The coordinator needs %s", post.place(number, Direction.REPLY))
+            return log.info(
+                "There is no new request in %s", transport.place(number, Direction.REQUEST)
+            )
+        return log.info("The coordinator needs %s", transport.place(number, Direction.REPLY))
 
-    def _opening(self) -> bytes | None:
-        """The first request, for which the invitation stands."""
-        if self._desk.serial > SET_UP_SERIAL:
+    def _set_up_request(self) -> bytes | None:
+        """The coordinator sends no first request, so the site makes it from its invitation."""
+        if self._responder.load().serial > SET_UP_SERIAL:
             return None
         terms = self.invitation.terms
         return self.invitation.seal.encrypt(Message(Kind.ASK, SET_UP_SERIAL, terms.digest))
 
-    def _open_or_wait(self, message: bytes, once: bool) -> Message | None:
+    def _open_or_wait(self, saved: Saved, message: bytes, once: bool) -> Message | None:
         try:
-            return self._open(message)
+            return self._open(saved, message)
         except MessageError as error:
             if once:
                 raise
             log.warning("%s", error)
             return None
 
-    def _open(self, message: bytes) -> Message:
+    def _open(self, saved: Saved, message: bytes) -> Message:
         try:
-            return self.invitation.seal.decrypt(message, Direction.REQUEST, since=self._desk.serial)
+            return self.invitation.seal.decrypt(message, Direction.REQUEST, since=saved.serial)
         except MessageError as error:
             self._outbox.log("refused", reason=error.reason)
             raise error.about("a request") from None
 
-    def _reply(self, request: Message, sealed: bytes) -> tuple[bytes, Exception | None]:
+    def _reply(
+        self, saved: Saved, request: Message, sealed: bytes
+    ) -> tuple[bytes, Exception | None]:
         """The sealed reply, and the error that ends this site's work, if there is one."""
         try:
-            payload = self._desk.answer(request)
+            payload = self._responder.answer(saved, request)
         except Exception as error:
             code = code_of(error)
             self._outbox.log("failed", code=code, error="".join(traceback.format_exception(error)))
@@ -179,7 +192,7 @@ class Site:
         return self._outbox.release(answer, sealed), None
 
 
-def _respondent(
+def _computation(
     invitation: Invitation,
     model: FilePath,
     data: FilePath | pd.DataFrame,

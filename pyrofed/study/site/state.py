@@ -1,8 +1,13 @@
-"""Answering each request exactly once, from a state that is committed before anything is sent."""
+"""A site's memory of a study, so that it answers each request once and in order.
+
+The state is written before a reply is sent. So a site that is killed can give the same reply again.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,7 +39,7 @@ class Answered:
     answer: bytes
 
     @property
-    def letter(self) -> Message:
+    def message(self) -> Message:
         return Message(Kind.ANSWER, self.serial, self.request, self.answer)
 
 
@@ -51,61 +56,97 @@ class SiteState:
     clients: dict[str, Any]
 
 
+class Phase(Enum):
+    NEW = auto()
+    #: Only the set-up is answered. It may be answered again, as from a corrected file.
+    REPORTED = auto()
+    #: The study has built on the report, so the data must stay the same.
+    FITTING = auto()
+    #: The stored state is damaged, or belongs to another invitation.
+    UNUSABLE = auto()
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What the site's state file held when a request came."""
+
+    phase: Phase
+    state: SiteState | None = None
+    error: SiteError | None = None
+
+    @property
+    def serial(self) -> int:
+        """The serial number of the last request that was answered."""
+        return 0 if self.state is None else self.state.last.serial
+
+
 class Responder:
+    """Takes a site from one state to the next. ``build`` reads its data, on first need."""
+
     def __init__(
         self,
         path: Path,
         terms: Terms,
         rules: Rules,
-        prepare: Callable[[], SiteComputation],
+        build: Callable[[], SiteComputation],
         device: torch.device | str | None,
         repeated_rows: bool = False,
     ) -> None:
-        self._path, self._terms, self._rules = path, terms, rules
-        self._prepare, self._device = prepare, device
-        self._repeated_rows = repeated_rows
+        self._path = path
+        self._terms = terms
+        self._rules = rules
+        self._build = build
+        self._device = device
+        self._sends_checksums = not repeated_rows
 
-    @property
-    def serial(self) -> int:
-        """Of the last request answered. A damaged state is left for `answer` to report."""
+    def load(self) -> Saved:
+        """An unusable state is left for `answer` to report, so that the coordinator hears of it."""
         try:
             state = self._read()
-        except SiteError:
-            return 0
-        return 0 if state is None else state.last.serial
+        except SiteError as error:
+            return Saved(Phase.UNUSABLE, error=error)
+        if state is None:
+            return Saved(Phase.NEW)
+        return Saved(Phase.REPORTED if state.exchanges == 1 else Phase.FITTING, state)
 
-    def answer(self, request: Message) -> bytes:
+    def answer(self, saved: Saved, request: Message) -> bytes:
         """The answer's payload. After an error, the state is as it was."""
-        state = self._read()
-        if not request.payload and (state is None or state.exchanges == 1):
-            # Only a report has left so far, so a site that began with the wrong file may mend that.
-            state = self._opened(request, with_checksums=not self._repeated_rows)
+        if saved.error is not None:
+            raise saved.error
+        if saved.phase is not Phase.FITTING and not request.payload:
+            state = self._set_up(request, self._sends_checksums)
         else:
-            state = self._advanced(self._resumed(state, request), request)
+            known = saved.state
+            if known is not None and saved.phase is Phase.REPORTED:
+                known = self._accepted_set_up(known, request)
+            state = self._advanced(self._checked(known, request), request)
         SITE_STATE.write(self._path, state)
-        return state.last.letter.payload
+        return state.last.message.payload
 
     @cached_property
-    def _respondent(self) -> SiteComputation:
-        return self._prepare()
+    def _computation(self) -> SiteComputation:
+        return self._build()
 
-    def _opened(self, request: Message, with_checksums: bool) -> SiteState:
+    def _set_up(self, request: Message, with_checksums: bool) -> SiteState:
         if request.link != self._terms.digest:
             raise SiteError("The invitation differs from the coordinator's.", "other-terms")
-        respondent = self._respondent
-        self._rules.consent(respondent.demand(self._terms.needs.exchanges, counting=True))
-        checksums = respondent.checksums(self._terms.study) if with_checksums else ()
-        answer = SetUpReply(respondent.report, checksums) if checksums else respondent.report
+        computation = self._computation
+        self._rules.consent(computation.demand(self._terms.needs.exchanges, counting=True))
+        checksums = computation.checksums(self._terms.study) if with_checksums else ()
+        answer = SetUpReply(computation.report, checksums) if checksums else computation.report
         last = Answered(request.serial, request.link, request.digest, pack(answer))
-        return SiteState(self._terms.digest, respondent.identity, last, 1, 0, {})
+        return SiteState(self._terms.digest, computation.identity, last, 1, 0, {})
 
-    def _resumed(self, state: SiteState | None, request: Message) -> SiteState:
-        """The state, if the request follows from it and the data and the rules still hold."""
-        # The coordinator may have taken an earlier report than the last, with checksums or without.
+    def _accepted_set_up(self, state: SiteState, request: Message) -> SiteState:
+        """The coordinator may hold an earlier report than the last, with checksums or without."""
+        set_up = Message(Kind.ASK, state.last.serial, self._terms.digest)
         for with_checksums in (True, False):
-            if state is not None and state.exchanges == 1 and not _follows(request, state.last):
-                opening = Message(Kind.ASK, state.last.serial, self._terms.digest)
-                state = self._opened(opening, with_checksums)
+            if not _follows(request, state.last):
+                state = self._set_up(set_up, with_checksums)
+        return state
+
+    def _checked(self, state: SiteState | None, request: Message) -> SiteState:
+        """The state, if the request follows from it and the data and the rules still hold."""
         if state is None or not _follows(request, state.last):
             raise SiteError(
                 f"The request does not follow from the state in {str(self._path.parent)!r}. That "
@@ -113,28 +154,28 @@ class Responder:
                 "the latest one, or ask for a new study.",
                 "state-changed",
             )
-        respondent = self._respondent
-        if name := first_change(respondent.identity, state.identity):
+        computation = self._computation
+        if name := first_change(computation.identity, state.identity):
             raise SiteError(
                 f"Since this site began the study, {name} has changed. Give it the rows that it "
                 "began with, in the same order, or ask for a new study.",
                 "data-changed",
             )
-        self._rules.consent(respondent.demand(self._terms.needs.exchanges, counting=False))
+        self._rules.consent(computation.demand(self._terms.needs.exchanges, counting=False))
         return state
 
-    def _advanced(self, state: SiteState, letter: Message) -> SiteState:
-        if letter.digest == state.last.request:
+    def _advanced(self, state: SiteState, message: Message) -> SiteState:
+        if message.digest == state.last.request:
             return state
-        respondent = self._respondent
-        with respondent.scope():
-            request, points = respondent.read(letter.payload)
+        computation = self._computation
+        with computation.scope():
+            request, points = computation.read(message.payload)
             totals = state.exchanges + 1, state.evaluations + points
             self._rules.allow(*totals)
-            respondent.clients.states = state.clients
-            answer = pack(respondent.answer(request))
-        last = Answered(letter.serial, letter.link, letter.digest, answer)
-        return SiteState(state.terms, state.identity, last, *totals, respondent.clients.states)
+            computation.clients.states = state.clients
+            answer = pack(computation.answer(request))
+        last = Answered(message.serial, message.link, message.digest, answer)
+        return SiteState(state.terms, state.identity, last, *totals, computation.clients.states)
 
     def _read(self) -> SiteState | None:
         if not self._path.exists():
@@ -151,5 +192,5 @@ class Responder:
 
 def _follows(request: Message, last: Answered) -> bool:
     """Whether the coordinator asks again, has taken the last answer, or has given up on it."""
-    is_next = request.link in (last.letter.digest, last.link) and request.serial > last.serial
+    is_next = request.link in (last.message.digest, last.link) and request.serial > last.serial
     return is_next or request.digest == last.request

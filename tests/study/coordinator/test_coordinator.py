@@ -24,8 +24,8 @@ def resealed(change, packer=pack):
     """A reply that a site's own key has sealed, but whose content is wrong."""
 
     def harm(message, seal, earlier):
-        letter = seal.decrypt(message, None)
-        return seal.encrypt(replace(letter, payload=packer(change(unpack(letter.payload)))))
+        plain = seal.decrypt(message, None)
+        return seal.encrypt(replace(plain, payload=packer(change(unpack(plain.payload)))))
 
     return harm
 
@@ -209,8 +209,8 @@ def test_an_error_of_a_study_can_come_back_from_a_process_pool():
         pyrofed.SiteError("Declined.", "too-few-rows", "Oslo"),
         pyrofed.MessageError("forged", "its seal is broken"),
     ):
-        found = pickle.loads(pickle.dumps(error))
-        assert (type(found), str(found), vars(found)) == (type(error), str(error), vars(error))
+        actual = pickle.loads(pickle.dumps(error))
+        assert (type(actual), str(actual), vars(actual)) == (type(error), str(error), vars(error))
 
 
 def test_only_pyrofeds_own_drafts_are_swept_from_a_folder(tmp_path):

@@ -23,7 +23,7 @@ def reason(message, seal=SEAL, direction=Direction.REPLY, **limits):
     return refusal.value.reason
 
 
-def test_a_letter_comes_back_and_is_unreadable_on_the_way():
+def test_a_message_comes_back_and_is_unreadable_on_the_way():
     message = SEAL.encrypt(MESSAGE)
     assert SEAL.decrypt(message, Direction.REPLY) == MESSAGE
     assert MESSAGE.payload not in message
