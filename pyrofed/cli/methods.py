@@ -36,7 +36,8 @@ def _value(node: ast.expr) -> Any:
         return {_value(k): _value(v) for k, v in zip(node.keys, node.values, strict=True) if k}
     if not isinstance(node, ast.Call):
         return ast.literal_eval(node)
-    known, name = _settings(), ast.unparse(node.func).rpartition(".")[2]
+    known = _settings()
+    name = ast.unparse(node.func).rpartition(".")[2]
     kind = {key.lower(): kind for key, kind in known.items()}.get(name.lower())
     if kind is None:
         raise SettingsError(f"--method knows no {name!r}, only {', '.join(sorted(known))}.")

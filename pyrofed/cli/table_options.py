@@ -29,7 +29,8 @@ _OPTIONS: dict[str, tuple[Any, str, str | None, str]] = {
 
 def with_table_options(command: Callable[..., None]) -> Callable[..., None]:
     """Offer a flag for each field of the command's parameter ``options: TableOptions``."""
-    signature, defaults = inspect.signature(command, eval_str=True), TableOptions()
+    signature = inspect.signature(command, eval_str=True)
+    defaults = TableOptions()
     parameters = [p for p in signature.parameters.values() if p.name != "options"]
     for name, (kind, flag, placeholder, text) in _OPTIONS.items():
         option = typer.Option(

@@ -12,7 +12,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from pyrofed.errors import MessageError, require
-from pyrofed.flower.parcels import Delivery, Parcel, Receipt
+from pyrofed.flower.node_messages import NodeReply, NodeRequest, NodeStatus
 from pyrofed.study.protocol.invitation import Invitation, stem
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, stated_serial
 from pyrofed.study.protocol.transport import FolderTransport, Polling
@@ -27,51 +27,53 @@ app = ClientApp()
 @app.query("pyrofed")
 def carry(message: Message, context: Context) -> Message:
     try:
-        parcel, config = Parcel.of(message.content), context.node_config
-        receipt = _hand_over(parcel, config) if "exchange" in config else _answer(parcel, config)
+        incoming = NodeRequest.of(message.content)
+        config = context.node_config
+        answer = _hand_over(incoming, config) if "exchange" in config else _answer(incoming, config)
     except Exception:
         # Flower would send the exception's text, which may quote a row, to the SuperLink.
         traceback.print_exc()
-        receipt = Receipt(Delivery.BROKEN)
-    return Message(receipt.packed(), reply_to=message)
+        answer = NodeReply(NodeStatus.BROKEN)
+    return Message(answer.packed(), reply_to=message)
 
 
-def _hand_over(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
-    """Pass the letter through a folder to `pyrofed site`. This needs no key and no rows."""
+def _hand_over(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
+    """Pass the message through a folder to `pyrofed site`. This needs no key and no rows."""
     folder = Path(config["exchange"]).expanduser()
     require(folder.is_dir(), f"The node's `exchange`, {str(folder)!r}, is not a folder.")
     # A site writes its first reply as soon as it starts, and the file's name has its number.
-    prefix = stem(parcel.study, 0).removesuffix("0")
+    prefix = stem(incoming.study, 0).removesuffix("0")
     names = [path.stem for path in folder.iterdir() if path.suffix == ".reply"]
     sites = [int(name.removeprefix(prefix)) for name in names if name.startswith(prefix)]
     if not sites:
-        return Receipt(Delivery.OTHER_STUDY)
+        return NodeReply(NodeStatus.OTHER_STUDY)
     require(len(sites) == 1, f"Several sites use {str(folder)!r}. Give each a folder and a node.")
-    site, post = sites[0], FolderTransport(str(folder), parcel.study, Direction.REQUEST)
-    if (request := parcel.letters.get(site)) is None:
-        return Receipt(Delivery.DONE, site)
-    post.send(site, request)
-    if not parcel.wants_reply:
-        return Receipt(Delivery.DONE, site)
-    for _ in Polling(post).looks(PATIENCE):
-        reply = post.fetch(site, MOST_READ)
+    site = sites[0]
+    transport = FolderTransport(str(folder), incoming.study, Direction.REQUEST)
+    if (request := incoming.sealed_by_site.get(site)) is None:
+        return NodeReply(NodeStatus.DONE, site)
+    transport.send(site, request)
+    if not incoming.wants_reply:
+        return NodeReply(NodeStatus.DONE, site)
+    for _ in Polling(transport).looks(PATIENCE):
+        reply = transport.fetch(site, MOST_READ)
         if reply and stated_serial(reply) >= stated_serial(request):
-            return Receipt(Delivery.DONE, site, reply)
-    return Receipt(Delivery.PENDING, site)
+            return NodeReply(NodeStatus.DONE, site, reply)
+    return NodeReply(NodeStatus.PENDING, site)
 
 
-def _answer(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
+def _answer(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
     """Be the site, for the length of one message."""
     require(
         {"invitation", "model", "data"} <= set(config),
         "--node-config must give `exchange`, or else `invitation`, `model` and `data`.",
     )
     invitation = Invitation.read(config["invitation"])
-    if invitation.terms.study != parcel.study:
-        return Receipt(Delivery.OTHER_STUDY)
+    if invitation.terms.study != incoming.study:
+        return NodeReply(NodeStatus.OTHER_STUDY)
     number = invitation.site.number
-    if number not in parcel.letters or not parcel.wants_reply:
-        return Receipt(Delivery.DONE, number)
+    if number not in incoming.sealed_by_site or not incoming.wants_reply:
+        return NodeReply(NodeStatus.DONE, number)
     from pyrofed.study.site.site import Site  # It imports torch, which takes seconds.
 
     site = Site(
@@ -83,9 +85,9 @@ def _answer(parcel: Parcel, config: Mapping[str, Any]) -> Receipt:
         options=_table_options(config),
     )
     try:
-        return Receipt(Delivery.DONE, number, site.answer(parcel.letters[number]))
+        return NodeReply(NodeStatus.DONE, number, site.answer(incoming.sealed_by_site[number]))
     except MessageError:
-        return Receipt(Delivery.REFUSED, number)
+        return NodeReply(NodeStatus.REFUSED, number)
 
 
 def _table_options(config: Mapping[str, Any]) -> TableOptions:

@@ -1,4 +1,8 @@
-"""Reaching a study's sites, for the model and the plan to which they consented."""
+"""Opening a study for one call, such as a fit.
+
+The coordinator checks that the call has the model and the plan to which the sites consented, and
+that their reports agree. It then offers the sites as the call's clients.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +25,17 @@ from pyrofed.results.storage import differing_site, fingerprint
 from pyrofed.study.coordinator.exchanges import Exchanges
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.remote_clients import RemoteClients
-from pyrofed.study.protocol.checksums import Introduction, require_distinct_rows
+from pyrofed.study.protocol.checksums import SetUpReply, require_distinct_rows
 from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.protocol.transport import Transport
 
 
 class Coordinator:
-    def __init__(self, folder: StudyFolder, post: Transport, timeout: float | None) -> None:
-        self.folder, self.post, self.timeout = folder, post, timeout
+    def __init__(self, folder: StudyFolder, transport: Transport, timeout: float | None) -> None:
+        self.folder = folder
+        self.transport = transport
+        self.timeout = timeout
         self.model: Model = load_model(folder.model, folder.enrolment.terms).model
         # Later, another model file may have defined a compressor of the same name.
         self._plan = read_plan(folder.enrolment.terms)
@@ -40,9 +46,9 @@ class Coordinator:
             plan = map_tensors(lambda tensor: tensor.to(torch.get_default_device()), self._plan)
         if given is None:
             return plan
-        unsaid = Plan(BayesADMM(), (), {}, 0, False)
+        defaults = Plan(BayesADMM(), (), {}, 0, False)
         for name in (field.name for field in fields(Plan)):
-            asked, *allowed = (encode(getattr(p, name)) for p in (given, unsaid, plan))
+            asked, *allowed = (encode(getattr(p, name)) for p in (given, defaults, plan))
             require(
                 asked in allowed,
                 f"The study's invitations fix `{name}` as {getattr(plan, name)!r}. Leave it out, "
@@ -51,18 +57,18 @@ class Coordinator:
         return plan
 
     @contextmanager
-    def correspondence(self) -> Iterator[Exchanges]:
+    def exchanges(self) -> Iterator[Exchanges]:
         with sole_use(self.folder.path):
-            yield Exchanges(self.folder.path, self.folder.enrolment, self.post, self.timeout)
+            yield Exchanges(self.folder.path, self.folder.enrolment, self.transport, self.timeout)
 
     @contextmanager
     def sites(self, model: Model, fitted: Prior | None = None) -> Iterator[RemoteClients]:
         """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
         plan = self.plan()
-        with self.correspondence() as correspondence:
-            sites = RemoteClients(correspondence, self.folder.enrolment.terms.study)
+        with self.exchanges() as exchanges:
+            sites = RemoteClients(exchanges, self.folder.enrolment.terms.study)
             with isolated(plan.seed):
-                sites.server = self._agree(sites.introductions(), plan, correspondence)
+                sites.server = self._agree(sites.set_up_replies(), plan, exchanges)
                 own = sites.server.prior
                 if model is not self.model:
                     _require_same_model(model, own)
@@ -70,8 +76,8 @@ class Coordinator:
                     _require_same_terms(fitted, own)
             yield sites
 
-    def _agree(self, sites: dict[str, Introduction], plan: Plan, asked: Exchanges) -> Server:
-        reports = {name: introduction.report for name, introduction in sites.items()}
+    def _agree(self, sites: dict[str, SetUpReply], plan: Plan, asked: Exchanges) -> Server:
+        reports = {name: reply.report for name, reply in sites.items()}
         try:
             require_distinct_rows(sites)
             _require_same_arguments(reports)

@@ -10,7 +10,7 @@ from pathlib import Path
 from pyrofed.errors import FileError, require
 from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath, write_atomically
 from pyrofed.study.coordinator.ledger import Ledger
-from pyrofed.study.protocol.invitation import Enrolment, Invitation, Invitee, Terms, stem
+from pyrofed.study.protocol.invitation import Enrolment, Invitation, InvitedSite, Terms, stem
 from pyrofed.study.protocol.sealing import Direction
 from pyrofed.study.protocol.transport import FolderTransport, check_public, protocol_of
 
@@ -32,9 +32,10 @@ class StudyFolder:
         terms: Terms,
     ) -> None:
         folder = Path(path).expanduser().resolve()
-        names, shared = _checked(names), _exchange(folder, exchange)
+        names = _checked(names)
+        shared = _exchange(folder, exchange)
         sites = [
-            Invitee(name=n, number=i, key=secrets.token_hex(32)) for i, n in enumerate(names, 1)
+            InvitedSite(name=n, number=i, key=secrets.token_hex(32)) for i, n in enumerate(names, 1)
         ]
         _make(folder, shared)
         write_atomically(folder / "model.py", model, "model file")
@@ -51,17 +52,18 @@ class StudyFolder:
 
     def requests(self, exchange: FilePath | None = None) -> dict[str, str]:
         """Site → where its request lies."""
-        post = self.post(exchange)
+        transport = self.transport(exchange)
         return {
-            site.name: post.place(site.number, Direction.REQUEST) for site in self.enrolment.sites
+            site.name: transport.place(site.number, Direction.REQUEST)
+            for site in self.enrolment.sites
         }
 
-    def post(self, exchange: FilePath | None = None) -> FolderTransport:
+    def transport(self, exchange: FilePath | None = None) -> FolderTransport:
         place = str(exchange or self.enrolment.exchange)
         return FolderTransport(place, self.enrolment.terms.study, Direction.REQUEST)
 
 
-def _invitation(folder: Path, terms: Terms, site: Invitee) -> Path:
+def _invitation(folder: Path, terms: Terms, site: InvitedSite) -> Path:
     return folder / "invitations" / f"{stem(terms.study, site.number)}.invitation"
 
 

@@ -8,11 +8,11 @@ from typing import ClassVar
 from pyrofed.errors import FileError
 from pyrofed.io.atomic import write_atomically
 from pyrofed.study.protocol.documents import Document, Strict
-from pyrofed.study.protocol.sealing import Letter, sha256
+from pyrofed.study.protocol.sealing import Message, sha256
 
 #: The first exchange has no payload and needs no message: the invitation stands for it.
-OPENING_TITLE = "set-up"
-OPENING_SERIAL = 1
+SET_UP_TITLE = "set-up"
+SET_UP_SERIAL = 1
 
 
 class Exchange(Strict):
@@ -54,16 +54,17 @@ class Ledger:
     """Each change is one atomic write, and each can be made again after a crash."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._answers = folder / "ledger.json", folder / "answers"
+        self._path = folder / "ledger.json"
+        self._answers = folder / "answers"
         self.entries = Entries.read(self._path)
 
     @classmethod
     def create(cls, folder: Path, sites: list[int], terms: str) -> None:
         (folder / "answers").mkdir()
         asked = dict.fromkeys(sites, sha256(b""))
-        opening = Exchange(title=OPENING_TITLE, asked=asked, first=OPENING_SERIAL, lasting=True)
+        set_up = Exchange(title=SET_UP_TITLE, asked=asked, first=SET_UP_SERIAL, lasting=True)
         links = dict.fromkeys(sites, Link(serial=0, digest=terms))
-        entries = Entries(serial=OPENING_SERIAL, exchanges=(opening,), links=links, failures={})
+        entries = Entries(serial=SET_UP_SERIAL, exchanges=(set_up,), links=links, failures={})
         entries.write(folder / "ledger.json")
 
     @property
@@ -85,7 +86,8 @@ class Ledger:
         return self.present
 
     def _begin(self, title: str, asked: dict[int, str], lasting: bool) -> None:
-        old, serial = self.present, self.entries.serial + 1
+        old = self.present
+        serial = self.entries.serial + 1
         answered = old.asked.keys() - set(self.awaited(old))
         links = self.entries.links | {
             site: Link(serial=old.first, digest=self._read(old, site)[0]) for site in answered
@@ -97,7 +99,7 @@ class Ledger:
         for path in set(self._answers.iterdir()) - needed:
             path.unlink()
 
-    def accept(self, site: int, answer: Letter) -> None:
+    def accept(self, site: int, answer: Message) -> None:
         content = bytes.fromhex(answer.digest + answer.link) + answer.payload
         write_atomically(self._file(self.present, site), content, "answer")
 
@@ -105,16 +107,16 @@ class Ledger:
         return self._read(exchange, site)[1]
 
     def fail(self, site: int, failure: Failure) -> None:
-        """The new serial tells a fresh failure from this one, which may still be in the post."""
+        """The new serial tells a fresh failure from this one, which may still be on its way."""
         failures = self.entries.failures | {site: failure}
         self._change(serial=self.entries.serial + 1, failures=failures)
 
     def reopen(self) -> None:
         """Ask for the sites' reports afresh, if nothing has been built on them."""
-        if self.present.title == OPENING_TITLE:
+        if self.present.title == SET_UP_TITLE:
             serial = self.entries.serial + 1
-            opening = self.present.model_copy(update={"first": serial})
-            self._change(serial=serial, exchanges=(opening,))
+            set_up = self.present.model_copy(update={"first": serial})
+            self._change(serial=serial, exchanges=(set_up,))
 
     def close(self) -> None:
         if not self.entries.closed:

@@ -20,9 +20,9 @@ from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated, released
 from pyrofed.model.validation.made_up import Form
 from pyrofed.model.validation.report import Report
-from pyrofed.study.coordinator.exchanges import Exchanges, Inquiry
-from pyrofed.study.coordinator.ledger import OPENING_TITLE
-from pyrofed.study.protocol.checksums import Introduction
+from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
+from pyrofed.study.coordinator.ledger import SET_UP_TITLE
+from pyrofed.study.protocol.checksums import SetUpReply
 from pyrofed.study.protocol.payloads import (
     checked_reply,
     pack,
@@ -44,9 +44,10 @@ class RemoteClients:
     #: The coordinator sets this once the sites' reports agree.
     server: Server
 
-    def __init__(self, correspondence: Exchanges, study: str) -> None:
-        self._correspondence, self._study = correspondence, study
-        self._sites = list(correspondence.names)
+    def __init__(self, exchanges: Exchanges, study: str) -> None:
+        self._exchanges = exchanges
+        self._study = study
+        self._sites = list(exchanges.names)
         #: By exchange: for each site, the last exchange up to it in which that site took part.
         self.states: dict[str, Any] = {}
 
@@ -58,15 +59,16 @@ class RemoteClients:
 
     def set_up(self, request: SetUp | None = None) -> dict[str, Report]:
         """Sites take the request from their invitations."""
-        return {name: answer.report for name, answer in self.introductions().items()}
+        return {name: answer.report for name, answer in self.set_up_replies().items()}
 
-    def introductions(self) -> dict[str, Introduction]:
+    def set_up_replies(self) -> dict[str, SetUpReply]:
         payloads = dict.fromkeys(self._sites, b"")
-        answers = self._ask(OPENING_TITLE, payloads, _introduction, LONGEST_REPORT, lasting=True)
-        return dict(zip(self._correspondence.names.values(), answers, strict=True))
+        answers = self._ask(SET_UP_TITLE, payloads, _set_up_reply, LONGEST_REPORT, lasting=True)
+        return dict(zip(self._exchanges.names.values(), answers, strict=True))
 
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
-        request, method = envelope.body, self.server.method
+        request = envelope.body
+        method = self.server.method
         before = envelope.base_state(self.states) or (None,) * len(self)
         taking_part = range(len(self)) if chosen is None else chosen
         payload = cache(lambda builds_on: pack(replace(envelope, builds_on=builds_on)))
@@ -76,7 +78,8 @@ class RemoteClients:
         def read(message: Any) -> Total:
             return Total(checked_reply(request, method, form, message), len(encode(message)))
 
-        title, lasting = request.title(envelope.number), request.question is not None
+        title = request.title(envelope.number)
+        lasting = request.question is not None
         total = add_up(self._ask(title, payloads, read, _longest_reply(form), lasting))
         after = tuple(envelope.number if i in taking_part else old for i, old in enumerate(before))
         self.states = envelope.states_after(self.states, after)
@@ -98,8 +101,7 @@ class RemoteClients:
                 return read(unpack(payload))
 
         with released():  # a wait can take days
-            answers = self._correspondence.ask(Inquiry(title, payloads, most, opened, lasting))
-        return map(opened, answers)
+            return self._exchanges.ask(Outgoing(title, payloads, most, opened, lasting))
 
 
 def _longest_reply(form: Any) -> int:
@@ -108,11 +110,11 @@ def _longest_reply(form: Any) -> int:
     return BYTES_PER_NUMBER * sum(tensor.numel() for tensor in tensors_in(form)) + SLACK_BYTES
 
 
-def _introduction(answer: Any) -> Introduction:
-    if not isinstance(answer, Introduction):
-        answer = Introduction(answer, ())
+def _set_up_reply(answer: Any) -> SetUpReply:
+    if not isinstance(answer, SetUpReply):
+        answer = SetUpReply(answer, ())
     require_shape(type(answer.checksums) is tuple and all(type(c) is str for c in answer.checksums))
-    return Introduction(_report(answer.report), answer.checksums)
+    return SetUpReply(_report(answer.report), answer.checksums)
 
 
 def _report(report: Any) -> Report:

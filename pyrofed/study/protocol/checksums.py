@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrofed.errors import DataError
 from pyrofed.io.records import record
 from pyrofed.model.validation.report import Report
-from pyrofed.tables.surprise import MOST_COLUMNS, Coded, mix, sorted_surprise, surprise
+from pyrofed.tables.copies.surprise import MOST_COLUMNS, Coded, mix, sorted_surprise, surprise
 
 #: Hexadecimal digits. Two sites that differ then agree by accident once in 2⁴⁰.
 DIGITS = 10
@@ -20,8 +20,8 @@ DIGITS = 10
 LEAST_BITS = 2 * 4 * DIGITS
 
 
-@record("Introduction")
-class Introduction:
+@record("SetUpReply")
+class SetUpReply:
     """A site's answer to the set-up. One without checksums sends its report alone."""
 
     report: Report
@@ -38,7 +38,8 @@ def checksums(study: str, arguments: Sequence[Tensor]) -> tuple[str, ...]:
     with np.errstate(over="ignore"):
         rounded = [a.reshape(len(a), -1).T.astype(np.float32) + np.float32(0) for a in arrays]
     columns = [np.where(np.isnan(cells), np.float32("nan"), cells) for r in rounded for cells in r]
-    hashes, keys = np.zeros(len(columns[0]), np.uint64), []
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    keys = []
     for cells in columns:
         # A column is known by its values, so that the order of the columns does not matter.
         values = mix(cells.view(np.uint32).astype(np.uint64))
@@ -56,7 +57,7 @@ def checksums(study: str, arguments: Sequence[Tensor]) -> tuple[str, ...]:
     )
 
 
-def require_distinct_rows(sites: Mapping[str, Introduction]) -> None:
+def require_distinct_rows(sites: Mapping[str, SetUpReply]) -> None:
     holders: dict[tuple[int, str], str] = {}
     for name, introduction in sites.items():
         for checksum in introduction.checksums:

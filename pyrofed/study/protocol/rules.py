@@ -63,7 +63,8 @@ class Rules(Strict):
 
     def consent(self, demand: Demand) -> None:
         """Decline a study that needs more than these rules allow, naming all that it lacks."""
-        rows, parameters = demand.rows, demand.parameters
+        rows = demand.rows
+        parameters = demand.parameters
         # Rounded down, so that the line which the error offers is enough.
         ratio = Context(prec=3, rounding=ROUND_DOWN).divide(rows, parameters)
         lines = {}

@@ -14,10 +14,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pyrofed.errors import MessageError
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
 
-MAGIC, VERSION = b"pyrofed", 1
+MAGIC = b"pyrofed"
+VERSION = 1
 #: In the clear, but authenticated: magic, version, study, site, direction, serial, length, nonce.
 HEADER = struct.Struct(">7sB16sIBQQ12s")
-#: At the start of the encrypted part: a letter's kind and link.
+#: At the start of the encrypted part: a message's kind and link.
 PREFACE = struct.Struct(">B32s")
 TAG_BYTES = 16
 #: What sealing adds to a payload.
@@ -36,7 +37,7 @@ class Kind(IntEnum):
     #: There is nothing more to ask for now.
     CLOSE = 1
     ANSWER = 2
-    #: The payload is one of the codes in `causes`.
+    #: The payload is one of the codes in `error_codes.py`.
     FAILURE = 3
 
     @property
@@ -54,7 +55,7 @@ def stated_serial(message: bytes) -> int:
 
 
 @dataclass(frozen=True)
-class Letter:
+class Message:
     kind: Kind
     #: It rises with every request of a study. A reply carries that of its request.
     serial: int
@@ -76,21 +77,22 @@ class Seal:
     site: int
     key: bytes = field(repr=False)
 
-    def close(self, letter: Letter) -> bytes:
-        plain = PREFACE.pack(letter.kind, bytes.fromhex(letter.link)) + letter.payload
-        nonce, length = secrets.token_bytes(12), OVERHEAD + len(letter.payload)
-        place = bytes.fromhex(self.study), self.site, letter.kind.direction, letter.serial
+    def encrypt(self, content: Message) -> bytes:
+        plain = PREFACE.pack(content.kind, bytes.fromhex(content.link)) + content.payload
+        nonce = secrets.token_bytes(12)
+        length = OVERHEAD + len(content.payload)
+        place = bytes.fromhex(self.study), self.site, content.kind.direction, content.serial
         header = HEADER.pack(MAGIC, VERSION, *place, length, nonce)
         return header + AESGCM(self.key).encrypt(nonce, plain, header)
 
-    def open(
+    def decrypt(
         self,
         message: bytes,
         direction: Direction | None,
         most: int = MAX_MESSAGE_BYTES,
         since: int = 0,
-    ) -> Letter:
-        """The letter, or a `MessageError`.
+    ) -> Message:
+        """The message, or a `MessageError`.
 
         ``most`` is the longest payload to accept, and ``since`` the lowest serial.
         """
@@ -116,7 +118,7 @@ class Seal:
         if len(plain) < PREFACE.size or plain[0] not in [k for k in Kind if k.direction == way]:
             raise MessageError("wrongly shaped", "it is of no known kind")
         kind, link = PREFACE.unpack_from(plain)
-        return Letter(Kind(kind), serial, link.hex(), plain[PREFACE.size :])
+        return Message(Kind(kind), serial, link.hex(), plain[PREFACE.size :])
 
     def _check_address(self, study: str, site: int, way: int, direction: Direction | None) -> None:
         if study != self.study:

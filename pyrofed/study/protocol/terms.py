@@ -33,7 +33,7 @@ MANY_EXCHANGES = 5000
 QUESTIONS = 3
 
 
-def draw_up(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | None) -> Terms:
+def make_terms(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | None) -> Terms:
     try:
         outline, tensors = flatten(plan)
     except TypeError as error:
@@ -41,7 +41,8 @@ def draw_up(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | No
             "An invitation can state only pyrofed's own settings, numbers, text and tensors, but "
             f"the method or `constants` holds something else. {error}."
         ) from None
-    exchanges, dim = exchanges or _exchanges(plan, rounds), _least_parameters(file.model, plan)
+    exchanges = exchanges or _exchanges(plan, rounds)
+    dim = _least_parameters(file.model, plan)
     points = evaluations_needed(plan, dim, exchanges)
     return Terms(
         study=secrets.token_hex(16),
@@ -93,7 +94,8 @@ def evaluations_needed(plan: Plan, dim: int, exchanges: int) -> int:
 
 def _least_parameters(model: Model, plan: Plan) -> int:
     """Of the shared sites that the model reaches when each of its arguments is one column."""
-    server, program = without_data(model, plan.constants), plan.set_up.program
+    server = without_data(model, plan.constants)
+    program = plan.set_up.program
     # An outcome that kept its default of None would be taken for a parameter.
     optional = [name for name in Signature.of(model).unset if name not in plan.constants]
     columns = dict.fromkeys(optional, made_up.Form("float", (None,)))

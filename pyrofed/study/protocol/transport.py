@@ -64,7 +64,9 @@ class FolderTransport:
     """An exchange folder, which holds each site's latest request and its latest reply."""
 
     def __init__(self, exchange: str, study: str, outgoing: Direction) -> None:
-        self.exchange, self.study, self.outgoing = exchange, study, outgoing
+        self.exchange = exchange
+        self.study = study
+        self.outgoing = outgoing
         is_local = protocol_of(exchange) == "file"
         self.longest_pause = LONGEST_LOCAL_PAUSE if is_local else LONGEST_REMOTE_PAUSE
         self._opened: tuple[Any, str] | None = None
@@ -139,10 +141,12 @@ def _make_folder(storage: Any, root: str) -> None:
 
 
 class Polling:
-    """Looks at a post, ever more rarely. An outage that follows a good look is waited out."""
+    """Looks at a transport, ever more rarely. An outage that follows a good look is waited out."""
 
-    def __init__(self, post: Transport) -> None:
-        self._post, self._worked, self._outage = post, False, False
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._worked = False
+        self._outage = False
         self.restart()
 
     def restart(self) -> None:
@@ -158,7 +162,7 @@ class Polling:
             waited = time.monotonic() - self._started
             if waited >= limit:
                 return
-            pause = min(max(waited / 10, SHORTEST_PAUSE), self._post.longest_pause)
+            pause = min(max(waited / 10, SHORTEST_PAUSE), self._transport.longest_pause)
             time.sleep(min(pause, limit - waited))
 
     @contextmanager
@@ -172,4 +176,5 @@ class Polling:
                 log.warning("%s. Trying again.", error)
             self._outage = True
         else:
-            self._worked, self._outage = True, False
+            self._worked = True
+            self._outage = False

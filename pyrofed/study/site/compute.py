@@ -1,4 +1,7 @@
-"""What a site computes for a request, with its own model, data and rules."""
+"""What a site computes: its report at set-up, and the answer to each request.
+
+Requests and replies are checked against the agreed plan, so nothing else can be drawn out.
+"""
 
 from __future__ import annotations
 
@@ -48,12 +51,14 @@ class SiteComputation:
         rules: Rules,
         device: torch.device | str | None,
     ) -> None:
-        self._plan, self._rules = plan, rules
+        self._plan = plan
+        self._rules = rules
         #: What `read` and `answer` must run in.
         self.scope = partial(isolated, plan.seed, device)
         with self.scope():
             party = Party(bind_clients(model, {name: data}, plan.constants), plan.method)
-            self._bound, self.clients = party.clients[name], InProcess(party)
+            self._bound = party.clients[name]
+            self.clients = InProcess(party)
             report = self.clients.set_up(plan.set_up)[name]
             self.identity = self.clients.identity()
             # Another site's model may be the one that has the other local sites.
@@ -83,7 +88,8 @@ class SiteComputation:
 
     def demand(self, exchanges: int, counting: bool) -> Demand:
         """What the study asks of this site. ``counting`` the rows that take part has a cost."""
-        report, batching = self.report, self._plan.set_up.batching
+        report = self.report
+        batching = self._plan.set_up.batching
         with self.scope():
             rows = count_active(self._bound, report) if counting else report.rows
         batches = 1
