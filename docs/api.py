@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import pyrofed
+from pyrofed.results.checks.leave_one_out import Loo
+from pyrofed.results.checks.scoring import Score
 from pyrofed.results.guides import FittedGaussian
-from pyrofed.results.leave_one_out import Loo
-from pyrofed.results.prediction import Ensemble
-from pyrofed.results.scoring import Score
+from pyrofed.results.predictions.prediction import Ensemble
 
 PAGE = Path(__file__).with_suffix(".md")
 PREFACE = "# API reference\n\n`make docs` writes this page from the docstrings."

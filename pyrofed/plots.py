@@ -11,11 +11,11 @@ import torch
 
 from pyrofed.errors import require
 from pyrofed.model.inputs.data import named_clients
+from pyrofed.results.checks.scoring import Score
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.labels import Labels
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.result import Result
-from pyrofed.results.scoring import Score
 from pyrofed.results.summaries import scalars
 from pyrofed.support.extras import import_extra
 

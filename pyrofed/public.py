@@ -32,11 +32,11 @@ from pyrofed.methods.fedcef.settings import FedCEF
 from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
 from pyrofed.model.inputs.data import Client
 from pyrofed.model.networks import bayesian
-from pyrofed.results.comparison import Stack, compare, stack
+from pyrofed.results.checks.comparison import Stack, compare, stack
 from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
-from pyrofed.results.loading import load
 from pyrofed.results.posterior import Posterior
+from pyrofed.results.saved.loading import load
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.site.site import Site

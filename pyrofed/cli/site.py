@@ -75,7 +75,7 @@ def inspect(
 ) -> None:
     """Show where a result came from, what an invitation asks for, or all that a message holds."""
     from pyrofed.io.files import is_tensor_file
-    from pyrofed.results.inspection import describe_result
+    from pyrofed.results.saved.inspection import describe_result
     from pyrofed.study.protocol.invitation import Invitation
     from pyrofed.study.site.inspection import describe_invitation, describe_message
 

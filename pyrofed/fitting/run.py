@@ -23,7 +23,7 @@ from pyrofed.results.estimate import Estimate
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.posterior import Posterior, result_of
 from pyrofed.results.provenance import Provenance
-from pyrofed.results.storage import fingerprint
+from pyrofed.results.saved.storage import fingerprint
 from pyrofed.support.slowdowns import Slowdowns
 
 Callback = Callable[[Any], Any]

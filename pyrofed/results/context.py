@@ -26,7 +26,7 @@ from pyrofed.model.validation.checks import check_parameters
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.model.validation.reference_runs import check_shapes
 from pyrofed.results.draws import Source
-from pyrofed.results.new_data import bind_new
+from pyrofed.results.predictions.new_data import bind_new
 
 KEPT_NUMBERS = 2**23
 

@@ -16,16 +16,16 @@ from pyrofed.io.records import sum_trees
 from pyrofed.methods.correction.diagnostics import Corrected
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
-from pyrofed.results.checking import Statistics, check_table, influence_table, replicate_sums
+from pyrofed.results.checks.checking import Statistics, check_table, influence_table, replicate_sums
+from pyrofed.results.checks.leave_one_out import ClientScores, LeaveOneOut, Loo, leave_rows_out
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.estimate import Estimate
+from pyrofed.results.export.inference_data import Variable, plate_axes, to_arviz
+from pyrofed.results.export.row_groups import Settings, export_clients, export_data
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
-from pyrofed.results.inference_data import Variable, plate_axes, to_arviz
-from pyrofed.results.leave_one_out import ClientScores, LeaveOneOut, Loo, leave_rows_out
 from pyrofed.results.result import Result
-from pyrofed.results.row_groups import Settings, export_clients, export_data
 from pyrofed.results.summaries import noted, summarise
 
 LOO_DRAWS = 2000

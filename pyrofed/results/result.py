@@ -20,15 +20,21 @@ from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
+from pyrofed.results.checks.scoring import RowScores, Score, score_rows
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.labels import Labels, coefficient_labels
-from pyrofed.results.new_data import bind_new
-from pyrofed.results.prediction import Ensemble, as_written, outcomes, predicted_sites, simulate
+from pyrofed.results.predictions.new_data import bind_new
+from pyrofed.results.predictions.prediction import (
+    Ensemble,
+    as_written,
+    outcomes,
+    predicted_sites,
+    simulate,
+)
 from pyrofed.results.provenance import Provenance
-from pyrofed.results.scoring import RowScores, Score, score_rows
-from pyrofed.results.storage import write_result
+from pyrofed.results.saved.storage import write_result
 from pyrofed.results.summaries import paragraphs
 
 #: The repr summarises models with at most this many shared values.

@@ -116,7 +116,7 @@ def test_a_study_from_init_to_json(tmp_path, capsys):
         command(capsys, "study", "run", study, "--once")
     shown, _ = command(capsys, "inspect", trial.files(0)[0], trial.message_file(0, "reply"))
     assert "curvature: float64 (1, 3, 3)" in shown
-    posterior = trial.fit(pyrofed.Study(study, post=trial.direct().post))
+    posterior = trial.fit(pyrofed.Study(study, post=trial.direct().transport))
     printed, _ = command(capsys, "study", "run", study, "--json", "--out", tmp_path / "copy")
     assert json.loads(printed)["beta[2]"]["mean"] == posterior.summary()["mean"].iloc[2]
     assert (tmp_path / "copy").exists()

@@ -21,7 +21,7 @@ from pyrofed.model.inputs.data import Model
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.report import Report
-from pyrofed.results.storage import differing_site, fingerprint
+from pyrofed.results.saved.storage import differing_site, fingerprint
 from pyrofed.study.coordinator.exchanges import Exchanges
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.remote_clients import RemoteClients

@@ -36,7 +36,7 @@ from pyrofed.support.limits import MAX_MESSAGE_BYTES
 LONGEST_REPORT = 2**26
 #: What a report may make the server allocate.
 MOST_NUMBERS = MAX_MESSAGE_BYTES // 8
-#: A reply of a known form may take this many bytes for each number, and so many more.
+#: A reply of a known form may take this many bytes for each number, and this many more.
 BYTES_PER_NUMBER, SLACK_BYTES = 16, 2**14
 
 

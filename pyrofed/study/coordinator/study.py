@@ -50,8 +50,9 @@ class Study(Remote):
     ) -> None:
         require(timeout is None or timeout >= 0, f"`timeout` must be seconds, not {timeout!r}.")
         self.folder = StudyFolder(folder)
-        self.terms, self.post = self.folder.enrolment.terms, post or self.folder.transport(exchange)
-        self.coordinator = Coordinator(self.folder, self.post, timeout)
+        self.terms = self.folder.enrolment.terms
+        self.transport = post or self.folder.transport(exchange)
+        self.coordinator = Coordinator(self.folder, self.transport, timeout)
 
     @classmethod
     def create(
@@ -118,7 +119,7 @@ class Study(Remote):
 
     def status(self) -> Status:
         """Who has answered the present exchange, and who is awaited."""
-        return status_of(self.folder, self.post)
+        return status_of(self.folder, self.transport)
 
     def close(self) -> None:
         """Tell the sites that they may stop. A later request opens the study again."""

@@ -20,7 +20,7 @@ class StudyNeeds(Strict):
     exchanges: PositiveInt
     #: Shared parameters. It is a least number, since a model may take its sizes from the columns.
     parameters: NonNegativeInt
-    #: Of the likelihood, for so many parameters.
+    #: Of the likelihood, for this many parameters.
     evaluations: PositiveInt
 
 

@@ -78,12 +78,12 @@ class Seal:
     key: bytes = field(repr=False)
 
     def encrypt(self, content: Message) -> bytes:
-        plain = PREFACE.pack(content.kind, bytes.fromhex(content.link)) + content.payload
+        plaintext = PREFACE.pack(content.kind, bytes.fromhex(content.link)) + content.payload
         nonce = secrets.token_bytes(12)
         length = OVERHEAD + len(content.payload)
         place = bytes.fromhex(self.study), self.site, content.kind.direction, content.serial
         header = HEADER.pack(MAGIC, VERSION, *place, length, nonce)
-        return header + AESGCM(self.key).encrypt(nonce, plain, header)
+        return header + AESGCM(self.key).encrypt(nonce, plaintext, header)
 
     def decrypt(
         self,
@@ -112,13 +112,15 @@ class Seal:
         if len(message) < length:
             raise MessageError("truncated", f"it has {len(message):,} of its {length:,} bytes")
         try:
-            plain = AESGCM(self.key).decrypt(nonce, message[HEADER.size :], header)
+            plaintext = AESGCM(self.key).decrypt(nonce, message[HEADER.size :], header)
         except InvalidTag:
             raise MessageError("forged", "its seal is broken, by an accident or a forger") from None
-        if len(plain) < PREFACE.size or plain[0] not in [k for k in Kind if k.direction == way]:
+        if len(plaintext) < PREFACE.size or plaintext[0] not in [
+            k for k in Kind if k.direction == way
+        ]:
             raise MessageError("wrongly shaped", "it is of no known kind")
-        kind, link = PREFACE.unpack_from(plain)
-        return Message(Kind(kind), serial, link.hex(), plain[PREFACE.size :])
+        kind, link = PREFACE.unpack_from(plaintext)
+        return Message(Kind(kind), serial, link.hex(), plaintext[PREFACE.size :])
 
     def _check_address(self, study: str, site: int, way: int, direction: Direction | None) -> None:
         if study != self.study:

@@ -23,9 +23,9 @@ from pyrofed.model.inputs.data import Model, bind_clients
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.active_rows import count_active
 from pyrofed.model.validation.made_up import rows_of
+from pyrofed.results.checks.leave_one_out import LooRequest
 from pyrofed.results.columns import Columns
 from pyrofed.results.describing import SquaresRequest, SumsRequest
-from pyrofed.results.leave_one_out import LooRequest
 from pyrofed.study.protocol.checksums import checksums
 from pyrofed.study.protocol.payloads import (
     checked_reply,

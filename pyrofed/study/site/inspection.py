@@ -65,19 +65,19 @@ def describe_message(
     A compressed reply can be unpacked only with the ``request`` that it answers.
     """
     most = sys.maxsize if everything else SHOWN_NUMBERS
-    plain = invitation.seal.decrypt(message, None)
-    way = "A reply from" if plain.kind.direction is Direction.REPLY else "A request to"
-    lines = [f"{way} {invitation.site.name!r}: serial {plain.serial}, {len(message):,} bytes."]
-    if plain.kind is Kind.FAILURE:
-        code = plain.payload.decode(errors="replace")
+    opened = invitation.seal.decrypt(message, None)
+    way = "A reply from" if opened.kind.direction is Direction.REPLY else "A request to"
+    lines = [f"{way} {invitation.site.name!r}: serial {opened.serial}, {len(message):,} bytes."]
+    if opened.kind is Kind.FAILURE:
+        code = opened.payload.decode(errors="replace")
         lines.append(f"It holds only the code {code!r}: {ERROR_CODES.get(code, 'no known cause')}.")
-    elif not plain.payload:
-        lines.append("It closes the study." if plain.kind is Kind.CLOSE else "It asks for set-up.")
+    elif not opened.payload:
+        lines.append("It closes the study." if opened.kind is Kind.CLOSE else "It asks for set-up.")
     else:
-        tree = unpack(plain.payload)
+        tree = unpack(opened.payload)
         lines += ["It holds nothing but the following.", *_lines("content", tree, most)]
         if isinstance(tree, bytes):
-            lines += _lines("unpacked", _unpacked(invitation, plain, request), most)
+            lines += _lines("unpacked", _unpacked(invitation, opened, request), most)
     return "\n".join(lines)
 
 

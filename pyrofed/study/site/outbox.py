@@ -26,21 +26,21 @@ class Outbox:
     invitation: Invitation
     review: Review | None
 
-    def release(self, plain: Message, request: bytes) -> bytes:
+    def release(self, opened: Message, request: bytes) -> bytes:
         """The sealed reply, once it is in the log. The same reply gives the same bytes again."""
-        copy = self.folder / "sent" / f"{plain.serial:05}-{plain.digest[:12]}.reply"
+        copy = self.folder / "sent" / f"{opened.serial:05}-{opened.digest[:12]}.reply"
         if copy.exists():
             return copy.read_bytes()
-        message = self.invitation.seal.encrypt(plain)
+        message = self.invitation.seal.encrypt(opened)
         self._hold_for_review(message, request)
-        code = {"code": plain.payload.decode()} if plain.kind is Kind.FAILURE else {}
+        code = {"code": opened.payload.decode()} if opened.kind is Kind.FAILURE else {}
         self.log(
             "sent", file=f"sent/{copy.name}", bytes=len(message), sha256=sha256(message), **code
         )
         copy.parent.mkdir(exist_ok=True)
         write_atomically(copy.with_suffix(".request"), request, "copy of a request")
         write_atomically(copy, message, "copy of a reply")
-        log.info("Released reply %d, of %s bytes.", plain.serial, f"{len(message):,}")
+        log.info("Released reply %d, of %s bytes.", opened.serial, f"{len(message):,}")
         return message
 
     def count(self) -> int:

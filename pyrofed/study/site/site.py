@@ -102,8 +102,8 @@ class Site:
         """
         with self._working():
             saved = self._responder.load()
-            plain = self._open(saved, request)
-            return None if plain.kind is Kind.CLOSE else self._reply(saved, plain, request)[0]
+            opened = self._open(saved, request)
+            return None if opened.kind is Kind.CLOSE else self._reply(saved, opened, request)[0]
 
     def _transport(self, exchange: FilePath | None) -> FolderTransport:
         if exchange is None:
@@ -136,11 +136,11 @@ class Site:
                 if message not in (None, seen):
                     seen = message
                     saved = self._responder.load()
-                    plain = self._open_or_wait(saved, message, once)
-                    if plain is not None and plain.kind is Kind.CLOSE:
+                    opened = self._open_or_wait(saved, message, once)
+                    if opened is not None and opened.kind is Kind.CLOSE:
                         return log.info(CLOSED)
-                    if plain is not None:
-                        reply, error = self._reply(saved, plain, message)
+                    if opened is not None:
+                        reply, error = self._reply(saved, opened, message)
                         polling.restart()
                 if reply is not None:
                     transport.send(number, reply)

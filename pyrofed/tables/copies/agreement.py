@@ -30,9 +30,9 @@ WINDOWS = (4, 16, 64)
 MOST_WEIGHED = 20
 #: A row that more clients have than this says nothing about any two of them.
 MOST_HOLDERS = 300
-#: So many rows on each side of a run show whether a column goes on agreeing.
+#: This many rows on each side of a run show whether a column goes on agreeing.
 NEIGHBOURS = 16
-#: Columns can pair rows off only if, on average, at most so many rows have the same values in them.
+#: Columns can pair rows off only if, on average, at most this many rows share their values.
 MOST_ALIKE = 4
 #: Rows follow one design if those that differ in one column are this share of what chance gives.
 NEAR_MISS_SHARE = 0.1

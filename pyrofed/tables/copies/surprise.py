@@ -16,7 +16,7 @@ import pandas as pd
 
 from pyrofed.tables.table import hashable
 
-#: So many rows and columns are enough to show that an agreement is no accident.
+#: This many rows and columns are enough to show that an agreement is no accident.
 MOST_ROWS = 400
 MOST_COLUMNS = 64
 #: The most bits for one number. One with many digits may be the ratio of two small counts.

@@ -15,7 +15,7 @@ from pyrofed.tables.values.numbers import is_number, marks_shown
 
 #: The header, the separator and the decimal mark are sought in this many rows.
 HEAD_ROWS = 100
-#: So many columns are enough to tell a row of data from a header, and to see the decimal mark.
+#: This many columns are enough to tell a row of data from a header, and to see the decimal mark.
 _HEAD_COLUMNS = 200
 _MARKS = ("NA", "N/A", "n.a.", "NaN", "NULL", "#N/A", "<NA>", "\\N", ".", "?")
 #: "None" and "-" are not here, since they often mean zero.

@@ -13,7 +13,7 @@ from pyrofed.tables.table import Table, hashable
 
 #: Numbers between these may be dates, as Excel's 45292 is, or 20240101, or Unix seconds.
 LEAST_DATE_NUMBER, MOST_DATE_NUMBER = 10_000, 1e12
-#: So many rows show at little cost that most columns of measurements are not categories.
+#: This many rows show at little cost that most columns of measurements are not categories.
 FIRST_ROWS = 100
 
 

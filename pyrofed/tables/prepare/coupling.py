@@ -25,7 +25,7 @@ from pyrofed.tables.table import Rows, Table, hashable
 
 #: A made-up row is judged beside this many real ones.
 CONTEXT_ROWS = 2000
-#: A made-up outlier lies so many times a column's range away, beyond any usual rule for outliers.
+#: A made-up outlier lies this many times a column's range away, beyond any usual rule for outliers.
 OUTLIER_RANGES = 9.0
 
 

@@ -11,7 +11,7 @@ from pyrofed.tables.table import hashable
 
 #: The most rows in a sample. Each may cost a run of `prepare`.
 MOST_SAMPLE_ROWS = 32
-#: So many of them are evenly spaced, since a file may be sorted.
+#: This many of them are evenly spaced, since a file may be sorted.
 SPACED_ROWS = 8
 #: A column with more distinct values than this is not taken for a coded category.
 MOST_CODES = 12

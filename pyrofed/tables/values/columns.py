@@ -19,7 +19,7 @@ from pyrofed.tables.values.numbers import MARKS, NUMBER, narrowed, parse_numbers
 
 #: Text with more distinct values than this is not a category, and its spelling is not checked.
 MOST_LABELS = 10_000
-#: So many distinct texts show whether a column holds mostly dates.
+#: This many distinct texts show whether a column holds mostly dates.
 DATES_TRIED = 1000
 
 

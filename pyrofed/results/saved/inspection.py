@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pyrofed.io.atomic import FilePath
 from pyrofed.results.fit_record import FitRecord
-from pyrofed.results.storage import RESULT
+from pyrofed.results.saved.storage import RESULT
 
 UNKNOWN = "not recorded"
 

@@ -17,9 +17,9 @@ from pyrofed.model.forward.replicates import weighted_sums
 from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.forward.weights import element_weights, is_weighted
 from pyrofed.model.inputs.data import Bound
+from pyrofed.results.checks.scoring import choose_outcome, observed_sites, require_comparable
 from pyrofed.results.context import Context
 from pyrofed.results.fit_record import FitRecord
-from pyrofed.results.scoring import choose_outcome, observed_sites, require_comparable
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.variational import noise_for
 

@@ -21,7 +21,7 @@ from pyrofed.model.runs.program import Sites, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.results.context import Context
-from pyrofed.results.prediction import Ensemble, as_written, outcomes
+from pyrofed.results.predictions.prediction import Ensemble, as_written, outcomes
 
 BINS = 10
 

@@ -22,12 +22,12 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.runs.sites import ModelSite, with_trailing
 from pyrofed.model.validation.fingerprint import agree
+from pyrofed.results.checks.leave_one_out import log_likelihoods
+from pyrofed.results.checks.scoring import observed_sites, require_comparable
 from pyrofed.results.context import Context
-from pyrofed.results.inference_data import Group, Variable, plate_axes
+from pyrofed.results.export.inference_data import Group, Variable, plate_axes
 from pyrofed.results.labels import Labels
-from pyrofed.results.leave_one_out import log_likelihoods
-from pyrofed.results.prediction import as_written, outcomes, predicted_sites, simulate
-from pyrofed.results.scoring import observed_sites, require_comparable
+from pyrofed.results.predictions.prediction import as_written, outcomes, predicted_sites, simulate
 
 #: ArviZ knows no weights, so weighted rows are written out, up to this many numbers a client.
 MOST_NUMBERS = 10**8

@@ -9,7 +9,7 @@ from pyrofed.io.atomic import FilePath
 from pyrofed.model.inputs.data import Model
 from pyrofed.model.runs.scope import isolated
 from pyrofed.results.posterior import result_of
-from pyrofed.results.storage import read_result
+from pyrofed.results.saved.storage import read_result
 
 
 def load(path: FilePath, model: Model) -> Any:

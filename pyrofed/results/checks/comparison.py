@@ -14,11 +14,11 @@ from pyrofed.errors import require, require_count
 from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.io.records import sum_trees
 from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
-from pyrofed.results.leave_one_out import ClientScores, LooTotals
+from pyrofed.results.checks.leave_one_out import ClientScores, LooTotals
+from pyrofed.results.checks.scoring import RowScores, Score
 from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
-from pyrofed.results.prediction import Ensemble
-from pyrofed.results.quantiles import quantile
-from pyrofed.results.scoring import RowScores, Score
+from pyrofed.results.predictions.prediction import Ensemble
+from pyrofed.results.predictions.quantiles import quantile
 
 #: Stacking stops when no weights could score higher by more than this many nats.
 STACKING_GAP = 1e-4

@@ -26,7 +26,7 @@ from pyrofed.model.runs.program import Sites, with_role
 from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.model.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.results.context import Context
-from pyrofed.results.quantiles import quantile
+from pyrofed.results.predictions.quantiles import quantile
 
 
 def outcomes(simulation: Simulation, factors: Sequence[str] = ()) -> list[str]:

@@ -1,0 +1,1 @@
+"""How well a model suits the data: predictive checks, scores and comparisons."""

@@ -1,0 +1,1 @@
+"""Outcomes for new data, simulated or as a distribution."""
