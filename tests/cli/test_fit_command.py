@@ -15,7 +15,7 @@ from table_tools import noted, save
 import pyrofed
 from pyrofed.cli.app import main
 from pyrofed.cli.methods import choose_method
-from pyrofed.fitting.run import Run
+from pyrofed.federation.loop import Loop
 from pyrofed.tables.model_file import ModelFile
 
 MODEL = """
@@ -79,13 +79,13 @@ def test_the_saved_result_loads(run):
 
 
 def test_ctrl_c_keeps_the_work_so_far_but_is_no_success(run, monkeypatch):
-    steps = Run.steps
+    exchange = Loop.exchange
 
-    def interrupted(self, rounds):
-        yield next(steps(self, rounds))
+    def interrupted(self, stage):
+        exchange(self, stage)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Run, "steps", interrupted)
+    monkeypatch.setattr(Loop, "exchange", interrupted)
     code, out, err = run("all.csv --by site --method ADMM --out result")
     assert code == 130 and "slope" in out and "interrupted" in err
     assert pyrofed.load("result", ModelFile.load("model.py").model).rounds == 1

@@ -12,11 +12,13 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch.distributed
 from scale_tools import CASES, loaders, logistic, rows_of
 
 import pyrofed
+from pyrofed.methods.bayes_admm.rounds import Round
 
 RANKS = 3
 PLAIN, RESUMED = CASES["guarded"], CASES["ivon, some clients"]
@@ -51,14 +53,15 @@ def missing_file(rank, folder):
 
 def in_a_round(act, rank, folder):
     """Rank 1 acts in its second round."""
+    client_step = Round.client_step
 
-    class Method(pyrofed.BayesADMM):
-        def client_step(self, likelihood, state, request):
-            if rank == 1 and state is not None:
-                act()
-            return super().client_step(likelihood, state, request)
+    def acting(request, party, state):
+        if rank == 1 and state is not None:
+            act()
+        return client_step(request, party, state)
 
-    return PLAIN.fit(method=Method())
+    with mock.patch.object(Round, "client_step", acting):
+        return PLAIN.fit()
 
 
 def questions(rank, folder):

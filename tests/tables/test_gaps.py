@@ -50,6 +50,7 @@ RECODED = [
     ("age", "np.column_stack([t.age > 65, t.bmi.fillna(25), t.bmi.isna()])"),
     ("age", "np.column_stack([t.age > 65, np.isnan(t.bmi.to_numpy())])"),
     ("age", "t.dropna(subset=['bmi']).age > 65"),
+    ("smoker", "t[t.isna().mean(axis=1) < 0.9].smoker == 'yes'"),
     ("seen", "t.seen > '2024-01-01'"),
 ]
 
@@ -99,6 +100,8 @@ def test_a_column_that_a_site_never_recorded_is_refused(tmp_path, name, x):
             "pd.get_dummies(s, dummy_na=True).iloc[:, 2]",
             [0, 0, 1, 0],
         ),
+        ("pass", "(t.age > 65) + 2 * t.isna().age", [1, 0, 2, 1]),
+        ("t = t[t.notna().all(axis=1)]", "t.age > 65", [0, 1]),
         ("pass", "np.where(t.y == 0, t.age, 0)", [70, 0, 0, 66]),
     ],
 )
@@ -117,3 +120,16 @@ def test_the_row_that_is_named_is_one_whose_gap_matters(tmp_path):
 def test_the_type_of_a_frames_column_hides_no_gap(tmp_path, dtype):
     with pytest.raises(TableError, match="'smoker'"):
         preparing(tmp_path, "t.smoker.isin(['yes'])").client(TABLE.astype({"smoker": dtype}))
+
+
+@pytest.mark.parametrize("levels", ["pd.cut(t.age, [0, 50, 68])", "t.smoker.map({'yes': 'a'})"])
+def test_dummies_of_gaps_that_prepare_made_itself_are_refused(tmp_path, levels):
+    file = preparing(tmp_path, f"pd.get_dummies({levels})")
+    with pytest.raises(TableError, match="gives some values no level"):
+        file.client(TABLE.dropna(subset=["age"]))
+
+
+def test_values_beyond_the_bins_may_be_dropped(tmp_path):
+    file = preparing(tmp_path, "pd.get_dummies(pd.cut(t.age, [0, 50, 68]).dropna())")
+    data, _ = noted(file.client, TABLE)
+    np.testing.assert_array_equal(np.asarray(data["x"], float), [[1, 0], [0, 1]])

@@ -47,6 +47,8 @@ CLEAR_RISE = 1.0
 #: less than this many nats. Before a finite mode, the loss falls and rises again on one scale.
 LEVEL_SHARE = 0.1
 LEVEL_NATS = 1e-3
+#: A mode's loss changes by more than this over half of the way back, or its place means nothing.
+PLATEAU_NATS = 0.05
 #: A change in the loss, in nats, that an inexact direction can explain.
 NEGLIGIBLE = 1e-6
 
@@ -188,7 +190,7 @@ def diagnose(
     moved = [
         request.read(direction) != 0
         for direction, line in zip(request.directions, lines, strict=True)
-        if _levels_off(line[1:] - line[0], noise)
+        if _levels_off(line[1:] - line[0], noise) or _ends_in_rounding(line[1:] - line[0], noise)
     ]
     if not moved:
         return None
@@ -211,6 +213,17 @@ def _levels_off(changes: Tensor, noise: float) -> bool:
     allowed = noise + (-LEVEL_SHARE * highest).clamp(0, LEVEL_NATS)
     is_level = (highest <= noise) & (highest - stretches.amin(1) <= allowed)
     return bool((is_level & (behind[2:] > CLEAR_RISE + noise)).any())
+
+
+def _ends_in_rounding(changes: Tensor, noise: float) -> bool:
+    """Whether the fit went along a plateau until the loss could no longer be computed.
+
+    The loss is then level for half of the way back, clearly higher at the start, and wild ahead.
+    """
+    ahead, behind = changes.chunk(2)
+    whole_way = DISTANCES.index(1.0)
+    is_level = (behind[:whole_way].abs() <= PLATEAU_NATS + noise).all()
+    return bool(is_level and CLEAR_RISE + noise < behind[whole_way] < ahead[whole_way].abs())
 
 
 def _labels(prior: Prior, chosen: Tensor, most: int = 10) -> str:

@@ -1,8 +1,9 @@
-"""The names of a matrix's columns, by which two parties' matrices are lined up."""
+"""pandas' labels: the names by which columns are lined up, and the order of the rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
@@ -41,8 +42,8 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _is_numbered(columns: pd.Index) -> bool:
-    return isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(len(columns)))
+def _is_numbered(labels: pd.Index) -> bool:
+    return isinstance(labels, pd.RangeIndex) and labels.equals(pd.RangeIndex(len(labels)))
 
 
 def in_order(key: str, value: Any, expected: ColumnNames) -> Any:
@@ -58,6 +59,24 @@ def in_order(key: str, value: Any, expected: ColumnNames) -> Any:
     if not items:
         return value
     return dict(zip(value, items, strict=True)) if type(value) is dict else type(value)(items)
+
+
+def require_same_row_order(arguments: Mapping[str, Any], owner: str) -> None:
+    """Rows are paired by position, so pandas' labels must not say that they are shuffled."""
+    # Default numbers come of `reset_index` or of an array, and say nothing about the order.
+    labelled = {
+        key: value.index
+        for key, value in arguments.items()
+        if isinstance(value, pd.Series | pd.DataFrame) and not _is_numbered(value.index)
+    }
+    for (key, index), (other_key, other) in pairwise(labelled.items()):
+        is_comparable = len(index) == len(other) and not index.equals(other) and index.is_unique
+        if is_comparable and index.isin(other).all():
+            raise DataError(
+                f"{key!r} and {other_key!r} of {owner} have the same row labels in different "
+                "orders, and rows are paired by position. Line them up with `.loc[index]`, or "
+                "pass `.to_numpy()` if the order is meant."
+            )
 
 
 def require_same_columns(own: ColumnNames, owner: str, expected: ColumnNames, other: str) -> None:

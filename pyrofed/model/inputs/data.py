@@ -14,7 +14,13 @@ from torch import Tensor
 from pyrofed.errors import DataError, PyrofedError, SettingsError, require, require_count
 from pyrofed.io.records import map_tensors
 from pyrofed.model.inputs.arrays import ARRAYS, SMALL_INTEGERS, as_tensors, stacked, widened
-from pyrofed.model.inputs.columns import ColumnNames, column_names, in_order, require_same_columns
+from pyrofed.model.inputs.columns import (
+    ColumnNames,
+    column_names,
+    in_order,
+    require_same_columns,
+    require_same_row_order,
+)
 from pyrofed.model.inputs.precision import WideIntegers
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.inputs.signature import NESTED, Model, Signature, layers, root
@@ -196,6 +202,7 @@ def bind(owner: str, model: Model, data: Any, constants: Arguments, order: Order
     data = enclosed(model, data, constants)
     constants = signature.select(constants)
     given = order.applied(dict(_flat(_arguments(owner, signature, data, constants))))
+    require_same_row_order(given, owner)
     for key, value in given.items():
         with _numbers_only(f"Argument {key!r} of {owner}", DataError):
             value = map_tensors(widen, stacked(value) if type(value) is list else as_tensors(value))

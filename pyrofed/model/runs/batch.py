@@ -18,6 +18,7 @@ from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, Sites, at, changing_sites, total
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.runs.terms import Padding, log_terms
+from pyrofed.support.slowdowns import note_slowdown
 
 #: Elements per call: enough to hide Python's overhead, few enough to stay in cache.
 CHUNK = 2**19
@@ -192,16 +193,18 @@ class Batch:
         if len(self) == 1:
             real = None if self.real is None else self.real[0]
             return member(theta[0], None if z is None else z[0], {}, real)[None]
-        common = len(theta) == 1
-        in_dims = (
-            None if common else 0,
-            None if z is None else 0,
-            0,
-            None if self.real is None else 0,
-        )
-        return self.evaluator.map(member, in_dims)(
-            theta[0] if common else theta, z, self.stacked, self.real
-        )
+        others = z, self.stacked, self.real
+        in_dims = [None if other is None else 0 for other in others]
+        if len(theta) == 1:
+            try:
+                return self.evaluator.map(member, (None, *in_dims))(theta[0], *others)
+            except torch.linalg.LinAlgError:
+                raise
+            except RuntimeError:
+                # The evaluator was verified with draws for each member, which is slower.
+                note_slowdown("draws are copied for each client", "the model writes in place")
+        theta = theta.expand(len(self), -1, -1)
+        return self.evaluator.map(member, (0, *in_dims))(theta, *others)
 
 
 class LargestTensor(TorchFunctionMode):

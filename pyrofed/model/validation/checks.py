@@ -140,6 +140,10 @@ def _check_support(site: ModelSite, owner: str) -> None:
         value <= fn.total_count, mask
     ):
         raise DataError(outside + "A count is above its total: check both columns.")
+    if isinstance(fn, dist.Multinomial | dist.DirichletMultinomial) and _violated(
+        value.sum(-1) <= fn.total_count, mask
+    ):
+        raise DataError(outside + "A row's counts sum to more than `total_count`: set that.")
     raise DataError(outside + "Check how the outcome is coded.")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.tables.messages import TableError, listed
-from pyrofed.tables.prepare.gaps import refuse_recoded_gaps
+from pyrofed.tables.prepare.gaps import refuse_gaps_in_dummies, refuse_recoded_gaps
 from pyrofed.tables.prepare.runner import Arrays, Prepare, same
 from pyrofed.tables.prepare.sample_rows import MOST_CODES, UNKNOWN_LABEL, sample_rows
 from pyrofed.tables.table import Table, hashable
@@ -21,6 +21,7 @@ def check_columns(prepare: Prepare, table: Table) -> None:
     _refuse_doubts(prepare, table)
     _refuse_other_codes(prepare, table)
     refuse_recoded_gaps(prepare, table)
+    refuse_gaps_in_dummies(prepare, table)
     kind = min(len(table.frame), 3), tuple(table.frame.dtypes.items())
     if kind not in prepare.passed:
         _refuse_numbers_as_dates(prepare, table)

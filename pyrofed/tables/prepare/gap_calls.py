@@ -17,9 +17,11 @@ import pandas as pd
 from pyrofed.tables.prepare.runner import Prepare
 
 #: Functions of pandas and NumPy that exist to look for gaps.
-_SEEKERS = frozenset(
-    {"isna", "isnull", "notna", "notnull", "isnan", "isfinite", "count", "masked_invalid"}
-    | {"ffill", "bfill", "interpolate", "nansum", "nanmean", "nanmedian", "nanmin", "nanmax"}
+_TESTS = frozenset({"isna", "isnull", "notna", "notnull", "isnan", "isfinite", "count"})
+_SEEKERS = (
+    _TESTS
+    | {"masked_invalid", "ffill", "bfill", "interpolate"}
+    | {"nansum", "nanmean", "nanmedian", "nanmin", "nanmax"}
 )
 #: Those that fill gaps or drop them, but perhaps only in other columns.
 _FILLERS = frozenset({"fillna", "nan_to_num", "combine_first", "replace", "map", "dropna"})
@@ -33,6 +35,10 @@ class GapCalls:
     def __init__(self, path: str) -> None:
         self._path = path
         self.gaps = 0
+        #: Whether it looks for gaps in many columns at once, which may be only to count them.
+        self.tests_table = False
+        #: The gaps that `get_dummies` took for no level, or None if it was not called.
+        self.dummies_of_gaps: int | None = None
         #: The model file's functions that have run.
         self.own_code: set[CodeType] = set()
 
@@ -68,6 +74,11 @@ class GapCalls:
         # `map` fills a gap on purpose only if its table of values lists one.
         if name == "map" and not any(map(_has_missing_key, given.values())):
             return None
+        if name in _TESTS and isinstance(subject, pd.DataFrame) and subject.shape[1] > 1:
+            self.tests_table = True
+            return None
+        if name == "get_dummies" and not given.get("dummy_na"):
+            self.dummies_of_gaps = (self.dummies_of_gaps or 0) + _count_gaps(_levels(subject))
         if name in _SEEKERS or any(_is_set(option, given.get(option)) for option in _OPTIONS):
             self.gaps += _count_gaps(getattr(subject, "_orig", subject))  # `.str` keeps it there
             return None
@@ -85,6 +96,11 @@ class GapCalls:
             return trace
 
         return trace
+
+
+def _levels(values: Any) -> Any:
+    """What `get_dummies` encodes. It passes a table's numbers on as they are."""
+    return values.select_dtypes(exclude="number") if isinstance(values, pd.DataFrame) else values
 
 
 def _is_set(option: str, value: Any) -> bool:

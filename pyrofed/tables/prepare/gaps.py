@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrofed.tables.messages import quote, rows_named
+from pyrofed.tables.messages import TableError, quote, rows_named
 from pyrofed.tables.prepare.gap_calls import GapCalls
 from pyrofed.tables.prepare.runner import Arrays, Prepare, same
 from pyrofed.tables.prepare.sample_rows import MOST_CODES, UNKNOWN_LABEL, sample_rows
@@ -50,6 +50,21 @@ def refuse_recoded_gaps(prepare: Prepare, table: Table) -> None:
                 f"there what a gap means: table.dropna(subset=[{quote(name)}]), fillna with a "
                 "constant, or .where(...notna()) to keep it missing.",
             )
+
+
+def refuse_gaps_in_dummies(prepare: Prepare, table: Table) -> None:
+    """Refuse dummies of gaps that `prepare` made itself, as `pd.cut` does beyond its bins."""
+    frame = table.frame
+    if GapCalls.during(prepare, sample_rows(frame, prepare.words)).dummies_of_gaps is None:
+        return
+    named = [name for name in frame if name in prepare.words] or list(frame)
+    calls = GapCalls.during(prepare, frame.dropna(subset=named))
+    if calls.dummies_of_gaps and not calls.gaps:
+        raise TableError(
+            f"{table.source}: `prepare` in {prepare.path} gives some values no level, as `pd.cut` "
+            "does beyond its bins and `map` outside its list. `get_dummies` would count them as "
+            "the reference level. Give every value a level, or drop those rows with `dropna`."
+        )
 
 
 def _stand_ins(cells: pd.Series, words: tuple[str, ...]) -> Iterator[Any]:
@@ -117,7 +132,8 @@ class _Gaps:
         calls = GapCalls.during(self.prepare, self.rows)
         if calls.gaps != GapCalls.during(self.prepare, filled).gaps:
             return True
-        if not any(_COMPILED_TESTS & set(code.co_names) for code in calls.own_code):
+        has_compiled_test = any(_COMPILED_TESTS & set(code.co_names) for code in calls.own_code)
+        if not has_compiled_test and not calls.tests_table:
             return False
         # A comparison takes a gap for some far value. A test for gaps tells it from all of them.
         far = _FAR_VALUES.get(filled[self.name].dtype.kind, (_FAR, -_FAR))

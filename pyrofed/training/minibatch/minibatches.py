@@ -22,7 +22,6 @@ from pyrofed.model.runs.program import Program, at, at_centre, blamed_on, free_v
 from pyrofed.model.runs.rows import Rows, rows_by_length
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checks import check_not_empty
-from pyrofed.model.validation.coupling import verify_guess
 from pyrofed.model.validation.purity import refusing_impure
 from pyrofed.model.validation.reference_runs import RADII, ReferencePoints
 from pyrofed.model.validation.report import Report
@@ -35,7 +34,7 @@ from pyrofed.training.minibatch.sample_checks import (
     check_samples,
     require_separate_rows,
     sample_of,
-    with_unusual_rows,
+    verify_on_sample,
 )
 
 #: Minibatches of small clients are padded to a power of two, but at least to this.
@@ -167,8 +166,7 @@ class Minibatches:
             sites = program.unsummed.run(sample, at_centre)
             centre = self.shared.pack(free_values(sites, Role.SHARED))
             points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
-            tested = with_unusual_rows(sample, list(clients.values()), guess)
-            rows, coupling = verify_guess(guess, tested, program, points)
+            rows, coupling = verify_on_sample(guess, list(clients.values()), program, points)
         factors = tuple(site for site, value in report.factors.items() if value is not None)
         require_separate_rows(sites, rows, factors, coupling, sample.owner)
         reference = ReferencePoints(program, self.shared, sample, min(RADII))

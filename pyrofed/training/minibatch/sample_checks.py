@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,11 +13,21 @@ from pyrofed.errors import ModelError, PyrofedError
 from pyrofed.io.records import map_tensors
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import LIKELIHOOD
-from pyrofed.model.runs.program import Program, Sites, at, at_centre, blamed_on, total, with_role
+from pyrofed.model.runs.program import (
+    Chooser,
+    Program,
+    Sites,
+    at,
+    at_centre,
+    blamed_on,
+    total,
+    with_role,
+)
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checked_clients import CheckedClients, check_clients
 from pyrofed.model.validation.checks import check_sites
+from pyrofed.model.validation.coupling import verify_guess
 from pyrofed.model.validation.reference_runs import ReferencePoints
 from pyrofed.support.slowdowns import note_slowdown
 
@@ -39,14 +50,29 @@ def sample_of(bound: Bound, rows: Rows) -> Bound:
     return rows.take(bound, torch.arange(taken) * count // taken)
 
 
-def with_unusual_rows(sample: Bound, clients: Sequence[Bound], rows: Rows) -> Bound:
-    """A rare value, such as a missing one or an outlier, may be all that couples the rows."""
+def verify_on_sample(
+    rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
+) -> tuple[Rows, ModelError | None]:
+    """`verify_guess` on the first client's sample, and on the clients' most unusual rows.
+
+    A rare value, such as a missing one or an outlier, may be all that couples the rows.
+    """
+    verify = partial(verify_guess, rows, program=program, points=points)
+    sample = sample_of(clients[0], rows)
     if not rows.arguments or _row_size(sample, rows) > LARGE_ROW:
-        return sample
+        return verify(sample)
     distances = [_distances(bound, rows).max(0) for bound in clients]
     ranked = sorted(zip(distances, clients, strict=True), key=lambda pair: -float(pair[0].values))
-    chosen = [rows.take(bound, far.indices[None]) for far, bound in ranked[:UNUSUAL_ROWS]]
-    return rows.join([sample, *chosen])
+    unusual = {bound: rows.take(bound, far.indices[None]) for far, bound in ranked[:UNUSUAL_ROWS]}
+    verified, coupling = verify(rows.join([sample, *unusual.values()]))
+    if coupling is None:
+        return verified, None
+    # Only a client's own rows count: `beds[0]` is right for a column that is constant within each.
+    for bound, row in unusual.items():
+        verified, coupling = verify(rows.join([sample_of(bound, rows), row]))
+        if coupling is not None:
+            return verified, coupling
+    return verify(sample)
 
 
 def _distances(bound: Bound, rows: Rows) -> Tensor:

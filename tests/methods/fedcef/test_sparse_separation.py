@@ -166,3 +166,16 @@ def test_a_slow_fit_of_a_rare_outcome_is_not_taken_for_an_infinite_one(rounds, r
     y = (torch.arange(150) == 7).double()
     result = estimate(*regression([ONES, AGE], y), FedCEF(lr=0.5, local_steps=1), rounds=rounds)
     assert result.rounds == rounds and not recwarn.list
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_size_that_runs_off_until_rounding_stops_it_is_named(seed):
+    def model(y):
+        mean, size = (pyro.param(name, torch.zeros(())) for name in ("log_mean", "log_size"))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.NegativeBinomial(size.exp(), logits=mean - size), obs=y)
+
+    # Their variance is below their mean, so the likelihood rises towards the Poisson for ever.
+    counts = (4 + randn(150, seed=seed)).round()
+    with pytest.raises(pyrofed.ConvergenceError, match="no finite estimate of 'log_size'"):
+        estimate(model, dealt(SIZES, y=counts), FedCEF())

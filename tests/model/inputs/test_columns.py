@@ -162,3 +162,14 @@ def test_deterministic_and_local_sites_carry_the_names_into_arviz():
     assert (draws["doubled"].sel(doubled_dim_0="dose") == 2 * draws["w"].sel(w_dim_0="dose")).all()
     # Thirty rows put a slope within about 0.2 of the true one.
     assert float(draws["own"].sel(client="c", own_dim_1="age").mean()) == pytest.approx(2, abs=0.6)
+
+
+def test_rows_whose_labels_are_in_different_orders_are_refused():
+    refusal(linear, [(X[30:].sort_values("age"), Y[30:])], "'x' and 'y'", "different orders")
+
+
+def test_default_row_numbers_say_nothing_about_the_order():
+    order = X["age"].argsort()
+    summary = fit(linear, [(X.loc[order].reset_index(drop=True), Y.loc[order])]).summary()
+    # The posterior is Gaussian, so only the stopping rule's 0.05 sds remain.
+    assert (abs(summary["mean"] - EXACT) < 0.05 * summary["sd"]).all()

@@ -36,6 +36,8 @@ from pyro.nn import PyroModule, PyroSample
 from torch import nn
 from torch.distributions import constraints
 
+import pyrofed
+
 IDIOMS = {}
 
 
@@ -576,3 +578,15 @@ def test_coupled_rows_are_refused_or_else_each_client_is_left_whole(model):
     refusal(model, clients, "y'", "'oslo'", "coupled_rows=True")
     set_up = SetUp(model, clients, coupled_rows=True)
     assert_density(set_up, plain_pyro(model, *clients.values()), PER_CLIENT)
+
+
+def test_a_density_that_writes_in_place_takes_draws_that_all_clients_share():
+    def model(y):
+        shares = pyro.sample("shares", dist.Dirichlet(torch.ones(2)))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Multinomial(10, shares), obs=y)
+
+    clients = [torch.tensor([[k, 10.0 - k], [3.0, 7.0]]) for k in range(3)]
+    row = pyrofed.fit(model, clients, progress=False).summary().iloc[0]
+    # The conjugate Beta(13, 49). Thousands of effective draws give a mean to 0.02 sds.
+    assert abs(row["mean"] - 13 / 62) < 0.1 * row["sd"]

@@ -8,11 +8,22 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from model_tools import SetUp, assert_pooled, coefficient, fit, normal, observe, refusal, table
+from model_tools import (
+    SetUp,
+    assert_pooled,
+    coefficient,
+    fit,
+    normal,
+    observe,
+    refusal,
+    split,
+    table,
+)
 from pyro import poutine
 
 import pyrofed
 from pyrofed import Client
+from pyrofed.model.validation.coupling import POOLED_ROWS
 
 Pair = namedtuple("Pair", "x y")
 
@@ -176,3 +187,41 @@ def test_scaling_up_to_the_pooled_size_is_not_offered_coupled_rows():
             observe(dist.Normal(w, 1.0), y)
 
     assert "coupled_rows" not in refusal(model, [table("y")], "Remove that `poutine.scale`")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x - x[0], lambda x: x / x[-1], lambda x: x - x.min(), lambda x: x / x.max()],
+)
+def test_a_reference_to_one_special_row_is_found(change):
+    refusal(partial(slope, change), split(table("x", "y")), "couples the rows")
+
+
+@pytest.mark.parametrize("rows", [20, POOLED_ROWS])
+@pytest.mark.parametrize("beds", [(1, 2, 8), (8, 1, 8), (8, 8, 2)])
+def test_rescaling_a_value_that_is_constant_within_each_client_is_found(beds, rows):
+    clients = [(torch.full((rows,), float(size)), normal(rows, seed=size)) for size in beds]
+    refusal(partial(slope, lambda x: x / x.max()), clients, "couples the rows")
+
+
+@pytest.mark.parametrize("options", [{}, {"method": pyrofed.IVONADMM(epochs=1), "rounds": 2}])
+@pytest.mark.parametrize("change", [lambda x: x[0], torch.mean, torch.max])
+def test_a_value_that_is_constant_within_each_client_may_be_read_from_any_row(change, options):
+    clients = [(torch.full((20,), float(size)), normal(20, seed=size)) for size in (1, 2, 8)]
+    read, plain = (
+        fit(partial(slope, f), clients, **options).summary() for f in (change, lambda x: x)
+    )
+    # The same density, so they differ by rounding.
+    assert read.to_numpy() == pytest.approx(plain.to_numpy(), rel=1e-6)
+
+
+def test_a_lookup_table_may_be_as_long_as_the_rows():
+    def model(band, rate, y):
+        observe(dist.Poisson(pyro.sample("ratio", dist.Gamma(1.0, 1.0)) * rate[band]), y)
+
+    rate = torch.linspace(1, 9, 18).double()
+    counts = [(rate + k).floor() for k in range(3)]
+    summary = fit(model, [(torch.arange(18), rate, y) for y in counts]).summary()
+    exact = (1 + sum(counts).sum()) / (1 + 3 * rate.sum())
+    # Thousands of effective draws give a mean to 0.02 sds.
+    assert abs(summary.loc["ratio", "mean"] - exact) < 0.1 * summary.loc["ratio", "sd"]

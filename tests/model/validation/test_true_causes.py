@@ -167,3 +167,10 @@ def test_a_column_against_a_row_is_refused_before_all_pairs_are_made(mean):
         observe(dist.Normal(coefficient() * mean(x), 1.0), y)
 
     assert_small_refusal(model, [table("x", "y", rows=8000)], "do not line up")
+
+
+def test_a_total_that_was_left_at_one_is_named():
+    def model(y):
+        observe(dist.DirichletMultinomial(coefficient("w", 2).exp()), y)
+
+    refusal(model, [torch.tensor([[3.0, 1.0], [2.0, 2.0]])], "`total_count`")
