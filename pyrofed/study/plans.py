@@ -22,6 +22,7 @@ from pyrofed.errors import FileError, SettingsError, SiteError
 from pyrofed.methods import catalogue  # noqa: F401 (it declares what a study may have to decode)
 from pyrofed.methods.bayes_admm import BayesADMM
 from pyrofed.methods.correction import MAX_EXCHANGES
+from pyrofed.methods.local_training import LocalTraining
 from pyrofed.plan import Plan
 from pyrofed.records import flatten, unflatten
 from pyrofed.study import evaluations
@@ -83,7 +84,7 @@ def read_plan(terms: Terms, device: torch.device | str | None = None) -> Plan:
 def _exchanges(plan: Plan, rounds: int | None) -> int:
     method, usual = plan.method, Rules().max_exchanges
     if rounds is not None:
-        closing = hasattr(method, "check") + (MAX_EXCHANGES if plan.correction else 0)
+        closing = isinstance(method, LocalTraining) + (MAX_EXCHANGES if plan.correction else 0)
         return 1 + rounds + closing + QUESTIONS
     is_quick = type(method) is BayesADMM and method.rho is None and method.guide in ("auto", "full")
     return usual if is_quick else MANY_EXCHANGES

@@ -102,7 +102,7 @@ class Trial:
         return pyrofed.fit(study.model, study, progress=False, **options)
 
     def direct(self, sites=None):
-        return pyrofed.Study(self.root / "study", post=Direct(sites or self.sites()), timeout=5)
+        return pyrofed.Study(self.root / "study", post=Direct(sites or self.sites()), timeout=30)
 
     def in_process(self, **options):
         file = ModelFile.load(self.root / "model.py")

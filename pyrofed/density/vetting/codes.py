@@ -32,7 +32,7 @@ def check_codes(cohort: Sequence[Bound], program: Program, point: Chooser) -> No
 
 
 def _has_minus_one(column: Tensor) -> bool:
-    return bool(column.numel() and column.min() == -1 and (column % 1 == 0).all())
+    return bool(column.is_signed() and column.numel() and column.min() == -1 and (column % 1 == 0).all())
 
 
 def _wraps(bound: Bound, key: str, highest: float, program: Program, point: Chooser) -> bool:
