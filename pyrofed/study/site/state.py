@@ -27,7 +27,7 @@ from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import Kind, Message
 from pyrofed.study.site.compute import SiteComputation
 
-SITE_STATE = Format("site state", version=1, mode=PRIVATE_FILE)
+SITE_STATE = Format("site state", version=2, mode=PRIVATE_FILE)
 
 
 @record("Answered")
