@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.io.records import record
+from pyrofed.methods.bayes_admm.bayes_admm import dual_weight
 from pyrofed.methods.ivon_admm.curvature_estimates import default_beta2
 from pyrofed.methods.ivon_admm.defaults import START_PRECISION, StepSizes
 from pyrofed.methods.ivon_admm.diagonal import at_prior, cavity, towards
@@ -75,7 +76,7 @@ class KLPenalty(Penalty):
         return natural * ((1 - alpha) / clients) + dual * alpha
 
     def alpha(self, clients: int) -> float:
-        return self.server_weight or 1 / (1 + self.rho * clients)
+        return dual_weight(self.server_weight, self.rho, clients)
 
     def next_gaussian(
         self, natural: Natural, prior: Natural, server: Server, old: Consensus, replies: RoundTotal
