@@ -83,8 +83,9 @@ def find_coupling(
     A rare value, such as a missing one or an outlier, may be all that couples the rows.
     """
     program = program.unsummed
-    if rows.arguments and (coupling := _in_known_rows(rows, clients, program, points)):
-        return coupling
+    for search in (_within_clients, _between_clients) if rows.arguments else ():
+        if coupling := search(rows, clients, program, points):
+            return coupling
     lengths_vary = len({*map(rows.count, clients)}) > 1
     for bound in clients:
         lengths = _other_lengths(bound, rows, lengths_vary, program.run(bound, points[0]))
@@ -112,40 +113,50 @@ def _sample(bound: Bound, rows: Rows) -> Bound:
     return pair.given({key: torch.stack([t[0], 0.99 * t[0]]) for key, t in floats.items()})
 
 
-def _in_known_rows(
+def _within_clients(
     rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
 ) -> ModelError | None:
-    def test(bound: Bound) -> ModelError | None:
-        return CouplingTrials(ByArgument(bound, rows), program, points).by_adding(rows.axes or {})
+    """One test clears a pool of small clients. If it fails, each is tested on its own rows.
 
-    def joined(pool: Sequence[Bound]) -> Bound | None:
-        if len(pool) == 1 or not differ_only_in_rows(pool, rows):
-            return None
-        return _joined(rows, pool, program, points[0])
-
-    # One test clears a pool of small clients. If it fails, only a client's own rows count, since
-    # `beds[0]` is right for a column that is constant within each client.
+    Only those count, since `beds[0]` is right for a column that is constant within each client.
+    """
     for span in rows.pools(clients, POOLED_ROWS):
         pool = clients[span.start : span.stop]
-        together = joined(pool)
-        is_clear = together is not None and test(together) is None
-        for bound in () if is_clear else pool:
-            if coupling := test(bound):
+        together = _joined(rows, pool, program, points[0])
+        if together is not None and _test(rows, together, program, points) is None:
+            continue
+        for bound in pool:
+            if coupling := _test(rows, bound, program, points):
                 return coupling
+    return None
+
+
+def _between_clients(
+    rows: Rows, clients: Sequence[Bound], program: Program, points: Sequence[Chooser]
+) -> ModelError | None:
+    """As in `beds / beds.max()`, a value may cancel within a client and count among pooled rows."""
     for key, donor in _client_level_columns(rows, clients):
         first, other = (_sample(bound, rows) for bound in (clients[0], donor))
-        pair = joined([first, other])
+        pair = _joined(rows, [first, other], program, points[0])
         value = donor.arguments[key][0]
         if pair is None or _reads(first, key, value, program, points[0]):
             continue
-        # As in `beds / beds.max()`, it cancels within a client and counts among pooled rows.
-        if _reads(pair, key, value, program, points[0]) and (coupling := test(pair)):
+        counts_when_pooled = _reads(pair, key, value, program, points[0])
+        if counts_when_pooled and (coupling := _test(rows, pair, program, points)):
             return coupling
     return None
 
 
+def _test(
+    rows: Rows, bound: Bound, program: Program, points: Sequence[Chooser]
+) -> ModelError | None:
+    return CouplingTrials(ByArgument(bound, rows), program, points).by_adding(rows.axes or {})
+
+
 def _joined(rows: Rows, pool: Sequence[Bound], program: Program, point: Chooser) -> Bound | None:
-    """The clients as one, if the model can run on them so."""
+    """Several clients as one, if the model can run on them so."""
+    if len(pool) == 1 or not differ_only_in_rows(pool, rows):
+        return None
 
     def join() -> Bound:
         together = replace(rows.join(pool), owner="the clients")
