@@ -136,7 +136,7 @@ class JointAtDraws:
     prior_precision: Tensor
 
 
-@record("Outcome", renamed={"joint": "probe"}, dropped=["temperature"])
+@record("Outcome", renamed={"joint": "probe"}, dropped=["temperature"], added=["other_modes"])
 class Outcome:
     """Where a method stands."""
 
@@ -146,6 +146,8 @@ class Outcome:
     #: Why the method cannot go on, if it cannot.
     failure: str | None = None
     joint: JointAtDraws | None = None
+    #: A Gaussian at each lesser mode that may hold real mass, with a leading axis of one.
+    other_modes: tuple[Gaussian, ...] = ()
 
 
 @record("Progress")

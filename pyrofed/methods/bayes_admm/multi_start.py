@@ -97,6 +97,13 @@ class MultiStartRequest(BatchRequest):
         return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
 
 
+MULTI_START_REQUESTS = (MultiStartRequest,)
+
+
+def can_search(dim: int) -> bool:
+    return dim <= MAX_DIM
+
+
 @record("Locating", renamed={"memory": "guarded"})
 class Locating:
     memory: SearchMemory

@@ -10,7 +10,7 @@ from pyrofed.errors import require, require_positive
 from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian, Natural
 from pyrofed.io.records import encodable
 from pyrofed.methods.bayes_admm.bayes_admm import Iteration
-from pyrofed.methods.bayes_admm.multi_start import MAX_DIM, MultiStart, MultiStartRequest
+from pyrofed.methods.bayes_admm.multi_start import MULTI_START_REQUESTS, MultiStart, can_search
 from pyrofed.methods.bayes_admm.natural_gradient import NaturalGradientVI, convex_gap
 from pyrofed.methods.bayes_admm.plateau import PlateauTest
 from pyrofed.methods.bayes_admm.rounds import Round
@@ -71,7 +71,7 @@ class BayesADMM(Method):
     correct: bool = True
 
     point: ClassVar[bool] = False
-    request_types: ClassVar = (Round, MultiStartRequest, StartProposal)
+    request_types: ClassVar = (Round, *MULTI_START_REQUESTS, StartProposal)
 
     def __post_init__(self) -> None:
         require(
@@ -114,7 +114,7 @@ class BayesADMM(Method):
         return [Rounds(rounds), Correction(self.family)] if self.correct else [Rounds(rounds)]
 
     def has_several_starts(self, dim: int) -> bool:
-        return self._effort(dim) is NEWTON and dim <= MAX_DIM
+        return self._effort(dim) is NEWTON and can_search(dim)
 
     def _effort(self, dim: int) -> Effort:
         return NEWTON if self.rho is None and self.family(dim) is FullGaussian else GRADUAL
