@@ -130,6 +130,12 @@ class Gaussian(ABC):
         """Minus the quadratic that has this gradient and curvature at the mean."""
         return Natural(self.times(curvature, self.loc) - gradient, curvature)
 
+    def distance_to(self, other: Gaussian) -> Tensor:
+        """In this Gaussian's standard deviations: the length of the step in the Fisher metric."""
+        of_mean = self.whiten_gradient(self.times(self.precision, other.loc - self.loc))
+        of_precision = self.entries(self.whiten(other.precision - self.precision))
+        return (of_mean.square().sum(-1) + of_precision.square().sum(-1) / 2).sqrt()
+
     def expect(self, natural: Natural) -> Tensor:
         """E⟨natural, T(θ)⟩."""
         slope = natural.shift - 0.5 * self.times(natural.precision, self.loc)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import Gaussian
+from pyrofed.gaussians.families import FullGaussian, Gaussian
 from pyrofed.io.records import record
 from pyrofed.methods.bayes_admm.drift import NOTABLE, Drift, flat_values, runaway
 from pyrofed.methods.bayes_admm.rounds import MAX_STRIDES, MULTIPLES, Round
@@ -40,6 +40,9 @@ class PlateauTest:
     wall: float = 100.0
     #: A plateau may have a far end, so a fit that can go on is given this many rounds to find it.
     patience: int = 100
+    #: Between collinear values the plateau is a ridge, and the Gaussian widens along it until its
+    #: precision there is mere rounding. A variance is then this many times that given the others.
+    inflation: float = 1e14
 
     def __call__(self, server: Server, progress: Progress, total: Any) -> Progress:
         prior = server.prior
@@ -52,8 +55,10 @@ class PlateauTest:
         q = after.outcome.gaussian
         drift = memory.drift.after(q.loc)
         plateau = self._stride_on_plateau(prior, progress.request, total)
+        failure = self._ridge(prior, q) if after.outcome.converged else None
         if plateau is not None and (after.request is None or drift.rounds >= self.patience):
             failure = runaway(prior, plateau / q.scale)
+        if failure is not None:
             outcome = replace(after.outcome, converged=False, failure=failure)
             return replace(after, request=None, outcome=outcome)
         request = after.request
@@ -63,6 +68,19 @@ class PlateauTest:
             usable = [self._lengthened(stride, q) for stride in strides if stride.any()]
             request = replace(request, strides=tuple(usable[:MAX_STRIDES]))
         return replace(after, request=request, memory=Drifting(after.memory, drift))
+
+    def _ridge(self, prior: Prior, q: Gaussian) -> str | None:
+        if not isinstance(q, FullGaussian):
+            return None
+        inflation = (q.scale.square() * q.precision.diagonal(dim1=-2, dim2=-1))[0]
+        inflation = inflation * flat_values(prior)
+        if not inflation.max() > self.inflation:
+            return None
+        site = prior.shared.site_at(int(inflation.argmax()))
+        return (
+            f"the data cannot tell a value of site {site!r} from a combination of others, so the "
+            "posterior is improper. Drop a collinear covariate, or give that site a proper prior"
+        )
 
     def _stride_on_plateau(self, prior: Prior, request: Any, total: Any) -> Tensor | None:
         if not isinstance(request, Round) or not request.strides:

@@ -10,6 +10,8 @@ from pyrofed.errors import require, require_positive
 from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian, Natural
 from pyrofed.io.records import encodable
 from pyrofed.methods.bayes_admm.bayes_admm import Iteration
+from pyrofed.methods.bayes_admm.drift import flat_values
+from pyrofed.methods.bayes_admm.handover import Handover
 from pyrofed.methods.bayes_admm.multi_start import MULTI_START_REQUESTS, MultiStart, can_search
 from pyrofed.methods.bayes_admm.natural_gradient import NaturalGradientVI, convex_gap
 from pyrofed.methods.bayes_admm.plateau import PlateauTest
@@ -58,6 +60,7 @@ class BayesADMM(Method):
             paper's 1 / (1 + ρK). Only with ``rho``.
         temperature: τ. Only 1 targets the posterior.
         tolerance: Stop when the step that remains is shorter, in posterior standard deviations.
+            By default, rounds that the correction follows stop as soon as it can take over.
         correct: Whether to correct a converged full guide by importance sampling.
     """
 
@@ -122,12 +125,18 @@ class BayesADMM(Method):
     def _iteration(self) -> Iteration:
         return Iteration(self.damping, self.server_weight, self.temperature)
 
-    def schedule(self, dim: int) -> PenaltySchedule:
+    def _handover(self, server: Server) -> Handover | None:
+        is_corrected = self.correct and self.family(server.dim) is FullGaussian
+        if is_corrected and self.tolerance is None:
+            return Handover(flat_values(server.prior))
+        return None
+
+    def schedule(self, dim: int, handover: Handover | None = None) -> PenaltySchedule:
         tolerance = self.tolerance or self._effort(dim).tolerance
         if self.rho is not None:
             return FixedPenalty(self._iteration(), self.family(dim), tolerance, (self.rho,))
         iteration = replace(self._iteration(), server_weight=1.0, gap=convex_gap)
-        return NaturalGradientVI(iteration, self.family(dim), tolerance)
+        return NaturalGradientVI(iteration, self.family(dim), tolerance, handover=handover)
 
     def max_rounds(self, server: Server) -> int:
         return self._effort(server.dim).max_rounds
@@ -136,7 +145,7 @@ class BayesADMM(Method):
         return self.schedule(server.dim).start(server)
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        schedule = self.schedule(server.dim)
+        schedule = self.schedule(server.dim, self._handover(server))
         # Each wrapper passes an ordinary round straight on to the schedule.
         step: ServerStep = schedule.advance
         if self.has_several_starts(server.dim):

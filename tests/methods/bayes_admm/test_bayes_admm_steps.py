@@ -114,6 +114,23 @@ def test_one_natural_gradient_step_reaches_a_conjugate_posterior():
     assert stepper.exchange().outcome.converged
 
 
+def test_a_pooled_step_uses_the_exact_prior():
+    def heavy(x, y):
+        beta = pyro.sample("beta", dist.StudentT(3.0, torch.zeros(3), 0.1).to_event(1))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(x @ beta, 1.0), obs=y)
+
+    method = BayesADMM(tolerance=1e-6)
+    optimum = Stepper(heavy, CLIENTS, method).to_the_end()[-1].outcome.gaussian
+    stepper = Stepper(heavy, CLIENTS, method)
+    at_zero = FullGaussian(torch.zeros(1, 3), optimum.precision)
+    stepper.progress = continue_from(stepper.server, at_zero, stepper.progress.request.shared)
+    after = stepper.exchange()
+    newtons = after.memory.fallback.candidate
+    # The likelihood is quadratic, so only the server's own tolerance is left.
+    assert optimum.distance_to(after.request.shared) < 0.25 < 2 < optimum.distance_to(newtons)
+
+
 def search_with(remaining, accepted=True):
     search = Search.start(SHARED)
     return replace(search, remaining=torch.tensor([remaining]), accepted=torch.tensor([accepted]))
@@ -126,7 +143,7 @@ def search_with(remaining, accepted=True):
         ("full", round_at(1.0), True, 3.0, Step.ADMM),
         ("full", round_at(1.0), False, 3.0, Step.LINE_SEARCH),
         ("full", round_at(1.0), True, 1.0, Step.ANDERSON),
-        ("full", round_at(None), True, 3.0, Step.LINE_SEARCH),
+        ("full", round_at(None), True, 3.0, Step.POOLED),
         ("full", round_at(None), True, 1.0, Step.ANDERSON),
         ("full", round_at(None), False, 1.0, Step.LINE_SEARCH),
         ("diagonal", round_at(None), True, 1.0, Step.LINE_SEARCH),
@@ -142,8 +159,9 @@ def test_the_kind_of_step_follows_from_the_last_round(
 @pytest.mark.parametrize(
     ("step", "remaining", "rounds", "expected"),
     [
-        (Step.ADMM, 50.0, 1, 1.0),
-        (Step.ADMM, 5.0, 1, None),
+        (Step.ADMM, 5.0, 1, 1.0),
+        (Step.ADMM, 50.0, 2, 1.0),
+        (Step.ADMM, 5.0, 2, None),
         (Step.ADMM, 50.0, MAX_LOCAL_ROUNDS, None),
         (Step.LINE_SEARCH, 50.0, 1, None),
     ],
@@ -172,7 +190,8 @@ def test_a_misleading_admm_step_is_given_up_for_the_line_search():
 
 
 def test_a_default_fit_starts_at_a_penalty_of_one_and_never_returns_to_it():
-    path = Stepper(logistic, split(logistic_data(), (50, 150)), BayesADMM()).to_the_end()
+    method = BayesADMM(correct=False, tolerance=1e-6)
+    path = Stepper(logistic, split(logistic_data(), (50, 150)), method).to_the_end()
     penalties = [progress.request.penalty for progress in path[:-1]]
     assert penalties[0] == 1 and set(penalties[penalties.index(None) :]) == {None}
     assert path[-1].outcome.converged

@@ -38,6 +38,11 @@ def test_a_separating_covariate_is_named(method, is_reference):
     assert not caught.value.result.converged
 
 
+def test_a_covariate_that_repeats_the_intercept_is_refused():
+    with pytest.raises(pyrofed.ConvergenceError, match="improper"):
+        fit(pyrofed.BayesADMM(), np.ones(50), DIED)
+
+
 @pytest.mark.parametrize("method", METHODS[:2])
 def test_one_survivor_makes_the_estimate_finite(method):
     died = DIED.copy()
