@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count, warn
@@ -144,7 +145,11 @@ class Posterior(Result):
         return self._new_data(data, given)
 
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
-        """The mean, the standard deviation and a central interval of each scalar of `sample`."""
+        """The mean, the standard deviation and a central interval of each scalar of `sample`.
+
+        ``mcse`` is the Monte Carlo error of the mean, and ``ess`` the number of independent draws
+        that would have that error. Neither counts what `notes` warns of.
+        """
         require(0 < prob < 1, f"`prob` must lie between 0 and 1, not {prob!r}.")
         q = self._record.gaussian
         count = max(200, min(SUMMARY_DRAWS, SUMMARY_NUMBERS // q.dim))
@@ -155,12 +160,22 @@ class Posterior(Result):
                 if weighted
                 else q.draws(balanced_normals(count, q.dim, 0))
             )
-            table = summarise(self._prior.constrain(theta), prob, self._labels)
+            chain = self._chains(count)
+            table = summarise(self._prior.constrain(theta), prob, self._labels, chain)
             if size := self._prior.deterministics.size:
                 some = theta[: max(200, SUMMARY_NUMBERS // (4 * size))]
-                derived = summarise(self._prior.deterministics.values(some), prob, self._labels)
-                table = pd.concat([table, derived])
+                derived = self._prior.deterministics.values(some)
+                table = pd.concat([table, summarise(derived, prob, self._labels, chain)])
             return noted(table, self.notes)
+
+    def _chains(self, count: int) -> Tensor:
+        """Where each of the summary's draws comes from. Those of the Gaussian are independent."""
+        corrected = self._record.corrected
+        if corrected is None or corrected.log_weights is None:
+            return torch.arange(count)
+        own = torch.arange(len(corrected.log_weights))
+        chain = own if corrected.chain is None else corrected.chain
+        return from_weighted(chain, corrected.log_weights, count, seed=0)(torch.arange(count))
 
     def at_mean(self) -> Estimate:
         """The point at the mean of `gaussian`, such as one network in place of an ensemble.

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyrofed.results.labels import Labels
+from pyrofed.solvers.monte_carlo import standard_errors
 
 
 class NotedFrame(pd.DataFrame):
@@ -55,11 +57,19 @@ def scalars(draws: Mapping[str, Tensor], labels: Labels) -> tuple[list[str], np.
     return names, np.concatenate(columns, axis=1)
 
 
-def summarise(draws: Mapping[str, Tensor], prob: float, labels: Labels) -> pd.DataFrame:
+def summarise(
+    draws: Mapping[str, Tensor], prob: float, labels: Labels, chain: Tensor
+) -> pd.DataFrame:
+    """Draws that are not independent, such as the repeats of a weighted one, share a ``chain``."""
     names, values = scalars(draws, labels)
     levels = (1 - prob) / 2, (1 + prob) / 2
     bounds = {
         f"{100 * p:.4g}%": q
         for p, q in zip(levels, np.quantile(values, levels, axis=0), strict=True)
     }
-    return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), **bounds}, index=names)
+    columns = torch.from_numpy(values)
+    equal = columns.new_full((len(values),), 1 / len(values))
+    mcse = standard_errors(columns, equal, chain[: len(values)].cpu())
+    ess = (columns.var(0) / mcse.square()).clamp(max=len(values)).nan_to_num(len(values)).round()
+    figures = {"mean": values.mean(0), "sd": values.std(0), **bounds}
+    return pd.DataFrame(figures | {"mcse": mcse.numpy(), "ess": ess.long().numpy()}, index=names)

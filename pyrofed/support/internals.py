@@ -189,6 +189,15 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
+class UncheckedLinearAlgebra(DispatchMode):
+    """A factorisation that fails gives nonsense for its own matrix, and no error for the batch."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._linalg_check_errors.default:
+            return None
+        return func(*args, **(kwargs or {}))
+
+
 #: The view that matrix products return their results through.
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 

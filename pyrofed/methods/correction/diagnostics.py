@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.io.records import record
+from pyrofed.solvers.monte_carlo import least_effective_size
 from pyrofed.solvers.psis import PARETO_LIMIT, effective_size, smooth
 
 
@@ -42,7 +43,7 @@ class Trust:
 TRUST = Trust()
 
 
-@record("Corrected")
+@record("Corrected", added=["chain"])
 class Corrected:
     #: Weighted draws, or None where the Gaussian stands.
     draws: Tensor | None
@@ -54,6 +55,8 @@ class Corrected:
     pareto_k: float | None = None
     #: Why the result may be wrong, if there is a reason.
     doubt: str | None = None
+    #: Each draw's chain. None if the draws are independent.
+    chain: Tensor | None = None
 
 
 def log_ratios_to_guide(guide: FullGaussian, theta: Tensor, log_joint: Tensor) -> Tensor:
@@ -76,6 +79,10 @@ class Weighted:
     theta: Tensor
     log_joint: Tensor
     ratios: Tensor
+    #: Each draw's chain. None if the draws are independent.
+    chain: Tensor | None = None
+    #: Of the log of the proposal's normaliser.
+    proposal_error: float = 0.0
 
     @cached_property
     def _smoothed(self) -> tuple[Tensor, Tensor]:
@@ -100,8 +107,8 @@ class Weighted:
             return None
         return (
             f"the importance weights stayed poor ({self.size:.0f} effective draws, Pareto k "
-            f"{self.pareto_k:.2f}), so it is far from Gaussian. Look for several modes, or for a "
-            "funnel that a non-centred form or `local` would remove"
+            f"{self.pareto_k:.2f}), so the likelihood is far from a quadratic. Look for several "
+            "modes, or for values that the data leave almost free, and give those firmer priors"
         )
 
     @property
@@ -118,13 +125,22 @@ class Weighted:
             return None
         return (
             f"the importance weights find it {widening:.1f} times as wide as the Gaussian, and in "
-            f"{self.guide.dim} dimensions it may be wider still. Look for a funnel or a curved "
-            "ridge that another form of a hierarchy, centred or not, would remove"
+            f"{self.guide.dim} dimensions it may be wider still"
         )
+
+    @property
+    def mixing_doubt(self) -> str | None:
+        assert self.chain is not None
+        size = least_effective_size(self.theta, self._smoothed[0].exp(), self.chain)
+        if size >= TRUST.enough_draws:
+            return None
+        return f"the server's sampler mixed slowly, and left one value {size:.0f} effective draws"
 
     def corrected(self, varying: float, constant: float) -> Corrected:
         """The arguments are the errors of integrals over local sites, as in `Marginal.error`."""
-        doubt = self.weights_doubt or self.coverage_doubt
+        doubt = self.weights_doubt or (
+            self.mixing_doubt if self.chain is not None else self.coverage_doubt
+        )
         if doubt is None and varying > TRUST.integral_error:
             doubt = (
                 f"the integrals over local sites did not settle (their error is about "
@@ -138,6 +154,7 @@ class Weighted:
         misfit = float(log_weights.exp() @ (log_ratios - mean).square()) ** 0.5
         exact = self.size >= TRUST.usable_draws and misfit < TRUST.negligible_misfit / 3
         value, error = evidence(self.ratios)
+        error = math.hypot(error, self.proposal_error)
         if exact:  # these then give a far better estimate than ratios to a Student-t
             value = mean - misfit**2 / 2
             error = misfit / math.sqrt(self.size / 2) + 1e-9
@@ -150,4 +167,5 @@ class Weighted:
             self.size,
             self.pareto_k,
             doubt,
+            self.chain[kept] if weighted and self.chain is not None else None,
         )

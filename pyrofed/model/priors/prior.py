@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +22,9 @@ from pyrofed.model.priors.deterministic import Deterministics
 from pyrofed.model.priors.specification import DryRun, Specification
 from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch, Evaluator, gradient
 from pyrofed.model.runs.fastest import equal_to_rounding, fastest_agreeing
+from pyrofed.model.runs.handlers import Chooser, Message
 from pyrofed.model.runs.layout import Layout
-from pyrofed.model.runs.program import Sites, free_values, with_role
+from pyrofed.model.runs.program import Sites, at, free_values, total, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.supports import base_support
 from pyrofed.model.validation.first_runs import LATENT, reparametrised
@@ -64,6 +66,8 @@ class Prior:
         self.sites = self._run.sites
         self.centre = self.shared.pack(free_values(self.sites, Role.SHARED))
         self.deterministics = Deterministics(self._run)
+        #: What other parts have worked out from this prior, so that they do it only once.
+        self.derived: dict[str, Any] = {}
 
     @cached_property
     def reported(self) -> list[str]:
@@ -82,6 +86,26 @@ class Prior:
 
     def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self._loss.gradients(theta)
+
+    def map_draws(self, function: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
+        """A function that runs the prior at one draw, over a leading axis of draws."""
+        return self._loss.batch.evaluator.map(function, (0,))
+
+    def log_density_choosing(
+        self, vector: Tensor, choose: Callable[[str, Any, Any], Tensor]
+    ) -> Tensor:
+        """At one draw, whose sites ``choose`` sets in turn, given their priors and bijections."""
+
+        def chooser(values: dict[str, Tensor]) -> Chooser:
+            def one(msg: Message, role: Role, transform: Any) -> Tensor | None:
+                if msg["name"] in self.shared.shapes:
+                    return choose(msg["name"], msg["fn"], transform)
+                return at(values)(msg, role, transform)
+
+            return one
+
+        batch = replace(self._loss.batch, chooser=chooser)
+        return total(batch.terms(vector, torch.zeros(0), {}, None).values())
 
     def proper(self) -> tuple[PriorLoss, Tensor]:
         """This prior less its flat sites, and the precision of a wide Gaussian in their place."""

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyrofed.io.records import T, map_tensors
 from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.handlers import Chooser
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, Sites, at, changing_sites, total
 from pyrofed.model.runs.sites import ModelSite, Role
@@ -103,6 +104,8 @@ class Batch:
     steepness: float | None = None
     #: Whether the density could be computed at the prior's centre.
     is_central: bool = True
+    #: What turns the values that a run is given into its latents' values.
+    chooser: Callable[[dict[str, Tensor]], Chooser] = at
 
     def __len__(self) -> int:
         return len(self.members)
@@ -135,7 +138,7 @@ class Batch:
             inputs = [theta, z, *data.values()]
             batched = total(t.detach().flatten()[:1].isnan() * 0.0 for t in inputs)
         bound = self.members[0].given(data)
-        sites = self.program.run(bound, at(values), until=self.until, batched=batched)
+        sites = self.program.run(bound, self.chooser(values), until=self.until, batched=batched)
         if missing := [name for name in values if name not in sites]:
             raise changing_sites(missing[0], bound.owner)
         return sites

@@ -1,0 +1,1 @@
+"""A study of right and wrong fits, from which the thresholds of the flag are set."""

@@ -1,0 +1,98 @@
+"""Hamiltonian Monte Carlo on many chains in lockstep, tuned from the chains as a population."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.noise import derive_seed, normals, uniforms
+
+#: Positions (chains, dim) → log densities and their gradients.
+Density = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+TARGET_ACCEPTANCE = 0.8
+MAX_STEPS = 32
+#: Each chain's step is shortened by a random factor down to this, and by its square now and then,
+#: so that no chain stays stuck where the density is stiffer than usual.
+JITTER = 0.6
+
+
+@dataclass(frozen=True)
+class Chains:
+    position: Tensor
+    log_density: Tensor
+    gradient: Tensor
+
+    @classmethod
+    def at(cls, density: Density, position: Tensor) -> Chains:
+        return cls(position, *density(position))
+
+
+@dataclass(frozen=True)
+class Metric:
+    #: (dim, dim): a step is ``momentum @ root``.
+    root: Tensor
+    #: The largest standard deviation of the draws, in its units.
+    reach: float
+
+    @classmethod
+    def of(cls, positions: Tensor, gradients: Tensor) -> Metric:
+        """The geometric mean of the positions' covariance and the gradients' inverse one.
+
+        For a Gaussian this is its covariance, exactly, from any points that span the space.
+        """
+        scale = (positions.std(0) / gradients.std(0)).sqrt().nan_to_num(1.0, 1.0).clamp(min=1e-150)
+        of_positions = _covariance(positions / scale)
+        values, vectors = torch.linalg.eigh(_covariance(gradients * scale))
+        half = vectors * values.clamp(min=1e-300).sqrt()
+        spreads, axes = torch.linalg.eigh(half.T @ of_positions @ half)
+        spreads = spreads.clamp(min=1e-12)
+        root = (vectors * values.clamp(min=1e-300).rsqrt()) @ axes * spreads**0.25
+        return cls(root.T * scale, float(spreads[-1] ** 0.25))
+
+
+def _covariance(draws: Tensor) -> Tensor:
+    """With a little added to the diagonal, for when there are fewer draws than dimensions."""
+    centred = draws - draws.mean(0)
+    dim = draws.shape[1]
+    return centred.T @ centred / len(draws) + (1e-10 + 0.01 * (len(draws) < 2 * dim)) * torch.eye(
+        dim
+    )
+
+
+def transition(
+    density: Density, chains: Chains, metric: Metric, step: float, seed: int
+) -> tuple[Chains, Tensor]:
+    """One trajectory of about a quarter of the slowest period, and each chain's acceptance rate."""
+    count = len(chains.position)
+    chances = uniforms((4, count), derive_seed(seed, "chances"))
+    time = metric.reach * math.pi / 2 * (0.3 + float(chances[0, 0]))
+    sizes = step * (JITTER ** (chances[1] + 4 * (chances[2] < 0.1)))[:, None]
+    steps = min(MAX_STEPS, math.ceil(time / (step * (1 + JITTER) / 2)))
+    momentum = normals(chains.position.shape, seed)
+    energy = momentum.square().sum(-1) / 2 - chains.log_density
+    end = chains
+    for number in range(steps):
+        momentum = momentum + (sizes if number else sizes / 2) * (end.gradient @ metric.root.T)
+        end = Chains.at(density, end.position + sizes * (momentum @ metric.root))
+    momentum = momentum + sizes / 2 * (end.gradient @ metric.root.T)
+    change = momentum.square().sum(-1) / 2 - end.log_density - energy
+    acceptance = (-change).exp().nan_to_num(0.0, 0.0).clamp(max=1) * end.log_density.isfinite()
+    moves = chances[3] < acceptance
+    return Chains(
+        torch.where(moves[:, None], end.position, chains.position),
+        torch.where(moves, end.log_density, chains.log_density),
+        torch.where(moves[:, None], end.gradient, chains.gradient),
+    ), acceptance
+
+
+def tuned(step: float, acceptance: Tensor) -> float:
+    """The chains' mean acceptance rate is precise enough to set the step in a few transitions."""
+    rejected = max(1 - float(acceptance.mean()), 0.01)
+    # Rejections grow with the square of the step until they saturate.
+    factor = math.sqrt((1 - TARGET_ACCEPTANCE) / rejected) if rejected < 0.9 else 0.25
+    return min(step * min(factor, 2.0), 1.5)
