@@ -67,7 +67,7 @@ def summarise(
         f"{100 * p:.4g}%": q
         for p, q in zip(levels, np.quantile(values, levels, axis=0), strict=True)
     }
-    columns = torch.from_numpy(values)
+    columns = torch.from_numpy(values - values[0])  # so that a constant has no error at all
     equal = columns.new_full((len(values),), 1 / len(values))
     mcse = standard_errors(columns, equal, chain[: len(values)].cpu())
     ess = (columns.var(0) / mcse.square()).clamp(max=len(values)).nan_to_num(len(values)).round()

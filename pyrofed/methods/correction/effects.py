@@ -51,6 +51,13 @@ class Effect:
             parts = [part * scale if power > 0 else part / scale for part in parts]
         return torch.cat([part.reshape(-1) for part in parts])
 
+    @cached_property
+    def gain(self) -> float:
+        """How far its values move on average, when each raw value moves by one."""
+        point = self.graph.point
+        moved = {**point, self.raw: point[self.raw] + 1}
+        return float((self.values(moved, point) - self.values(point, point)).mean())
+
     def require_batched(self) -> None:
         """Raise unless its gradient can be taken at many points at once."""
         point = self.graph.point

@@ -111,13 +111,24 @@ def _record(prior: Prior, bound: Bound, point: Point) -> ModelGraph:
 
     module = record_run(log_likelihood, list(point.values()))
     if any(internals.writes_to_argument(node.target) for node in module.graph.nodes):
-        # A write through a view leaves no edge in the graph, so it is recorded again as a copy.
-        module = record_run(torch.func.functionalize(module.forward), list(point.values()))
+        module = _without_writes(module, list(point.values()))
     if not module.forward(*point.values()).isfinite():
         raise Obstacle("made-up rows have no finite likelihood")
     data = {internals.storage_id(tensor) for tensor in tensors_in((bound.arguments, local))}
     output: Any = module.graph.output_node().args[0]
     return ModelGraph(module, point, _sources(module, list(point), data), output, bool(local))
+
+
+def _without_writes(module: GraphModule, inputs: list[Tensor]) -> GraphModule:
+    """A write through a view leaves no edge in a graph, so each is recorded again as a copy."""
+    module = record_run(torch.func.functionalize(module.forward), inputs)
+    # `torch.vmap` has no rule for this operation, and would take each draw by itself.
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
+        target: Any = node.args[0]
+        node.target = torch.ops.aten.expand.default
+        node.args = (node.args[1], list(target.meta["val"].shape))
+    module.recompile()
+    return module
 
 
 def _sources(module: GraphModule, names: list[str], data: set[int]) -> dict[Node, frozenset[str]]:

@@ -14,16 +14,19 @@ from torch import Tensor
 from pyrofed.io.records import record
 from pyrofed.methods.correction.model_graph import ROUNDING, ModelGraph, trial_step
 
-#: Unconstrained values that are as good as zero, even if a small scale multiplies them.
-VANISHING = (-300.0, -600.0)
+#: Logs of values that are as good as zero, but above those at which torch clamps a probability.
+VANISHING = (-22.0, -30.0)
 #: A multiplier's ceiling lies this far above its median, in logs.
 HEADROOM = 0.5
 
 
 def find_multipliers(
-    graph: ModelGraph, logs: Collection[str], reals: Collection[str]
+    graph: ModelGraph, logs: Mapping[str, float], reals: Collection[str]
 ) -> dict[str, tuple[str, ...]]:
-    """Each multiplier among the sites that may be ``logs`` → the ``reals`` that it multiplies."""
+    """Each multiplier → those of the ``reals`` that it multiplies.
+
+    ``logs`` has the sites that may be one, each with what a unit of it adds to the log.
+    """
     point = graph.point
 
     def change(at: Mapping[str, Tensor], name: str) -> Tensor:
@@ -31,8 +34,8 @@ def find_multipliers(
         return (graph.likelihood_at(moved) - graph.likelihood_at(at)).abs()
 
     multipliers = {}
-    for name in logs:
-        near, nearer = ({**point, name: torch.full_like(point[name], v)} for v in VANISHING)
+    for name, gain in logs.items():
+        near, nearer = ({**point, name: torch.full_like(point[name], v / gain)} for v in VANISHING)
         left = (graph.likelihood_at(near) - graph.likelihood_at(nearer)).abs()
         if left < ROUNDING * change(point, name):
             others = (other for other in reals if other != name)

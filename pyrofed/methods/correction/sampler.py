@@ -30,6 +30,8 @@ SETTLED = 0.4
 MIXED = 0.35
 ENOUGH_DRAWS = 4000
 MAX_GRADIENTS = 4000
+#: The most numbers that a gradient may compute and still be recorded.
+MAX_RECORDED = 2**26
 
 
 class StuckError(Exception):
@@ -152,7 +154,7 @@ class Sampler:
         other = [inputs[0].roll(1, 0), *inputs[1:]]
         expected = self._of_u(*other)
         graph, reason = fastest_agreeing(
-            [lambda: with_direct_calls(record_graph(self._of_u, inputs)).forward],
+            [lambda: with_direct_calls(record_graph(self._of_u, inputs, MAX_RECORDED)).forward],
             lambda graph: all(map(equal_to_rounding, graph(*other), expected)),
         )
         if graph is None:

@@ -10,7 +10,7 @@ from torch.distributions import constraints
 from pyrofed.gaussians.noise import normals
 from pyrofed.methods.correction.conditionals import MAX_JOINT
 from pyrofed.methods.correction.effects import Effect, find_effects
-from pyrofed.methods.correction.model_graph import ModelGraph, record_model
+from pyrofed.methods.correction.model_graph import ROUNDING, ModelGraph, record_model
 from pyrofed.methods.correction.multipliers import find_multipliers
 from pyrofed.methods.correction.noise_scale import NoiseScale, find_noise_scale
 from pyrofed.model.priors.penalties import Penalty, find_penalties
@@ -43,12 +43,16 @@ class Structure:
 def structure_of(prior: Prior) -> Structure:
     """Without a graph of the model there are no effects, and the surrogate may fit less well."""
     if "structure" not in prior.derived:
-        supports = {n: declared_support(prior.sites[n].message["fn"]) for n in prior.shared.shapes}
-        real = [name for name in supports if base_support(supports[name]) is constraints.real]
+        priors = {name: prior.sites[name].message["fn"] for name in prior.shared.shapes}
+        supports = {name: base_support(declared_support(fn)) for name, fn in priors.items()}
+        real = [name for name, support in supports.items() if support is constraints.real]
+        bounded = [name for name, support in supports.items() if hasattr(support, "lower_bound")]
         structure = _of_prior(prior, real)
         graph = record_model(prior)
         # A model's graph can hold an operation that cannot be batched.
-        fuller, _ = fastest_agreeing([lambda: graph and _with_graph(structure, graph, real)])
+        fuller, _ = fastest_agreeing(
+            [lambda: graph and _with_graph(structure, graph, real, bounded)]
+        )
         prior.derived["structure"] = fuller or structure
     return prior.derived["structure"]
 
@@ -68,13 +72,15 @@ def _of_prior(prior: Prior, real: list[str]) -> Structure:
     return Structure(tuple(with_scale), tuple(centred), find_penalties(prior, hidden))
 
 
-def _with_graph(structure: Structure, graph: ModelGraph, real: list[str]) -> Structure:
+def _with_graph(
+    structure: Structure, graph: ModelGraph, real: list[str], bounded: list[str]
+) -> Structure:
     effects = tuple(find_effects(graph, real))
     for effect in effects:
         effect.require_batched()
     structure = replace(structure, effects=effects, noise=find_noise_scale(graph))
     kept = [name for name in graph.point if name not in structure.absorbed]
-    raw = [effect.raw for effect in effects]
-    logs = [name for name in kept if name in raw or name not in real]
+    logs = {name: 1.0 for name in kept if name in bounded}
+    logs |= {effect.raw: effect.gain for effect in effects if effect.gain > ROUNDING}
     multipliers = find_multipliers(graph, logs, [name for name in kept if name in real])
     return replace(structure, multipliers=multipliers)

@@ -5,6 +5,7 @@ torch's `make_fx` does this too, but importing it takes longer than a small fit 
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from pyrofed.support.internals import DispatchMode, leaves, storage_id
 
 aten = torch.ops.aten
 
+#: A node takes about as much memory as this many numbers.
+NODE_NUMBERS = 1000
 #: Ways to read a tensor that the dispatcher does not see.
 _EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}
 
@@ -31,10 +34,15 @@ class ReadsValues(Obstacle):
         super().__init__("it reads a tensor's values, as `.item()`, `if` and NumPy do")
 
 
-def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
-    """Each node's ``meta["val"]`` has the shape, type and device of its result."""
+def record_run(
+    function: Callable[..., Any], inputs: Sequence[Tensor], most_numbers: float = math.inf
+) -> GraphModule:
+    """Each node's ``meta["val"]`` has the shape, type and device of its result.
+
+    All results stay in memory meanwhile, so it gives up once they have ``most_numbers``.
+    """
     inputs = [tensor.detach() for tensor in inputs]  # distinct objects, even if one comes twice
-    recorder = _Recorder(inputs)
+    recorder = _Recorder(inputs, most_numbers)
     with _Guard(recorder), recorder:
         outputs = function(*inputs)
     recorder.graph.output(recorder.arguments(outputs))
@@ -42,8 +50,9 @@ def record_run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphM
 
 
 class _Recorder(DispatchMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], most_numbers: float) -> None:
         super().__init__()
+        self.room = most_numbers
         self.graph = Graph()
         self.constants = torch.nn.Module()
         #: By id. Holding each tensor keeps its id from being used again.
@@ -88,6 +97,9 @@ class _Recorder(DispatchMode):
     def _note(self, result: Any, node: Node, varies: bool) -> None:
         node.meta["val"] = map_aggregate(result, _form)
         if isinstance(result, Tensor):
+            self.room -= NODE_NUMBERS + result.numel()
+            if self.room < 0:
+                raise Obstacle("one run of it is too large to record")
             self.nodes[id(result)] = result, node
             self.varying |= {storage_id(result)} if varies else set()
         elif isinstance(result, list | tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -36,9 +37,11 @@ _METHODS = {
 }
 
 
-def record_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+def record_graph(
+    function: Callable[..., Any], inputs: Sequence[Tensor], most_numbers: float = math.inf
+) -> GraphModule:
     """The graph for inputs of these shapes. It raises if the function reads a tensor's values."""
-    graph = record_run(function, inputs)
+    graph = record_run(function, inputs, most_numbers)
     if not any(internals.writes_to_argument(node.target) for node in graph.graph.nodes):
         _fold_constants(graph)
         for node in graph.graph.nodes:
