@@ -72,12 +72,17 @@ def inspect(
     everything: Annotated[
         bool, typer.Option("--all", help="Print every number of a long tensor.")
     ] = False,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The site's, whose key takes the masks off its reply."),
+    ] = None,
 ) -> None:
     """Show where a result came from, what an invitation asks for, or all that a message holds."""
     from pyrofed.io.files import is_tensor_file
     from pyrofed.results.saved.inspection import describe_result
     from pyrofed.study.protocol.invitation import Invitation
     from pyrofed.study.site.inspection import describe_invitation, describe_message
+    from pyrofed.study.site.state import usual_folder
 
     if message is None and is_tensor_file(file):
         return typer.echo(describe_result(file))
@@ -87,4 +92,5 @@ def inspect(
     else:
         beside = message.with_suffix(".request")
         request = beside.read_bytes() if beside.exists() else None
-        typer.echo(describe_message(opened, message.read_bytes(), request, everything))
+        folder = state or usual_folder(file, opened)
+        typer.echo(describe_message(opened, message.read_bytes(), request, everything, folder))

@@ -52,6 +52,9 @@ def init(
     ] = None,
     seed: SeedOption = 0,
     coupled_rows: CoupledRowsOption = False,
+    unmasked: Annotated[
+        bool, typer.Option("--unmasked", help="Read each site's own replies, if its rules allow.")
+    ] = False,
 ) -> None:
     """Fix a study's terms, and write one invitation for each site."""
     from pyrofed.study.coordinator.study import Study
@@ -69,6 +72,7 @@ def init(
         exchanges=exchanges,
         seed=seed,
         coupled_rows=coupled_rows,
+        masked=not unmasked,
     )
     typer.echo(f"Send each site {model.name} and its invitation, which holds a secret key:")
     for name, path in created.invitations.items():

@@ -9,7 +9,16 @@ import time
 
 import pytest
 import torch
-from study_tools import LASSO, MULTILEVEL, NAMES, Trial, assert_same_posterior, finish, start
+from study_tools import (
+    COMPRESSED,
+    LASSO,
+    MULTILEVEL,
+    NAMES,
+    Trial,
+    assert_same_posterior,
+    finish,
+    start,
+)
 
 import pyrofed
 
@@ -69,8 +78,8 @@ def conduct(request, tmp_path):
         request.getfixturevalue("bucket") if request.param == "s3" else (None, {})
     )
 
-    def conduct(source, **terms):
-        trial = Trial.create(tmp_path, source, exchange=exchange, **terms)
+    def conduct(source, rules="", **terms):
+        trial = Trial.create(tmp_path, source, rules=rules, exchange=exchange, **terms)
         (carried if request.param == "by hand" else polling)(trial, environment)
         return pyrofed.load(trial.study.folder.result, trial.study.model), trial.in_process(**terms)
 
@@ -82,7 +91,7 @@ def test_a_multilevel_model_gives_the_answer_of_one_process(conduct):
 
 
 def test_fedcef_takes_the_same_five_rounds_as_in_one_process(conduct):
-    actual, expected = conduct(LASSO, **FEDCEF)
+    actual, expected = conduct(LASSO, COMPRESSED, **FEDCEF)
     # Only the order of additions differs.
     torch.testing.assert_close(actual.values, expected.values, atol=1e-10, rtol=0)
     assert actual.values["beta"].abs().max() > 0.01
@@ -114,7 +123,9 @@ def test_a_study_from_init_to_json(tmp_path, capsys):
         for number in range(3):
             command(capsys, *trial.site_command(number, "--once"))
         command(capsys, "study", "run", study, "--once")
-    shown, _ = command(capsys, "inspect", trial.files(0)[0], trial.message_file(0, "reply"))
+    inspect = ["inspect", trial.files(0)[0], max(trial.state(0).glob("sent/*.reply"))]
+    assert "unknown without the site's key" in command(capsys, *inspect)[0]
+    shown, _ = command(capsys, *inspect, "--state", trial.state(0))
     assert "curvature: float64 (1, 3, 3)" in shown
     posterior = trial.fit(pyrofed.Study(study, post=trial.direct().transport))
     printed, _ = command(capsys, "study", "run", study, "--json", "--out", tmp_path / "copy")

@@ -13,6 +13,9 @@ import torch
 
 import pyrofed
 from pyrofed.cli.app import main
+from pyrofed.study.protocol.masks import MaskedReply
+from pyrofed.study.protocol.payloads import unpack
+from pyrofed.study.protocol.sealing import Kind
 from pyrofed.tables.model_file import ModelFile
 
 MULTILEVEL = """\
@@ -42,6 +45,8 @@ def model(treated, risk, y=None):
 """
 #: Names that would do harm as paths, or that need care in a terminal.
 NAMES = ("Oslo", "../Lyon/Sud", "神戸\n")
+#: The rules that a study of FedCEF needs.
+COMPRESSED = 'unmasked = ["compressed"]\n'
 
 
 def tables(rows=(60, 45, 80)):
@@ -68,8 +73,10 @@ class Trial:
     study: pyrofed.Study
 
     @classmethod
-    def create(cls, root, source=MULTILEVEL, data=None, **terms):
+    def create(cls, root, source=MULTILEVEL, data=None, rules="", **terms):
+        """``rules`` are those of each site that is given no others."""
         root.mkdir(exist_ok=True)
+        (root / "rules.toml").write_text(rules)
         (root / "model.py").write_text(source)
         for number, table in enumerate((data or tables()).values()):
             table.to_csv(root / f"{number}.csv", index=False)
@@ -83,6 +90,7 @@ class Trial:
         return self.root / f"state-{number}"
 
     def site(self, number, **options):
+        options.setdefault("rules", self.root / "rules.toml")
         return pyrofed.Site(*self.files(number), folder=self.state(number), **options)
 
     def sites(self, **options):
@@ -110,7 +118,8 @@ class Trial:
         return pyrofed.fit(file.model, clients, local=file.local, progress=False, **options)
 
     def site_command(self, number, *options):
-        return ["site", *self.files(number), "--state", self.state(number), *options]
+        own = ["--state", self.state(number), "--rules", self.root / "rules.toml"]
+        return ["site", *self.files(number), *own, *options]
 
 
 class Direct:
@@ -168,6 +177,26 @@ def finish(processes, seconds=120):
         process.kill()
         seconds = seconds if codes[-1] == 0 else 1
     return codes
+
+
+def sent(folder, invitation):
+    """The payloads of each request and its answer that a site has kept in its state folder."""
+    for path in sorted(folder.glob("sent/*.reply")):
+        request, reply = (
+            invitation.seal.decrypt(file.read_bytes(), None)
+            for file in (path.with_suffix(".request"), path)
+        )
+        if reply.kind is Kind.ANSWER:
+            yield request.payload, reply.payload
+
+
+def assert_no_mask_is_used_twice(trial):
+    """A request's payload fixes its masks, so it must have had only one masked reply."""
+    for number in range(len(NAMES)):
+        replies = {}
+        for request, reply in sent(trial.state(number), trial.site(number).invitation):
+            if isinstance(unpack(reply), MaskedReply):
+                assert replies.setdefault(request, reply) == reply
 
 
 def assert_same_posterior(actual, expected):

@@ -3,17 +3,45 @@
 import shutil
 from pathlib import Path
 
-from study_tools import Trial, assert_same_posterior
+import pytest
+from study_tools import Trial, assert_same_posterior, sent
 
 import pyrofed
+from pyrofed.federation.clients import Envelope
+from pyrofed.io.files import Format
+from pyrofed.model.runs.scope import isolated
+from pyrofed.study.coordinator.ledger import Ledger
+from pyrofed.study.protocol.masks import MaskedReply, PublicKey
+from pyrofed.study.protocol.payloads import pack, unpack
+from pyrofed.study.protocol.sealing import Kind, Message
 
 STORED = Path(__file__).parents[1] / "data" / "study-v1"
 
 
-def test_a_study_of_format_version_1_goes_on(tmp_path):
+@pytest.mark.parametrize("sites_start_first", [False, True])
+def test_a_study_of_format_version_1_goes_on_with_masks(sites_start_first, tmp_path):
     root = Path(shutil.copytree(STORED, tmp_path / "stored"))
-    trial = Trial(root, pyrofed.Study(root / "study", exchange=tmp_path))
+    (root / "rules.toml").touch()
+    trial = Trial(root, pyrofed.Study(root / "study", exchange=tmp_path, timeout=0))
     assert trial.study.status().exchange == "exchange 2"
+    if sites_start_first:
+        for number in (1, 2):
+            trial.site(number).answer(left_behind(trial, number))
     assert_same_posterior(trial.fit(trial.direct()), trial.in_process())
-    # The sites went on from their states, and did not begin again.
-    assert all(trial.log(number)[0]["file"][:10] == "sent/00003" for number in (1, 2))
+    for number in (1, 2):
+        # The sites went on from their states, and did not begin again.
+        assert int(trial.log(number)[0]["file"][5:10]) >= 3
+        answers = sent(trial.state(number), trial.site(number).invitation)
+        kinds = [type(unpack(reply)) for _, reply in answers]
+        assert kinds[: 1 + sites_start_first] == [PublicKey] * (1 + sites_start_first)
+        assert set(kinds[1 + sites_start_first :]) == {MaskedReply}
+
+
+def left_behind(trial, number):
+    """The pending request as 0.1.0 put it in the exchange folder."""
+    entries = Ledger(trial.root / "study").entries
+    with isolated():
+        state = Format("checkpoint", 2, 0).read(trial.study.folder.checkpoint)
+    payload = pack(Envelope(2, 1, (), state.server.rounds.request))
+    request = Message(Kind.ASK, entries.serial, entries.links[number + 1].digest, payload)
+    return trial.site(number).invitation.seal.encrypt(request)

@@ -5,14 +5,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from study_tools import LASSO, NAMES, Trial, assert_same_posterior, by_hand, tables
+from study_tools import COMPRESSED, LASSO, NAMES, Trial, assert_same_posterior, by_hand, tables
 
 import pyrofed
 from pyrofed import baselines
 from pyrofed.cli.app import main
 from pyrofed.study.protocol.rules import Rules
 
-GENEROUS = Rules(max_exchanges=100)
+GENEROUS = Rules(max_exchanges=100, min_sites=1, subsets=True, unmasked=["compressed"])
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +153,7 @@ OWN_COMPRESSOR = LASSO + (
 
 
 def test_a_compressor_that_the_model_file_defines_travels(tmp_path):
-    trial = Trial.create(tmp_path, OWN_COMPRESSOR, rounds=6)
+    trial = Trial.create(tmp_path, OWN_COMPRESSOR, rules=COMPRESSED, rounds=6)
     expected = trial.in_process(method=trial.study.coordinator.plan().method, rounds=6)
     torch.testing.assert_close(trial.fit(trial.direct()).values, expected.values)
 

@@ -6,15 +6,24 @@ import time
 from collections import Counter
 
 import pytest
-from study_tools import LASSO, MULTILEVEL, Trial, finish, start
+from study_tools import (
+    COMPRESSED,
+    LASSO,
+    MULTILEVEL,
+    Trial,
+    assert_no_mask_is_used_twice,
+    finish,
+    start,
+)
 
 import pyrofed
 from pyrofed.study.coordinator.ledger import Ledger
 
 FAULTS = int(os.environ.get("FAULTS", "8"))
-#: The second keeps a running state at each site, so a step taken twice or lost would show.
-FEDCEF = {"method": pyrofed.FedCEF(pyrofed.TopK(0.4), lr=0.01), "rounds": 26}
-STUDIES = [(MULTILEVEL, {}), (LASSO, FEDCEF)]
+#: These keep a running state at each site, so a step taken twice or lost would show.
+FEDCEF = {"method": pyrofed.FedCEF(pyrofed.TopK(0.4), lr=0.01), "rounds": 26, "rules": COMPRESSED}
+MASKED_STATE = {"method": pyrofed.baselines.UncompressedFedCEF(lr=0.01), "rounds": 26}
+STUDIES = [(MULTILEVEL, {}), (LASSO, FEDCEF), (LASSO, MASKED_STATE)]
 
 
 class Disturbed:
@@ -114,4 +123,5 @@ def test_a_disturbed_study_gives_the_undisturbed_answer(study, tmp_path):
         assert actual.summary().equals(expected.summary())
         assert len(actual.history) == len(expected.history)
         assert all(len(trial.log(number)) >= len(actual.history) for number in range(3))
+        assert_no_mask_is_used_twice(trial)
     print(dict(faults))

@@ -66,9 +66,9 @@ class Coordinator:
         """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
         plan = self.plan()
         with self.exchanges() as exchanges:
-            sites = RemoteClients(exchanges, self.folder.enrolment.terms.study)
+            sites = RemoteClients(exchanges, self.folder.enrolment.terms)
             with isolated(plan.seed):
-                sites.server = self._agree(sites.set_up_replies(), plan, exchanges)
+                sites.server = self._agree(sites.set_up_replies, plan, exchanges)
                 own = sites.server.prior
                 if model is not self.model:
                     _require_same_model(model, own)

@@ -11,7 +11,7 @@ from pyrofed.errors import AwaitingSites, MessageError, SiteError, StudyError, r
 from pyrofed.study.coordinator.ledger import Failure, Ledger
 from pyrofed.study.protocol.error_codes import ERROR_CODES
 from pyrofed.study.protocol.invitation import Enrolment
-from pyrofed.study.protocol.sealing import OVERHEAD, Direction, Kind, Message, sha256, stated_serial
+from pyrofed.study.protocol.sealing import OVERHEAD, Direction, Kind, Message, stated_serial
 from pyrofed.study.protocol.transport import Polling, Transport
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
 from pyrofed.support.logs import log
@@ -23,11 +23,13 @@ PATIENCE = 5.0
 @dataclass(frozen=True)
 class Outgoing:
     title: str
-    #: Site → what to send it.
-    payloads: Mapping[int, bytes]
+    #: Site → the digest of what it is asked, by which the ledger knows the exchange.
+    asked: dict[int, str]
+    #: Site → what to send it, given the exchange's turn and the sites' salts.
+    payloads: Callable[[int, dict[int, str]], Mapping[int, bytes]]
     #: The longest answer to accept, and how to decode one. That may raise `MessageError`.
     most: int
-    read: Callable[[bytes], Any]
+    read: Callable[[Any], Any]
     lasting: bool
 
 
@@ -48,14 +50,7 @@ class Exchanges:
 
     def ask(self, outgoing: Outgoing) -> Iterator[Any]:
         """The answers, in the order of the sites. What has been answered is never asked again."""
-        longest = max(map(len, outgoing.payloads.values()))
-        require(
-            longest <= MAX_MESSAGE_BYTES,
-            f"The request of {outgoing.title} has {longest:,} bytes, and a message may have "
-            f"{MAX_MESSAGE_BYTES:,}.",
-        )
-        asked = {site: sha256(payload) for site, payload in outgoing.payloads.items()}
-        exchange = self.ledger.find(outgoing.title, asked, outgoing.lasting)
+        exchange = self.ledger.find(outgoing.title, outgoing.asked, outgoing.lasting)
         decoded = self._decoded = {}
         if awaited := self.ledger.awaited(exchange):
             self._wait(outgoing, awaited)
@@ -63,7 +58,7 @@ class Exchanges:
             decoded.pop(site)
             if site in decoded
             else outgoing.read(self.ledger.answer(exchange, site))
-            for site in asked
+            for site in outgoing.asked
         )
 
     def close(self) -> None:
@@ -76,7 +71,14 @@ class Exchanges:
         return Message(kind, entries.serial, entries.links[site].digest, payload)
 
     def _wait(self, outgoing: Outgoing, awaited: list[int]) -> None:
-        requests = {s: self._message(Kind.ASK, s, outgoing.payloads[s]) for s in awaited}
+        payloads = outgoing.payloads(self.ledger.present.turn, self.ledger.entries.salts)
+        longest = max(map(len, payloads.values()))
+        require(
+            longest <= MAX_MESSAGE_BYTES,
+            f"The request of {outgoing.title} has {longest:,} bytes, and a message may have "
+            f"{MAX_MESSAGE_BYTES:,}.",
+        )
+        requests = {site: self._message(Kind.ASK, site, payloads[site]) for site in awaited}
         sealed = {site: self._seals[site].encrypt(request) for site, request in requests.items()}
         named = ""
         self._seen = {}

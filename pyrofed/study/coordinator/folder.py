@@ -27,15 +27,14 @@ class StudyFolder:
         cls,
         path: FilePath,
         model: bytes,
-        names: Iterable[str],
         exchange: FilePath | None,
         terms: Terms,
     ) -> None:
         folder = Path(path).expanduser().resolve()
-        names = _checked(names)
         shared = _exchange(folder, exchange)
         sites = [
-            InvitedSite(name=n, number=i, key=secrets.token_hex(32)) for i, n in enumerate(names, 1)
+            InvitedSite(name=n, number=i, key=secrets.token_hex(32))
+            for i, n in enumerate(terms.sites, 1)
         ]
         _make(folder, shared)
         write_atomically(folder / "model.py", model, "model file")
@@ -67,12 +66,12 @@ def _invitation(folder: Path, terms: Terms, site: InvitedSite) -> Path:
     return folder / "invitations" / f"{stem(terms.study, site.number)}.invitation"
 
 
-def _checked(sites: Iterable[str]) -> list[str]:
+def checked_names(sites: Iterable[str]) -> tuple[str, ...]:
     names = [] if isinstance(sites, str) else [str(name) for name in sites]
     require(bool(names) and all(map(str.strip, names)), "`sites` must list the sites' names.")
     name, count = Counter(names).most_common(1)[0]
     require(count == 1, f"Two sites are named {name!r}.")
-    return names
+    return tuple(names)
 
 
 def _exchange(folder: Path, exchange: FilePath | None) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import ClassVar
 
+from pydantic import Field
+
 from pyrofed.errors import FileError
 from pyrofed.io.atomic import write_atomically
-from pyrofed.study.protocol.documents import Document, Strict
+from pyrofed.study.protocol.documents import VERSION, Document, Strict
 from pyrofed.study.protocol.sealing import Message, sha256
 
 #: The first exchange has no payload and needs no message: the invitation stands for it.
@@ -24,6 +26,12 @@ class Exchange(Strict):
     first: int
     #: Whether its answers are still needed once another exchange of the fit has begun.
     lasting: bool
+    #: If it is asked again with new salts, the ``first`` that it began with.
+    began: int | None = None
+
+    @property
+    def turn(self) -> int:
+        return self.began or self.first
 
 
 class Link(Strict):
@@ -48,6 +56,8 @@ class Entries(Document):
     #: Those of the present exchange.
     failures: dict[int, Failure]
     closed: bool = False
+    #: Site → the salt that its masks now need.
+    salts: dict[int, str] = Field(default_factory=dict)
 
 
 class Ledger:
@@ -74,18 +84,24 @@ class Ledger:
     def awaited(self, exchange: Exchange) -> list[int]:
         return [site for site in exchange.asked if not self._file(exchange, site).exists()]
 
+    def answered(self, asked: dict[int, str]) -> Exchange | None:
+        same = (exchange for exchange in self.entries.exchanges if exchange.asked == asked)
+        return next((exchange for exchange in same if not self.awaited(exchange)), None)
+
     def find(self, title: str, asked: dict[int, str], lasting: bool) -> Exchange:
         """The exchange that has asked just this and is answered or present, or else a new one."""
-        for exchange in self.entries.exchanges:
-            if exchange.asked == asked and not self.awaited(exchange):
-                return exchange
+        if exchange := self.answered(asked):
+            return exchange
         if self.present.asked != asked:
-            self._begin(title, asked, lasting)
+            self.begin(title, asked, lasting, {})
         elif self.entries.closed:
             self._change(serial=self.entries.serial + 1, closed=False)
         return self.present
 
-    def _begin(self, title: str, asked: dict[int, str], lasting: bool) -> None:
+    def begin(
+        self, title: str, asked: dict[int, str], lasting: bool, salts: dict[int, str]
+    ) -> None:
+        """Make this the present exchange, with these new salts. Any answers to it are dropped."""
         old = self.present
         serial = self.entries.serial + 1
         answered = old.asked.keys() - set(self.awaited(old))
@@ -93,8 +109,17 @@ class Ledger:
             site: Link(serial=old.first, digest=self._read(old, site)[0]) for site in answered
         }
         kept = [e for e in self.entries.exchanges if (e.lasting or lasting) and not self.awaited(e)]
-        exchanges = (*kept, Exchange(title=title, asked=asked, first=serial, lasting=lasting))
-        self._change(serial=serial, exchanges=exchanges, links=links, failures={}, closed=False)
+        kept = [exchange for exchange in kept if exchange.asked != asked]
+        began = old.turn if old.asked == asked else None
+        new = Exchange(title=title, asked=asked, first=serial, lasting=lasting, began=began)
+        self._change(
+            serial=serial,
+            exchanges=(*kept, new),
+            links=links,
+            failures={},
+            closed=False,
+            salts=self.entries.salts | salts,
+        )
         needed = {self._file(exchange, site) for exchange in kept for site in exchange.asked}
         for path in set(self._answers.iterdir()) - needed:
             path.unlink()
@@ -133,6 +158,6 @@ class Ledger:
         return self._answers / f"{exchange.first}-site-{site}"
 
     def _change(self, **changes: object) -> None:
-        entries = self.entries.model_copy(update=changes)
+        entries = self.entries.model_copy(update=changes | {"version": VERSION})
         entries.write(self._path)
         self.entries = entries

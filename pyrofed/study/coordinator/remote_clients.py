@@ -2,41 +2,49 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyrofed.errors import require
 from pyrofed.federation.clients import Envelope, SetUp
 from pyrofed.federation.totals import Total, add_up
-from pyrofed.io.records import T, encode, tensors_in
+from pyrofed.io.records import encode, map_tensors, tensors_in
 from pyrofed.methods.protocol import Server
-from pyrofed.model.runs.layout import Layout
-from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated, released
 from pyrofed.model.validation.made_up import Form
 from pyrofed.model.validation.report import Report
 from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
 from pyrofed.study.coordinator.ledger import SET_UP_TITLE
+from pyrofed.study.coordinator.set_up_replies import checked_key, checked_set_up_reply
 from pyrofed.study.protocol.checksums import SetUpReply
+from pyrofed.study.protocol.exposure import is_masked
+from pyrofed.study.protocol.invitation import Terms
+from pyrofed.study.protocol.masks import (
+    MaskedReply,
+    MaskedRequest,
+    NewSalt,
+    TreeForm,
+    add_masked,
+)
 from pyrofed.study.protocol.payloads import (
+    KEY_REQUEST,
     checked_reply,
     pack,
     refused_as_misshapen,
     require_shape,
     unpack,
 )
+from pyrofed.study.protocol.sealing import sha256
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
 
 #: The longest answer whose form is not known beforehand: a report, or an answer to a question.
 LONGEST_REPORT = 2**26
-#: What a report may make the server allocate.
-MOST_NUMBERS = MAX_MESSAGE_BYTES // 8
-#: A reply of a known form may take this many bytes for each number, and this many more.
+#: An unmasked reply of a known form may take this many bytes for each number, and this many more.
 BYTES_PER_NUMBER, SLACK_BYTES = 16, 2**14
 
 
@@ -44,9 +52,9 @@ class RemoteClients:
     #: The coordinator sets this once the sites' reports agree.
     server: Server
 
-    def __init__(self, exchanges: Exchanges, study: str) -> None:
+    def __init__(self, exchanges: Exchanges, terms: Terms) -> None:
         self._exchanges = exchanges
-        self._study = study
+        self._terms = terms
         self._sites = list(exchanges.names)
         #: By exchange: for each site, the last exchange up to it in which that site took part.
         self.states: dict[str, Any] = {}
@@ -55,86 +63,147 @@ class RemoteClients:
         return len(self._sites)
 
     def identity(self) -> dict[str, str | Tensor]:
-        return {"the study": self._study}
+        return {"the study": self._terms.study}
 
     def set_up(self, request: SetUp | None = None) -> dict[str, Report]:
         """Sites take the request from their invitations."""
-        return {name: answer.report for name, answer in self.set_up_replies().items()}
+        return {name: answer.report for name, answer in self.set_up_replies.items()}
 
+    @cached_property
     def set_up_replies(self) -> dict[str, SetUpReply]:
-        payloads = dict.fromkeys(self._sites, b"")
-        answers = self._ask(SET_UP_TITLE, payloads, _set_up_reply, LONGEST_REPORT, lasting=True)
+        read = partial(checked_set_up_reply, has_key=bool(self._terms.sites))
+        answers = self._ask_all(SET_UP_TITLE, b"", read)
         return dict(zip(self._exchanges.names.values(), answers, strict=True))
 
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
         request = envelope.body
-        method = self.server.method
         before = envelope.base_state(self.states) or (None,) * len(self)
         taking_part = range(len(self)) if chosen is None else chosen
-        payload = cache(lambda builds_on: pack(replace(envelope, builds_on=builds_on)))
-        payloads = {self._sites[position]: payload(before[position]) for position in taking_part}
+        members = {self._sites[position]: before[position] for position in taking_part}
         form = request.reply_form(self.server)
+        payload = cache(lambda builds_on: pack(replace(envelope, builds_on=builds_on)))
+        digest = cache(lambda builds_on: sha256(payload(builds_on)))
 
         def read(message: Any) -> Total:
-            return Total(checked_reply(request, method, form, message), len(encode(message)))
+            reply = checked_reply(request, self.server.method, form, message)
+            return Total(reply, len(encode(message)))
 
-        title = request.title(envelope.number)
-        lasting = request.question is not None
-        total = add_up(self._ask(title, payloads, read, _longest_reply(form), lasting))
+        unmasked = Outgoing(
+            title=request.title(envelope.number),
+            asked={site: digest(builds_on) for site, builds_on in members.items()},
+            payloads=lambda *_: {site: payload(builds_on) for site, builds_on in members.items()},
+            most=_longest_reply(form),
+            read=read,
+            lasting=request.question is not None,
+        )
+        if is_masked(self._terms, self.server.method, request):
+            total = self._masked_total(unmasked, envelope, members, form)
+        else:
+            total = add_up(self._ask(unmasked))
         after = tuple(envelope.number if i in taking_part else old for i, old in enumerate(before))
         self.states = envelope.states_after(self.states, after)
         return total
 
-    def _ask(
-        self,
-        title: str,
-        payloads: Mapping[int, bytes],
-        read: Callable[[Any], T],
-        most: int,
-        lasting: bool,
-    ) -> Iterator[T]:
-        """Each answer as ``read`` checks and gives it."""
+    def _masked_total(
+        self, unmasked: Outgoing, envelope: Envelope, members: dict[int, int | None], form: Any
+    ) -> Total:
+        ledger = self._exchanges.ledger
+        if not self._terms.sites and _was_answered_unmasked(self._exchanges, unmasked):
+            return add_up(self._ask(unmasked))
+        keys = self._keys
+        arguments = _common_arguments(list(self.set_up().values()))
+
+        def payloads(turn: int, salts: dict[int, str]) -> Mapping[int, bytes]:
+            request = MaskedRequest(turn, keys, members, salts, arguments, envelope)
+            return dict.fromkeys(members, pack(request))
+
+        due = None if form is None else TreeForm.of(form)
+        read = partial(_checked_masked_reply, due)
+        masked = replace(unmasked, payloads=payloads, most=_longest_masked_reply(due), read=read)
+        while True:
+            answers = dict(zip(members, self._ask(masked), strict=True))
+            salts = {s: answer.salt for s, answer in answers.items() if isinstance(answer, NewSalt)}
+            if not salts:
+                break
+            ledger.begin(masked.title, masked.asked, masked.lasting, salts)
+        total = add_masked(list(answers.values()))
+        if form is None:
+            return total
+        return replace(
+            total, value=map_tensors(lambda t, like: t.to(like.device), total.value, form)
+        )
+
+    @cached_property
+    def _keys(self) -> tuple[str, ...]:
+        """The sites' public keys. A study that 0.1.0 began needs one more exchange for them."""
+        if self._terms.sites:
+            return tuple(str(reply.key) for reply in self.set_up_replies.values())
+        title = "the request for keys"
+        return tuple(self._ask_all(title, KEY_REQUEST, lambda answer: checked_key(answer.key)))
+
+    def _ask_all(self, title: str, payload: bytes, read: Callable[[Any], Any]) -> Iterator[Any]:
+        asked = dict.fromkeys(self._sites, sha256(payload))
+        payloads = dict.fromkeys(self._sites, payload)
+        return self._ask(Outgoing(title, asked, lambda *_: payloads, LONGEST_REPORT, read, True))
+
+    def _ask(self, outgoing: Outgoing) -> Iterator[Any]:
+        """Each answer as ``outgoing.read`` checks and gives it, once it is unpacked."""
         device = torch.get_default_device()
 
-        def opened(payload: bytes) -> T:
+        def opened(payload: bytes) -> Any:
             with isolated(device=device), refused_as_misshapen():
-                return read(unpack(payload))
+                return outgoing.read(unpack(payload))
 
         with released():  # a wait can take days
-            return self._exchanges.ask(Outgoing(title, payloads, most, opened, lasting))
+            return self._exchanges.ask(replace(outgoing, read=opened))
+
+
+def _was_answered_unmasked(exchanges: Exchanges, outgoing: Outgoing) -> bool:
+    """Whether 0.1.0 collected all the answers, which then need not be asked for again."""
+    exchange = exchanges.ledger.answered(outgoing.asked)
+    if exchange is None:
+        return False
+    answer = unpack(exchanges.ledger.answer(exchange, next(iter(exchange.asked))))
+    return not isinstance(answer, MaskedReply | NewSalt)
+
+
+def _common_arguments(reports: list[Report]) -> tuple[str, ...]:
+    """A column that only some sites have would be described by a total over only those."""
+    shapes = [
+        {key: form.shape for key, form in report.forms.items() if isinstance(form, Form)}
+        for report in reports
+    ]
+    return tuple(key for key in shapes[0] if all(s.get(key) == shapes[0][key] for s in shapes))
+
+
+def _checked_masked_reply(due: TreeForm | None, answer: Any) -> MaskedReply | NewSalt:
+    if isinstance(answer, NewSalt):
+        require_shape(type(answer.salt) is str)
+        return answer
+    require_shape(
+        isinstance(answer, MaskedReply)
+        and isinstance(answer.form, TreeForm)
+        and answer.form == (due or answer.form)
+        and type(answer.digits) is bytes
+        and len(answer.digits) == answer.form.length
+    )
+    return answer
+
+
+def _longest_masked_reply(form: TreeForm | None) -> int:
+    if form is None:
+        return LONGEST_REPORT
+    longest = form.length + len(encode(form)) + SLACK_BYTES
+    require(
+        longest <= MAX_MESSAGE_BYTES,
+        f"A masked reply would have {longest:,} bytes, and a message may have "
+        f"{MAX_MESSAGE_BYTES:,}. Create the study with `masked=False`, to which each site consents "
+        'with the rule unmasked = ["all"].',
+    )
+    return longest
 
 
 def _longest_reply(form: Any) -> int:
     if form is None:
         return LONGEST_REPORT
     return BYTES_PER_NUMBER * sum(tensor.numel() for tensor in tensors_in(form)) + SLACK_BYTES
-
-
-def _set_up_reply(answer: Any) -> SetUpReply:
-    if not isinstance(answer, SetUpReply):
-        answer = SetUpReply(answer, ())
-    require_shape(type(answer.checksums) is tuple and all(type(c) is str for c in answer.checksums))
-    return SetUpReply(_report(answer.report), answer.checksums)
-
-
-def _report(report: Any) -> Report:
-    kinds = {"rows": int, "program": Program, "shared": Layout, "evaluator": str, "matched": tuple}
-    require_shape(
-        isinstance(report, Report)
-        and all(isinstance(getattr(report, name), kind) for name, kind in kinds.items())
-        and report.rows > 0
-        and 0 < report.shared.dim <= MOST_NUMBERS
-        and all(isinstance(report.prior[site], Tensor) for site in report.shared.shapes)
-        and all(isinstance(values, Tensor | None) for values in report.factors.values())
-        and _made_up_numbers(report.forms) <= MOST_NUMBERS
-    )
-    return report
-
-
-def _made_up_numbers(form: Any) -> int:
-    """What the server would allocate for arguments of these forms."""
-    if isinstance(form, Form):
-        require_shape(all(type(name) is str for name in form.columns))
-        require_shape(not form.columns or form.shape[1:] == (len(form.columns),))
-        return math.prod(abs(size or 1) for size in form.shape)
-    return sum(map(_made_up_numbers, form.values() if isinstance(form, dict) else tuple(form)))

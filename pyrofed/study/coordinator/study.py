@@ -19,7 +19,7 @@ from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior, check_constants
 from pyrofed.model.runs.scope import isolated
 from pyrofed.study.coordinator.coordinator import Coordinator
-from pyrofed.study.coordinator.folder import StudyFolder
+from pyrofed.study.coordinator.folder import StudyFolder, checked_names
 from pyrofed.study.coordinator.status import Status, status_of
 from pyrofed.study.protocol.terms import make_terms
 from pyrofed.study.protocol.transport import Transport
@@ -69,6 +69,7 @@ class Study(Remote):
         seed: int = 0,
         coupled_rows: bool = False,
         exchanges: int | None = None,
+        masked: bool = True,
         timeout: float | None = None,
     ) -> Study:
         """Fix a study's terms, and write one invitation for each site.
@@ -87,12 +88,15 @@ class Study(Remote):
             coupled_rows: As for `fit`.
             exchanges: How many the invitation asks each site to allow. The default follows from
                 the method and ``rounds``.
+            masked: If False, the coordinator reads each site's own replies, which are then much
+                shorter. Each site's rules must allow that.
             timeout: As for `Study`.
         """
         for name, count in (("rounds", rounds), ("exchanges", exchanges)):
             if count is not None:
                 require_count(name, count)
         require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
+        names = checked_names(sites)
         file = ModelFile.load(model)
         with isolated(seed):
             plan = Plan.checked(
@@ -103,8 +107,8 @@ class Study(Remote):
                 coupled_rows,
             )
             check_constants([file.model], plan.constants)
-            terms = make_terms(file, plan, rounds, exchanges)
-        StudyFolder.create(folder, _standing_alone(file), sites, exchange, terms)
+            terms = make_terms(file, plan, rounds, exchanges, names, masked)
+        StudyFolder.create(folder, _standing_alone(file), exchange, terms)
         return cls(folder, timeout=timeout)
 
     @property

@@ -20,13 +20,15 @@ DIGITS = 10
 LEAST_BITS = 2 * 4 * DIGITS
 
 
-@record("SetUpReply")
+@record("SetUpReply", added=["key"])
 class SetUpReply:
-    """A site's answer to the set-up. One without checksums sends its report alone."""
+    """A site's answer to the set-up. One with nothing else to send sends its report alone."""
 
     report: Report
     #: Of all the rows together: in their own order, and sorted.
     checksums: tuple[str, ...]
+    #: The site's public key, for masks. In a study of 0.1.0 there is none.
+    key: str | None = None
 
 
 def checksums(study: str, arguments: Sequence[Tensor]) -> tuple[str, ...]:

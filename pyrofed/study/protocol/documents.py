@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Final, Literal, Self
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pyrofed.errors import FileError, StudyError
 from pyrofed.io.atomic import DRAFTS, FilePath, write_atomically
+
+#: Version 1 knew no masks.
+VERSION: Final = 2
 
 
 class Strict(BaseModel):
@@ -23,7 +26,7 @@ class Document(Strict):
     #: What users call such a file.
     kind: ClassVar[str]
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = VERSION
 
     def write(self, path: FilePath) -> None:
         write_atomically(path, self.model_dump_json(indent=1).encode(), self.kind)

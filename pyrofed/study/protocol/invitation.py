@@ -35,10 +35,15 @@ class Terms(Strict):
     #: The outline of a `Plan`, and the tensors that it names as base64 safetensors.
     plan: dict[str, Any]
     tensors: str
+    #: The names of all the sites, in the order of their numbers. A study of 0.1.0 lists none.
+    sites: tuple[str, ...] = ()
+    #: False if the coordinator is to read each site's own replies.
+    masked: bool = True
 
     @property
     def digest(self) -> str:
-        return sha256(json.dumps(self.model_dump(), sort_keys=True).encode())
+        """Defaults are left out, so that the terms of 0.1.0 keep their digest."""
+        return sha256(json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True).encode())
 
 
 class InvitedSite(Strict):

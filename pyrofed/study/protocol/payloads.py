@@ -17,6 +17,8 @@ from pyrofed.methods.protocol import Request
 
 #: What the marks of an overflow stand for. Zero is a value that is as it stands.
 OVERFLOWS = (0.0, math.inf, -math.inf, math.nan)
+#: The whole of a request for a site's public key, in a study that 0.1.0 began.
+KEY_REQUEST = b"key"
 
 
 def pack(tree: Any) -> bytes:

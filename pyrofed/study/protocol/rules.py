@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+import json
 import tomllib
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from pyrofed.errors import FileError, SettingsError, SiteError
 from pyrofed.io.atomic import FilePath
 from pyrofed.study.protocol.documents import Strict, first_fault
+
+Unmasked = Literal["compressed", "all"]
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """How well a site's replies are hidden among those of the others."""
+
+    #: The fewest in a total. None if that is not known yet.
+    sites: int | None
+    #: Whether a total leaves out some of the study's sites.
+    subsets: bool = False
+    #: The replies that leave without a mask.
+    unmasked: Unmasked | None = None
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """A rule that does not allow what a study needs."""
+
+    code: str
+    #: The line of TOML that would.
+    line: str
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -25,6 +50,7 @@ class Demand:
     parameters: int
     exchanges: int
     evaluations: int
+    exposure: Exposure
 
 
 class Rules(Strict):
@@ -38,6 +64,12 @@ class Rules(Strict):
         max_evaluations: The most values of the shared parameters, over all requests, at which the
             coordinator may have its likelihood evaluated.
         questions: What it answers beside the fit.
+        min_sites: The fewest sites, itself included, in a total to which it adds.
+        subsets: Whether it adds to a total over only some of the study's sites. The difference
+            between two such totals can be one site's reply.
+        unmasked: What it lets the coordinator read apart from the other sites' replies:
+            ``"compressed"`` rounds, such as Top-k's, or ``"all"`` of its own figures.
+        fingerprint: That of all the sites' keys. If it is given, no other keys are accepted.
     """
 
     min_rows: NonNegativeInt = 10
@@ -45,6 +77,10 @@ class Rules(Strict):
     max_exchanges: NonNegativeInt = 30
     max_evaluations: NonNegativeInt = 200_000
     questions: tuple[Literal["describe", "loo"], ...] = ("describe", "loo")
+    min_sites: PositiveInt = 3
+    subsets: bool = False
+    unmasked: tuple[Unmasked, ...] = ()
+    fingerprint: str | None = None
 
     def __init__(self, **limits: Any) -> None:
         try:
@@ -76,15 +112,42 @@ class Rules(Strict):
             lines["too-many-exchanges"] = f"max_exchanges = {demand.exchanges}"
         if demand.evaluations > self.max_evaluations:
             lines["too-many-evaluations"] = f"max_evaluations = {demand.evaluations}"
-        if lines:
-            batches = f", {demand.rows_in_sum:,} at a time" if demand.rows_in_sum < rows else ""
+        batches = f", {demand.rows_in_sum:,} at a time" if demand.rows_in_sum < rows else ""
+        _decline(
+            [*(Shortfall(*item) for item in lines.items()), *self._shortfalls(demand.exposure)],
+            f"The model uses {rows:,} of its rows{batches}, and the study has {parameters:,} "
+            f"shared parameters and needs up to {demand.exchanges:,} exchanges.",
+        )
+
+    def allow_total(self, members: int, sites: int) -> None:
+        """Refuse to add to a masked total over so many of the study's ``sites``."""
+        _decline(self._shortfalls(Exposure(members, members < sites)))
+
+    def allow_keys(self, fingerprint: str) -> None:
+        pinned = fingerprint if self.fingerprint is None else self.fingerprint
+        if pinned.lower().replace(" ", "") != fingerprint.replace(" ", ""):
             raise SiteError(
-                f"This site declines. The model uses {rows:,} of its rows{batches}, and the study "
-                f"has {parameters:,} shared parameters and needs up to {demand.exchanges:,} "
-                "exchanges. To consent, put this in the site's rules:\n"
-                + "\n".join(lines.values()),
-                next(iter(lines)),
+                "The sites' keys do not have the fingerprint in this site's rules. Ask every other "
+                "site for the one that it sees, and not through the coordinator. If all see this "
+                f'one, put it in the rules:\nfingerprint = "{fingerprint}"',
+                "other-keys",
             )
+
+    def _shortfalls(self, exposure: Exposure) -> list[Shortfall]:
+        shortfalls = []
+        if exposure.sites is not None and exposure.sites < self.min_sites:
+            sites = "this site alone" if exposure.sites == 1 else f"{exposure.sites} sites"
+            reason = f"A total would be over {sites}."
+            shortfalls.append(Shortfall("too-few-sites", f"min_sites = {exposure.sites}", reason))
+        if exposure.subsets and not self.subsets:
+            reason = "Totals would be over changing sets of sites, whose differences can show one."
+            shortfalls.append(Shortfall("subsets-not-allowed", "subsets = true", reason))
+        if exposure.unmasked and not {exposure.unmasked, "all"} & set(self.unmasked):
+            replies = "compressed rounds" if exposure.unmasked == "compressed" else "replies"
+            reason = f"The coordinator would read this site's own {replies}, without a mask."
+            line = f"unmasked = {json.dumps([exposure.unmasked])}"
+            shortfalls.append(Shortfall("unmasked-not-allowed", line, reason))
+        return shortfalls
 
     def allow(self, exchanges: int, evaluations: int) -> None:
         """Refuse a request that would bring the study's totals to these."""
@@ -106,3 +169,14 @@ class Rules(Strict):
                 "this site's rules.",
                 "question-not-allowed",
             )
+
+
+def _decline(shortfalls: list[Shortfall], *facts: str) -> None:
+    if shortfalls:
+        reasons = filter(None, (shortfall.reason for shortfall in shortfalls))
+        raise SiteError(
+            " ".join(["This site declines.", *facts, *reasons])
+            + " To consent, put this in the site's rules:\n"
+            + "\n".join(shortfall.line for shortfall in shortfalls),
+            shortfalls[0].code,
+        )

@@ -33,7 +33,14 @@ MANY_EXCHANGES = 5000
 QUESTIONS = 3
 
 
-def make_terms(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int | None) -> Terms:
+def make_terms(
+    file: ModelFile,
+    plan: Plan,
+    rounds: int | None,
+    exchanges: int | None,
+    sites: tuple[str, ...],
+    masked: bool,
+) -> Terms:
     try:
         outline, tensors = flatten(plan)
     except TypeError as error:
@@ -51,6 +58,8 @@ def make_terms(file: ModelFile, plan: Plan, rounds: int | None, exchanges: int |
         rounds=rounds,
         plan=json.loads(outline),
         tensors=base64.b64encode(safetensors.torch.save(tensors)).decode() if tensors else "",
+        sites=sites,
+        masked=masked,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from textwrap import indent
 from typing import Any
 
@@ -14,12 +15,16 @@ from pyrofed.errors import FileError
 from pyrofed.io.records import as_stored, tensors_in
 from pyrofed.study.protocol.error_codes import ERROR_CODES
 from pyrofed.study.protocol.invitation import Invitation
-from pyrofed.study.protocol.payloads import unpack
+from pyrofed.study.protocol.masks import MaskedReply, MaskedRequest, Masks
+from pyrofed.study.protocol.pair_keys import fingerprint
+from pyrofed.study.protocol.payloads import KEY_REQUEST, unpack
 from pyrofed.study.protocol.sealing import Direction, Kind, Message
 from pyrofed.study.protocol.terms import read_plan
+from pyrofed.study.site.state import SITE_STATE, STATE_FILE
 
 #: A longer tensor is shown by its ends, unless everything is asked for.
 SHOWN_NUMBERS = 100
+WITHOUT_REQUEST = "unknown without its request. The site's `sent` folder has the two side by side"
 
 
 def describe_invitation(invitation: Invitation) -> str:
@@ -32,6 +37,8 @@ def describe_invitation(invitation: Invitation) -> str:
     facts = {
         "Study": terms.study,
         "Site": f"{site.name!r}, number {site.number}",
+        "All sites": ", ".join(map(repr, terms.sites)) or "not stated",
+        "Masks": "on all but compressed rounds" if terms.masked else "none",
         "Exchange folder": repr(invitation.exchange),
         "Model's SHA-256": terms.model_sha256,
         **{name.replace("_", " ").capitalize(): _call(value) for name, value in plan.items()},
@@ -58,11 +65,16 @@ def _call(outline: Any) -> str:
 
 
 def describe_message(
-    invitation: Invitation, message: bytes, request: bytes | None = None, everything: bool = False
+    invitation: Invitation,
+    message: bytes,
+    request: bytes | None = None,
+    everything: bool = False,
+    folder: Path | None = None,
 ) -> str:
     """Every field of a message, from the very bytes that are sent.
 
-    A compressed reply can be unpacked only with the ``request`` that it answers.
+    A compressed or masked reply can be read only with the ``request`` that it answers, and a
+    masked one only with the key in the site's own ``folder``.
     """
     most = sys.maxsize if everything else SHOWN_NUMBERS
     opened = invitation.seal.decrypt(message, None)
@@ -73,18 +85,61 @@ def describe_message(
         lines.append(f"It holds only the code {code!r}: {ERROR_CODES.get(code, 'no known cause')}.")
     elif not opened.payload:
         lines.append("It closes the study." if opened.kind is Kind.CLOSE else "It asks for set-up.")
+    elif opened.payload == KEY_REQUEST:
+        lines.append("It asks for the site's public key.")
     else:
         tree = unpack(opened.payload)
         lines += ["It holds nothing but the following.", *_lines("content", tree, most)]
         if isinstance(tree, bytes):
             lines += _lines("unpacked", _unpacked(invitation, opened, request), most)
+        elif isinstance(tree, MaskedReply):
+            lines += _unmasked_lines(
+                invitation, tree, _asked(invitation, opened, request), folder, most
+            )
+        elif isinstance(tree, MaskedRequest):
+            lines.append(_members_line(invitation, tree))
     return "\n".join(lines)
 
 
-def _unpacked(invitation: Invitation, reply: Message, request: bytes | None) -> Any:
+def _asked(invitation: Invitation, reply: Message, request: bytes | None) -> Message | None:
+    """The request, if it is the one that the reply answers."""
     asked = None if request is None else invitation.seal.decrypt(request, Direction.REQUEST)
-    if asked is None or asked.digest != reply.link:
-        return "unknown without its request. The site's `sent` folder has the two side by side"
+    return asked if asked is not None and asked.digest == reply.link else None
+
+
+def _members_line(invitation: Invitation, request: MaskedRequest) -> str:
+    return (
+        f"The masks cancel in the total over {len(request.members)} sites. The keys of all "
+        f"{len(request.keys)} have the fingerprint\n"
+        + fingerprint(invitation.terms.digest, request.keys)
+    )
+
+
+def _unmasked_lines(
+    invitation: Invitation,
+    reply: MaskedReply,
+    asked: Message | None,
+    folder: Path | None,
+    most: int,
+) -> list[str]:
+    if asked is None:
+        return [f"unmasked: {WITHOUT_REQUEST}"]
+    if folder is None or not (folder / STATE_FILE).exists():
+        return ["unmasked: unknown without the site's key. Name its folder with --state"]
+    key = SITE_STATE.read(folder / STATE_FILE).masks.key
+    request = unpack(asked.payload)
+    site = invitation.site.number
+    if request.keys[site - 1] != key.public:
+        return [f"unmasked: unknown, since {str(folder)!r} holds another key"]
+    own = Masks(key, site, invitation.terms.digest, request, asked.payload).uncover(reply)
+    lines = [*_lines("unmasked", own.value, most), f"bytes before masking: {own.length:,}"]
+    return [*lines, _members_line(invitation, request)]
+
+
+def _unpacked(invitation: Invitation, reply: Message, request: bytes | None) -> Any:
+    asked = _asked(invitation, reply, request)
+    if asked is None:
+        return WITHOUT_REQUEST
     try:
         method: Any = read_plan(invitation.terms).method
     except FileError:

@@ -53,8 +53,9 @@ class Outbox:
         held = self.folder / "held.reply"
         write_atomically(held, message, "held reply")
         write_atomically(held.with_suffix(".request"), request, "held request")
-        words = describe_message(self.invitation, message, request)
-        if not self.review(f"{words}\nFor every number: pyrofed inspect --all INVITATION {held}"):
+        words = describe_message(self.invitation, message, request, folder=self.folder)
+        command = f"pyrofed inspect --all INVITATION {held} --state {self.folder}"
+        if not self.review(f"{words}\nFor every number: {command}"):
             raise StudyError("The reply was not released. Run the site again to see it again.")
 
     def log(self, event: str, **details: object) -> None:

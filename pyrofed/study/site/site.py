@@ -20,14 +20,14 @@ from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath
 from pyrofed.study.coordinator.ledger import SET_UP_SERIAL
 from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.error_codes import code_of
-from pyrofed.study.protocol.invitation import Invitation, stem
+from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message
 from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
-from pyrofed.study.site.state import Responder, Saved
+from pyrofed.study.site.state import STATE_FILE, Responder, Saved, usual_folder
 from pyrofed.support.logs import log
 from pyrofed.tables.options import TableOptions
 
@@ -65,15 +65,12 @@ class Site:
         device: torch.device | str | None = None,
     ) -> None:
         self.invitation = Invitation.read(invitation)
-        own = self.invitation.site
-        terms = self.invitation.terms
         if not isinstance(rules, Rules):
             rules = Rules.read(rules) if rules else Rules()
-        beside = Path(invitation).with_name(f"{stem(terms.study, own.number)}.state")
-        self.folder = Path(folder or beside).expanduser()
+        self.folder = Path(folder or usual_folder(invitation, self.invitation)).expanduser()
         build = partial(_computation, self.invitation, model, data, options, rules, device)
         self._responder = Responder(
-            self.folder / "state", terms, rules, build, device, options.repeated_rows
+            self.folder / STATE_FILE, self.invitation, rules, build, device, options.repeated_rows
         )
         self._outbox = Outbox(self.folder, self.invitation, review)
 
@@ -209,4 +206,4 @@ def _computation(
         rows = file.client(data, f"site {name!r}", options.repeated_rows)
     else:
         rows = file.read(data, options)
-    return SiteComputation(file.model, name, rows, plan, rules, device)
+    return SiteComputation(file.model, name, rows, invitation.terms, plan, rules, device)

@@ -6,7 +6,7 @@ The state is written before a reply is sent. So a site that is killed can give t
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
@@ -17,17 +17,29 @@ from torch import Tensor
 
 from pyrofed.errors import FileError, SiteError
 from pyrofed.federation.checkpoint import first_change
-from pyrofed.io.atomic import PRIVATE_FILE
+from pyrofed.federation.clients import Envelope
+from pyrofed.io.atomic import PRIVATE_FILE, FilePath
 from pyrofed.io.files import Format
 from pyrofed.io.records import record
 from pyrofed.study.protocol.checksums import SetUpReply
-from pyrofed.study.protocol.invitation import Terms
-from pyrofed.study.protocol.payloads import pack
+from pyrofed.study.protocol.invitation import Invitation, stem
+from pyrofed.study.protocol.masks import MaskedRequest, PublicKey
+from pyrofed.study.protocol.payloads import KEY_REQUEST, pack
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import Kind, Message
 from pyrofed.study.site.compute import SiteComputation
+from pyrofed.study.site.masking import Masker, MaskState
+from pyrofed.study.site.origin import is_original, note_origin
 
 SITE_STATE = Format("site state", version=2, mode=PRIVATE_FILE)
+STATE_FILE = "state"
+#: In a state that 0.1.0 wrote.
+NO_KEY = MaskState("")
+
+
+def usual_folder(path: FilePath, invitation: Invitation) -> Path:
+    """Where a site keeps its state, unless it is told otherwise: beside the invitation's file."""
+    return Path(path).with_name(f"{stem(invitation.terms.study, invitation.site.number)}.state")
 
 
 @record("Answered")
@@ -43,7 +55,7 @@ class Answered:
         return Message(Kind.ANSWER, self.serial, self.request, self.answer)
 
 
-@record("SiteState")
+@record("SiteState", added=["masks"])
 class SiteState:
     terms: str
     #: Of the data and the model.
@@ -54,6 +66,7 @@ class SiteState:
     evaluations: int
     #: The method's own state, by exchange.
     clients: dict[str, Any]
+    masks: MaskState = NO_KEY
 
 
 class Phase(Enum):
@@ -86,14 +99,15 @@ class Responder:
     def __init__(
         self,
         path: Path,
-        terms: Terms,
+        invitation: Invitation,
         rules: Rules,
         build: Callable[[], SiteComputation],
         device: torch.device | str | None,
         repeated_rows: bool = False,
     ) -> None:
         self._path = path
-        self._terms = terms
+        self._terms = invitation.terms
+        self._masker = Masker(invitation.site.number, invitation.terms, rules)
         self._rules = rules
         self._build = build
         self._device = device
@@ -107,42 +121,52 @@ class Responder:
             return Saved(Phase.UNUSABLE, error=error)
         if state is None:
             return Saved(Phase.NEW)
+        if state.masks is NO_KEY:
+            state = replace(state, masks=MaskState.new())
+        elif not is_original(self._path, self._device):
+            state = replace(state, masks=state.masks.with_new_salt())
         return Saved(Phase.REPORTED if state.exchanges == 1 else Phase.FITTING, state)
 
     def answer(self, saved: Saved, request: Message) -> bytes:
         """The answer's payload. After an error, the state is as it was."""
         if saved.error is not None:
             raise saved.error
+        known = saved.state
         if saved.phase is not Phase.FITTING and not request.payload:
-            state = self._set_up(request, self._sends_checksums)
+            state = self._set_up(known, request, self._sends_checksums)
         else:
-            known = saved.state
             if known is not None and saved.phase is Phase.REPORTED:
                 known = self._accepted_set_up(known, request)
             state = self._advanced(self._checked(known, request), request)
         SITE_STATE.write(self._path, state)
+        note_origin(self._path, self._device)
         return state.last.message.payload
 
     @cached_property
     def _computation(self) -> SiteComputation:
         return self._build()
 
-    def _set_up(self, request: Message, with_checksums: bool) -> SiteState:
+    def _set_up(self, known: SiteState | None, request: Message, with_checksums: bool) -> SiteState:
+        """The site keeps its key, since the coordinator may hold it already."""
         if request.link != self._terms.digest:
             raise SiteError("The invitation differs from the coordinator's.", "other-terms")
         computation = self._computation
-        self._rules.consent(computation.demand(self._terms.needs.exchanges, counting=True))
-        checksums = computation.checksums(self._terms.study) if with_checksums else ()
-        answer = SetUpReply(computation.report, checksums) if checksums else computation.report
+        self._rules.consent(computation.demand(counting=True))
+        checksums = computation.checksums() if with_checksums else ()
+        masks = known.masks if known else MaskState.new()
+        # The coordinator of a study of 0.1.0 may hold a report without a key, which must recur.
+        key = masks.key.public if self._terms.sites else None
+        report = computation.report
+        answer = SetUpReply(report, checksums, key) if checksums or key else report
         last = Answered(request.serial, request.link, request.digest, pack(answer))
-        return SiteState(self._terms.digest, computation.identity, last, 1, 0, {})
+        return SiteState(self._terms.digest, computation.identity, last, 1, 0, {}, masks)
 
     def _accepted_set_up(self, state: SiteState, request: Message) -> SiteState:
         """The coordinator may hold an earlier report than the last, with checksums or without."""
         set_up = Message(Kind.ASK, state.last.serial, self._terms.digest)
         for with_checksums in (True, False):
             if not _follows(request, state.last):
-                state = self._set_up(set_up, with_checksums)
+                state = self._set_up(state, set_up, with_checksums)
         return state
 
     def _checked(self, state: SiteState | None, request: Message) -> SiteState:
@@ -161,21 +185,51 @@ class Responder:
                 "began with, in the same order, or ask for a new study.",
                 "data-changed",
             )
-        self._rules.consent(computation.demand(self._terms.needs.exchanges, counting=False))
+        self._rules.consent(computation.demand(counting=False))
         return state
 
     def _advanced(self, state: SiteState, message: Message) -> SiteState:
         if message.digest == state.last.request:
             return state
+        with self._computation.scope():
+            state, answer = self._answered(state, message.payload)
+            last = Answered(message.serial, message.link, message.digest, pack(answer))
+        return replace(state, last=last)
+
+    def _answered(self, state: SiteState, payload: bytes) -> tuple[SiteState, Any]:
+        if payload == KEY_REQUEST:
+            return state, PublicKey(state.masks.key.public)
+        envelope, masked, points = self._computation.read(payload, self._masker.site)
+        if masked is not None:
+            self._masker.check(state.masks, masked)
+            if not state.masks.holds_reply_to(masked):
+                state, _ = self._computed(state, envelope, masked, points)
+            return state, self._masker.answer(state.masks, masked, payload)
+        if not self._computation.is_masked(envelope):
+            return self._computed(state, envelope, None, points)
+        if not self._terms.sites:  # 0.1.0 left it behind, and the coordinator will ask again
+            return state, PublicKey(state.masks.key.public)
+        raise SiteError(
+            "The coordinator asks for a reply without a mask, which the invitation does not say.",
+            "unmasked-not-allowed",
+        )
+
+    def _computed(
+        self, state: SiteState, envelope: Envelope, masked: MaskedRequest | None, points: int
+    ) -> tuple[SiteState, Any]:
+        """The state once a new reply is worked out, and that reply as an unmasked message."""
         computation = self._computation
-        with computation.scope():
-            request, points = computation.read(message.payload)
-            totals = state.exchanges + 1, state.evaluations + points
-            self._rules.allow(*totals)
-            computation.clients.states = state.clients
-            answer = pack(computation.answer(request))
-        last = Answered(message.serial, message.link, message.digest, answer)
-        return SiteState(state.terms, state.identity, last, *totals, computation.clients.states)
+        exchanges, evaluations = state.exchanges + 1, state.evaluations + points
+        self._rules.allow(exchanges, evaluations)
+        computation.clients.states = state.clients
+        message, reply = computation.answer(envelope, masked.common_arguments if masked else None)
+        masks = state.masks.after(envelope)
+        if masked is not None:
+            # Sites that take part in turns have states of different lineage.
+            lineage = "" if computation.exposure.subsets else state.masks.lineage(envelope)
+            masks = masks.holding(masked, lineage, reply)
+        state = replace(state, exchanges=exchanges, evaluations=evaluations, masks=masks)
+        return replace(state, clients=computation.clients.states), message
 
     def _read(self) -> SiteState | None:
         if not self._path.exists():

@@ -15,6 +15,7 @@ import pyrofed
 from pyrofed.io.records import encode, map_tensors
 from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.known_hosts import KnownHosts
+from pyrofed.study.protocol.masks import NewSalt, TreeForm
 from pyrofed.study.protocol.payloads import pack, unpack
 from pyrofed.study.protocol.sealing import Kind
 from pyrofed.study.protocol.transport import Unreachable
@@ -45,18 +46,28 @@ HARMS = [
     ("oversized", lambda message, *_: message + bytes(10**6)),
     ("replayed", lambda message, seal, earlier: earlier["own"]),
     ("misdirected", lambda message, seal, earlier: earlier["request"]),
+    ("wrongly shaped", resealed(lambda reply: "text")),
+    ("wrongly shaped", with_text),
+]
+MASKED_HARMS = [
+    ("oversized", resealed(lambda reply: replace(reply, digits=bytes(10**6)))),
+    ("wrongly shaped", resealed(lambda reply: replace(reply, digits=reply.digits[4:]))),
+    ("wrongly shaped", resealed(lambda reply: replace(reply, form=TreeForm.of(None)))),
+    ("wrongly shaped", resealed(lambda reply: NewSalt(None))),
+]
+UNMASKED_HARMS = [
     ("oversized", resealed(lambda reply: replace(reply, values=torch.zeros(1, 10**5)))),
     ("wrongly shaped", resealed(lambda reply: replace(reply, values=reply.values[:, :1]))),
     ("wrongly shaped", resealed(lambda reply: replace(reply, values=None))),
     ("wrongly shaped", resealed(each(torch.Tensor.long))),
-    ("wrongly shaped", resealed(lambda reply: "text")),
-    ("wrongly shaped", with_text),
     ("non-finite", resealed(each(lambda tensor: tensor / 0), lambda tree: encode((tree, None)))),
 ]
 
 
-def test_each_bad_reply_is_refused_by_name_and_changes_nothing(tmp_path, caplog):
-    trial = Trial.create(tmp_path, LASSO)
+@pytest.mark.parametrize("masked", [True, False])
+def test_each_bad_reply_is_refused_by_name_and_changes_nothing(masked, tmp_path, caplog):
+    terms = {"masked": masked, "rules": 'unmasked = ["all"]'}
+    trial = Trial.create(tmp_path, LASSO, **terms)
     sites, reply, earlier = trial.sites(), trial.message_file(0, "reply"), {}
     for _ in range(3):
         with pytest.raises(pyrofed.AwaitingSites):
@@ -65,14 +76,14 @@ def test_each_bad_reply_is_refused_by_name_and_changes_nothing(tmp_path, caplog)
             site.run(once=True)
         earlier.setdefault("own", reply.read_bytes())
     earlier["request"], sound = trial.message_file(0, "request").read_bytes(), reply.read_bytes()
-    for reason, harm in HARMS:
+    for reason, harm in HARMS + (MASKED_HARMS if masked else UNMASKED_HARMS):
         reply.write_bytes(harm(sound, sites[0].invitation.seal, earlier))
         caplog.clear()
         with pytest.raises(pyrofed.AwaitingSites) as waiting, caplog.at_level(logging.WARNING):
             trial.fit()
         assert waiting.value.sites == ["Oslo"]
         assert f"Refused a reply of site 'Oslo' as {reason}" in caplog.text
-    undisturbed = Trial.create(tmp_path / "undisturbed", LASSO)
+    undisturbed = Trial.create(tmp_path / "undisturbed", LASSO, **terms)
     expected = undisturbed.fit(undisturbed.direct())
     assert by_hand(trial.fit, sites).summary().equals(expected.summary())
 
@@ -147,7 +158,7 @@ def test_a_damaged_invitation_is_named_and_its_key_is_not_quoted(tmp_path):
     for changed, complaint in [
         (text.replace(key, key[1:]), "damaged"),
         (text[:200], "damaged"),
-        (text.replace('"version": 1', '"version": 2'), "newer format"),
+        (text.replace('"version": 2', '"version": 3'), "newer format"),
     ]:
         path.write_text(changed)
         with pytest.raises(pyrofed.FileError, match=complaint) as refusal:

@@ -4,13 +4,13 @@ import subprocess
 import sys
 
 import pytest
-from study_tools import LASSO, Trial
+from study_tools import COMPRESSED, LASSO, Trial
 
 import pyrofed
 
 
 def test_a_restarted_site_knows_a_method_that_only_its_invitation_and_state_name(tmp_path):
-    trial = Trial.create(tmp_path, LASSO, method=pyrofed.FedCEF(), rounds=5)
+    trial = Trial.create(tmp_path, LASSO, rules=COMPRESSED, method=pyrofed.FedCEF(), rounds=5)
     for _ in range(3):
         for site in trial.sites():
             site.run(once=True)

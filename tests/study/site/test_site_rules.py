@@ -6,7 +6,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from study_tools import LASSO, MULTILEVEL, NAMES, Trial, assert_same_posterior, by_hand, tables
+from study_tools import (
+    COMPRESSED,
+    LASSO,
+    MULTILEVEL,
+    NAMES,
+    Trial,
+    assert_same_posterior,
+    by_hand,
+    tables,
+)
 
 import pyrofed
 from pyrofed import Rules, SiteError
@@ -47,6 +56,9 @@ def advance(trial, sites, exchanges):
         (60, {"rounds": 30}, "too-many-exchanges"),
         (60, {"rounds": 3, "method": pyrofed.FedCEF(batch_size=1)}, "too-few-rows"),
         (60, {"method": pyrofed.BayesADMM("diagonal")}, "too-many-exchanges"),
+        (60, {"rounds": 3, "method": pyrofed.FedCEF()}, "unmasked-not-allowed"),
+        (60, {"masked": False}, "unmasked-not-allowed"),
+        (60, {"rounds": 3, "method": pyrofed.IVONADMM(participation=0.67)}, "too-few-sites"),
     ],
 )
 def test_a_site_declines_before_round_one_and_says_how_to_consent(rows, terms, code, tmp_path):
@@ -217,7 +229,8 @@ def test_a_reply_leaves_only_after_its_review(tmp_path):
 
 
 def test_a_review_unpacks_a_compressed_reply(tmp_path):
-    trial, shown = Trial.create(tmp_path, LASSO, method=pyrofed.FedCEF(), rounds=3), []
+    trial = Trial.create(tmp_path, LASSO, rules=COMPRESSED, method=pyrofed.FedCEF(), rounds=3)
+    shown = []
     trial.fit(trial.direct(trial.sites(review=lambda words: not shown.append(words))))
     assert "packed bytes" in shown[-1] and "float64 (1, 3)" in shown[-1].split("unpacked:")[1]
 
@@ -250,7 +263,7 @@ ROUND = Envelope(1, None, (), Round(unit(1, 3), None, 0, 3))
     ids=range(11),
 )
 def test_a_sealed_but_improper_request_is_refused_and_changes_nothing(payload, code, tmp_path):
-    trial = Trial.create(tmp_path, LASSO)
+    trial = Trial.create(tmp_path, LASSO, rules='unmasked = ["all"]', masked=False)
     site = trial.site(0)
     site.run(once=True)
     seal, state = site.invitation.seal, (site.folder / "state").read_bytes()
