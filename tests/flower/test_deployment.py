@@ -6,7 +6,7 @@ import ssl
 import pytest
 import torch
 from flower_deployment import EXAMPLE, NODES, Deployment, until
-from study_tools import LASSO, NAMES, Trial, assert_same_posterior
+from study_tools import COMPRESSED, LASSO, NAMES, Trial, assert_same_posterior
 
 import pyrofed
 
@@ -74,7 +74,7 @@ def test_fedcef_through_the_relay_survives_a_restart_and_takes_the_same_five_rou
     flower, tmp_path
 ):
     terms = {"method": pyrofed.FedCEF(compressor=pyrofed.TopK(0.4)), "rounds": 5}
-    trial = Trial.create(tmp_path, LASSO, **terms)
+    trial = Trial.create(tmp_path, LASSO, rules=COMPRESSED, **terms)
     config = f'study="{trial.study.folder.path}" relay=true'
     run = flower.flwr("run", EXAMPLE, "study", "-c", config)
     for number in range(3):

@@ -156,7 +156,9 @@ class Deployment:
 
     def site_in_the_node(self, trial, number):
         files = dict(zip(("invitation", "model", "data"), trial.files(number), strict=True))
-        self.node(NODES[number], **files, state=trial.state(number))
+        self.node(
+            NODES[number], **files, state=trial.state(number), rules=trial.root / "rules.toml"
+        )
 
     def run(self, trial):
         config = f'study="{trial.study.folder.path}"'

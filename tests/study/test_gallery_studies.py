@@ -14,7 +14,7 @@ from pyrofed.tables.model_file import ModelFile
 ROOT = Path(__file__).parents[2]
 COMMAND = re.compile(r"pyrofed fit (\S+\.py) (\S+\.csv)\s+--by (\w+)")
 MODELS = [path for path in sorted(ROOT.glob("models/*.py")) if path.stem != "__init__"]
-ANYTHING = pyrofed.Rules(min_rows=1, rows_per_parameter=0)
+ANYTHING = pyrofed.Rules(min_rows=1, rows_per_parameter=0, unmasked=["compressed"])
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)

@@ -79,3 +79,12 @@ def test_sites_in_threads_answer_a_coordinator_that_waits(tmp_path):
     assert [site.result() for site in running] == [None] * 3
     serial = Trial.create(tmp_path / "serial")
     pd.testing.assert_frame_equal(threaded.summary(), serial.fit(serial.direct()).summary())
+
+
+def test_describe_leaves_out_a_matrix_whose_width_differs_between_sites(tmp_path):
+    """Its last column would be one site's alone."""
+    data = {n: t.assign(ward=t["patient"] % (len(t) // 20)) for n, t in tables().items()}
+    described = pyrofed.describe(Trial.create(tmp_path, SOURCE, data).direct())
+    assert list(described.index) == ["x[0]", "x[1]", "y"]
+    pooled = pd.concat(data.values())[["treated", "risk", "y"]]
+    assert described["mean"].tolist() == pytest.approx(pooled.mean().tolist(), abs=1e-12)

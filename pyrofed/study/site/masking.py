@@ -62,15 +62,17 @@ class MaskState:
 
     def lineage(self, envelope: Envelope) -> str:
         """Of the state that this request builds on."""
-        return self.lineages.get(str(envelope.builds_on), str(envelope.builds_on))
+        base = str(envelope.builds_on)
+        return self.lineages.get(base, base)
 
     def after(self, envelope: Envelope) -> MaskState:
         """Once the site has worked out a reply to this request, masked or not."""
+        if envelope.body.question is not None:
+            return replace(self, held=None)
         base = self.lineage(envelope)
-        known = {str(envelope.builds_on): base}
-        lineages = envelope.states_after(known, sha256(base.encode() + encode(envelope)))
-        is_question = envelope.body.question is not None
-        return replace(self, held=None, lineages=self.lineages if is_question else lineages)
+        own = sha256(base.encode() + encode(envelope))
+        lineages = {str(envelope.builds_on): base, str(envelope.number): own}
+        return replace(self, held=None, lineages=lineages)
 
     def holds_reply_to(self, request: MaskedRequest) -> bool:
         return self.held is not None and self.held.subject == _subject(request)
