@@ -61,9 +61,9 @@ class MaskState:
         return replace(self, salt=secrets.token_hex(16))
 
     def lineage(self, envelope: Envelope) -> str:
-        """Of the state that this request builds on."""
+        """Of the state that this request builds on. One from 0.1.0 is known by its number."""
         base = str(envelope.builds_on)
-        return self.lineages.get(base, base)
+        return "" if envelope.builds_on is None else self.lineages.get(base, base)
 
     def after(self, envelope: Envelope) -> MaskState:
         """Once the site has worked out a reply to this request, masked or not."""
