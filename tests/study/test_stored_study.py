@@ -14,6 +14,7 @@ from pyrofed.study.coordinator.ledger import Ledger
 from pyrofed.study.protocol.masks import MaskedReply, PublicKey
 from pyrofed.study.protocol.payloads import pack, unpack
 from pyrofed.study.protocol.sealing import Kind, Message
+from pyrofed.tables.options import TableOptions
 
 STORED = Path(__file__).parents[1] / "data" / "study-v1"
 
@@ -35,6 +36,17 @@ def test_a_study_of_format_version_1_goes_on_with_masks(sites_start_first, tmp_p
         kinds = [type(unpack(reply)) for _, reply in answers]
         assert kinds[: 1 + sites_start_first] == [PublicKey] * (1 + sites_start_first)
         assert set(kinds[1 + sites_start_first :]) == {MaskedReply}
+
+
+def test_a_site_that_has_only_reported_keeps_that_report(tmp_path):
+    """0.1.0 sent no checksums, and a site that waits for its turn repeats the set-up."""
+    root = Path(shutil.copytree(STORED, tmp_path / "stored"))
+    (root / "rules.toml").touch()
+    trial = Trial(root, pyrofed.Study(root / "study", exchange=tmp_path))
+    shutil.rmtree(trial.state(0))
+    for options in (TableOptions(repeated_rows=True), TableOptions()):
+        trial.site(0, options=options).run(once=True, exchange=tmp_path)
+    assert len(trial.log(0)) == 1
 
 
 def left_behind(trial, number):

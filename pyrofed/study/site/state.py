@@ -21,10 +21,11 @@ from pyrofed.federation.clients import Envelope
 from pyrofed.io.atomic import PRIVATE_FILE, FilePath
 from pyrofed.io.files import Format
 from pyrofed.io.records import record
+from pyrofed.model.validation.report import Report
 from pyrofed.study.protocol.checksums import SetUpReply
 from pyrofed.study.protocol.invitation import Invitation, stem
 from pyrofed.study.protocol.masks import MaskedRequest, PublicKey
-from pyrofed.study.protocol.payloads import KEY_REQUEST, pack
+from pyrofed.study.protocol.payloads import KEY_REQUEST, pack, unpack
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import Kind, Message
 from pyrofed.study.site.compute import SiteComputation
@@ -134,6 +135,8 @@ class Responder:
         known = saved.state
         if saved.phase is not Phase.FITTING and not request.payload:
             state = self._set_up(known, request, self._sends_checksums)
+            if known is not None and self._keeps_old_report(known, state):
+                state = known
         else:
             if known is not None and saved.phase is Phase.REPORTED:
                 known = self._accepted_set_up(known, request)
@@ -154,12 +157,20 @@ class Responder:
         self._rules.consent(computation.demand(counting=True))
         checksums = computation.checksums() if with_checksums else ()
         masks = known.masks if known else MaskState.new()
-        # The coordinator of a study of 0.1.0 may hold a report without a key, which must recur.
+        # A study that 0.1.0 began asks for the keys apart, since some reports may be in already.
         key = masks.key.public if self._terms.sites else None
         report = computation.report
         answer = SetUpReply(report, checksums, key) if checksums or key else report
         last = Answered(request.serial, request.link, request.digest, pack(answer))
         return SiteState(self._terms.digest, computation.identity, last, 1, 0, {}, masks)
+
+    def _keeps_old_report(self, known: SiteState, new: SiteState) -> bool:
+        """The coordinator may hold a report as 0.1.0 worded it, which cannot be made again."""
+        return (
+            not self._terms.sites
+            and first_change(new.identity, known.identity) is None
+            and isinstance(unpack(known.last.answer), Report)
+        )
 
     def _accepted_set_up(self, state: SiteState, request: Message) -> SiteState:
         """The coordinator may hold an earlier report than the last, with checksums or without."""
