@@ -18,7 +18,7 @@ from pyrofed.study.protocol.sealing import Kind, Message, Seal
 
 SEAL = Seal("0" * 32, 1, bytes(32))
 #: Name → the sites, and the shapes and the type of a reply's tensors.
-CASES = {
+CASES: dict[str, tuple[int, list[tuple[int, ...]], torch.dtype]] = {
     "100 shared values": (20, [(), (100,), (100, 100), (400,)], torch.float64),
     "The same, in an early round": (20, [(), (400,), *[(100,), (100, 100)] * 2], torch.float64),
     "The correction": (20, [(8000,), (2,)], torch.float64),

@@ -12,7 +12,7 @@ import numpy as np
 import pyro
 import torch
 
-import pyrofed
+from pyrofed import __version__
 from pyrofed.io.atomic import write_atomically
 
 
@@ -42,6 +42,7 @@ def _origin(state: Path, device: torch.device | str | None) -> bytes:
         torch.backends.cpu.get_cpu_capability(),
         torch.get_num_threads(),
         torch.cuda.get_device_name(place) if place.type == "cuda" else place.type,
-        *(package.__version__ for package in (pyrofed, pyro, torch, np)),
+        __version__,
+        *(package.__version__ for package in (pyro, torch, np)),
     ]
     return "\n".join(map(str, facts)).encode()
