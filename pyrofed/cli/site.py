@@ -1,4 +1,4 @@
-"""`pyrofed site` and `pyrofed inspect`: a site's commands."""
+"""`pyrofed site`, `pyrofed rehearse` and `pyrofed inspect`: a site's commands."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,27 +16,52 @@ def _file(name: str, text: str) -> Any:
 
 
 InvitationFile = Annotated[Path, _file("INVITATION", "The file that the coordinator sent.")]
+OwnModel = Annotated[Path, _file("MODEL.py", "This site's own copy, which it has read.")]
+OwnRows = Annotated[Path, _file("DATA", "This site's rows, as for `pyrofed fit`.")]
+RulesOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="This site's limits, in TOML.")
+]
 
 
 def register(app: typer.Typer) -> None:
+    app.command("rehearse")(rehearse)
     app.command("site")(site)
     app.command("inspect")(inspect)
 
 
 @with_table_options
+def rehearse(
+    invitation: InvitationFile,
+    model: OwnModel,
+    data: OwnRows,
+    rules: RulesOption = None,
+    device: DeviceOption = None,
+    *,
+    options: TableOptions,
+) -> None:
+    """Without sending anything: would this site take part, what would leave, and what is rare?"""
+    from pyrofed.study.site.site import Site
+
+    rehearsal = Site(
+        invitation, model, data, rules=rules, options=options, device=device
+    ).rehearse()
+    typer.echo(rehearsal)
+    if rehearsal.refusal is not None:
+        raise typer.Exit(1)
+
+
+@with_table_options
 def site(
     invitation: InvitationFile,
-    model: Annotated[Path, _file("MODEL.py", "This site's own copy, which it has read.")],
-    data: Annotated[Path, _file("DATA", "This site's rows, as for `pyrofed fit`.")],
+    model: OwnModel,
+    data: OwnRows,
     once: Annotated[
         bool, typer.Option("--once", help="Answer the request that is there, and exit.")
     ] = False,
     review: Annotated[
         bool, typer.Option("--review", help="Show each reply, and ask before releasing it.")
     ] = False,
-    rules: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="This site's limits, in TOML.")
-    ] = None,
+    rules: RulesOption = None,
     state: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="For state and log. By default, beside INVITATION."),

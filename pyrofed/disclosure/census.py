@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,13 +17,15 @@ from torch import Tensor
 
 from pyrofed.disclosure.directions import relation_counts, with_telling_rows
 from pyrofed.disclosure.row_terms import RowTerms
-from pyrofed.disclosure.variables import columns_in, outcome_values, values_in_fit
+from pyrofed.disclosure.variables import columns_in, outcome_values, outcomes_in, values_in_fit
 from pyrofed.io.records import map_tensors, record
+from pyrofed.model.priors.prior import Prior
 from pyrofed.model.validation.report import Report
+from pyrofed.support.limits import MOST_CELL
 from pyrofed.training.minibatch.minibatches import Batching
 
 #: A site counts no further. It is the same everywhere, so that each site's own rule can bind.
-ENOUGH = 30
+ENOUGH = MOST_CELL
 #: A site hints at a column's usual value only if this many of its rows have it.
 USUAL_ROWS = 5
 HINT_BITS = 16
@@ -100,27 +102,50 @@ class RareCell:
     places: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@record("Questionnaire")
 class Questionnaire:
     """What is counted. It follows from the set-up reports, and is the same at every site."""
 
     columns: tuple[str, ...]
     #: As `outcomes_in` gives them.
-    outcomes: Mapping[str, int]
+    outcomes: dict[str, int]
     #: The shared values whose rows are counted: all, or none.
     dim: int
 
     @classmethod
-    def of(cls, columns: Sequence[str], outcomes: Mapping[str, int], own: Report) -> Questionnaire:
+    def of(cls, reports: Sequence[Report], prior: Prior) -> Questionnaire:
+        columns = {name: None for report in reports for name in columns_in(report.forms)}
+        outcomes: dict[str, int] = {}
+        for forms in {repr(report.forms): report.forms for report in reports}.values():
+            for name, classes in outcomes_in(prior, forms).items():
+                outcomes[name] = max(classes, outcomes.get(name, 0))
         # Which rows reach a network's hidden unit changes with every step, and shows no trait.
-        is_network = Batching(1, networks_only=True).applies_to(own.shared, own.program)
-        is_counted = own.shared.dim <= MOST_COUNTED and not is_network
-        return cls(tuple(columns), outcomes, own.shared.dim if is_counted else 0)
+        is_network = Batching(1, networks_only=True).applies_to(prior.shared, prior.program)
+        is_counted = prior.shared.dim <= MOST_COUNTED and not is_network
+        return cls(tuple(columns), outcomes, prior.shared.dim if is_counted else 0)
 
     @property
     def pairs(self) -> Tensor:
         dim = self.dim if self.dim <= MOST_RELATED else 0
-        return torch.triu_indices(dim, dim, 1)
+        return torch.triu_indices(dim, dim, 1, device="cpu")
+
+    def covers(self, other: Questionnaire) -> bool:
+        has_outcomes = all(self.outcomes.get(name, -1) >= n for name, n in other.outcomes.items())
+        return has_outcomes and set(other.columns) <= set(self.columns) and other.dim == self.dim
+
+    def form(self) -> Census:
+        """The shapes of an answer."""
+        nothing = [torch.zeros(0)]
+        columns = torch.zeros(len(self.columns))
+        pairs = self.pairs[0]
+        described, fitted = (Unusual.among(nothing * len(n)) for n in (columns, self._variables))
+        bearing = torch.zeros(self.dim)
+        return Census(torch.zeros(()), columns, columns, described, fitted, bearing, pairs, pairs)
+
+    @property
+    def _variables(self) -> list[str]:
+        outcomes = [name for name, classes in self.outcomes.items() for _ in range(2 + classes)]
+        return [*self.columns, *outcomes]
 
     def answer(self, terms: RowTerms) -> Census:
         """One site's counts."""
@@ -135,9 +160,10 @@ class Questionnaire:
                 values_in_fit(terms, own[name], taking_part, ENOUGH) if name in own else lacking
                 for name in self.columns
             ]
-            sites = terms.report.program.unsummed.run(terms.bound, terms.chooser(terms.theta))
+            sites = terms.sites(terms.theta)
             for name, classes in self.outcomes.items():
-                fitted += outcome_values(sites.get(name), classes, taking_part)
+                site = None if name in terms.priors else sites.get(name)
+                fitted += outcome_values(site, classes, taking_part)
         census = Census(
             torch.tensor(terms.count),
             counts.clamp(max=ENOUGH),
@@ -157,13 +183,13 @@ class Questionnaire:
             if len(first):
                 kept = design if kept is None else with_telling_rows(kept, design, ENOUGH)
         if kept is None:
-            return bearing.clamp(max=ENOUGH), first, last
+            return bearing.clamp(max=ENOUGH), first, last  # there are no pairs
         breaking, relations = relation_counts(kept, ENOUGH)
         return bearing.clamp(max=ENOUGH), breaking[first, last], relations[first, last]
 
     def rare_cells(self, total: Census, min_cell: int) -> list[RareCell]:
-        outcomes = [name for name, classes in self.outcomes.items() for _ in range(2 + classes)]
-        pairs = zip([*self.columns, *outcomes], total.fitted.is_rare(min_cell), strict=True)
+        total = map_tensors(Tensor.cpu, total)
+        pairs = zip(self._variables, total.fitted.is_rare(min_cell), strict=True)
         variables = dict.fromkeys(name for name, is_rare in pairs if is_rare)
         singles = is_few(total.bearing, min_cell).nonzero().tolist()
         ends = self.pairs.T[(total.relations > 0) & is_few(total.breaking, min_cell)].tolist()

@@ -41,3 +41,12 @@ def coarsened(losses: Tensor, clients: int, around_first: bool = False) -> Tenso
     coarse = typical + (gap / steps).round() * steps
     # An overflow stays one, and beside a typical loss that overflowed no point says anything.
     return torch.where(rounded.isfinite(), coarse, rounded)
+
+
+def misfit(losses: Tensor, reference: float, rows: int) -> float:
+    """In nats a row: how far the window of one client's `coarsened` losses is above a reference.
+
+    The points of a request set that window, so rounding alone cannot keep it out of the tails.
+    """
+    excess = float(losses[losses.isfinite()].median()) - reference
+    return (excess - LEAST_WINDOW) / rows if math.isfinite(excess) else 0.0

@@ -17,7 +17,7 @@ from torch.distributions.transforms import Transform
 from pyrofed.gaussians.noise import normals
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import gradient
-from pyrofed.model.runs.handlers import Chooser, Message
+from pyrofed.model.runs.handlers import Chooser, Message, Sites
 from pyrofed.model.runs.program import at, at_centre, free_values, near_centre, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
@@ -69,12 +69,16 @@ class RowTerms:
     def given(self, key: str, value: Tensor) -> RowTerms:
         return replace(self, bound=self.bound.given({key: value}))
 
-    def chooser(self, theta: Tensor) -> Chooser:
+    def sites(self, theta: Tensor) -> Sites:
+        """A run with each discrete site at one value."""
+        return self.report.program.unsummed.run(self.bound, self._chooser(theta))
+
+    def _chooser(self, theta: Tensor) -> Chooser:
         return at(self.report.shared.unpack(theta), _at_mean)
 
     def terms(self, theta: Tensor) -> dict[str, Tensor]:
         program = self.report.program
-        sites = program.run(self.bound, self.chooser(theta))
+        sites = program.run(self.bound, self._chooser(theta))
         terms = log_terms(with_role(sites, Role.OBSERVED, Role.SUMMED), program)
         return {name: term for name, term in terms.items() if name not in self.priors}
 

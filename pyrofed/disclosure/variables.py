@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,14 @@ import torch
 from torch import Tensor
 
 from pyrofed.disclosure.row_terms import RowTerms
+from pyrofed.gaussians.noise import normals
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import with_role
 from pyrofed.model.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.model.validation.made_up import Form
+
+#: An argument with more columns, such as a large image, is not looked at column by column.
+MOST_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,18 @@ def columns_in(forms: Mapping[str, Any]) -> dict[str, Column]:
     columns = {}
     for key, form in forms.items():
         if isinstance(form, Form) and form.shape[:1] == (None,):
-            for index in np.ndindex(*(size or 0 for size in form.shape[1:])):
+            shape = [size or 0 for size in form.shape[1:]]
+            for index in np.ndindex(*shape) if math.prod(shape) <= MOST_COLUMNS else ():
                 name = f"{key}[{','.join(map(str, index))}]" if index else key
                 columns[name] = Column(key, index, form.columns[index[0]] if form.columns else name)
     return columns
 
 
-def outcomes_in(prior: Prior) -> dict[str, int]:
-    """Observed site → its number of classes, or 0. Made-up arguments give these, so all agree."""
-    sites = with_role(prior.sites, Role.OBSERVED)
-    return {
-        name: _classes(site)
-        for name, site in sites.items()
-        if name not in prior.specification.factors
-    }
+def outcomes_in(prior: Prior, forms: dict[str, Any]) -> dict[str, int]:
+    """Observed site → its number of classes, or 0, on made-up arguments of these forms."""
+    if forms != prior.specification.forms:
+        prior = Prior(prior.model, replace(prior.specification, forms=forms))
+    return {name: _classes(site) for name, site in with_role(prior.sites, Role.OBSERVED).items()}
 
 
 def _classes(site: ModelSite) -> int:
@@ -64,7 +66,7 @@ def _classes(site: ModelSite) -> int:
 
 
 def values_in_fit(terms: RowTerms, column: Column, taking_part: Tensor, enough: int) -> Tensor:
-    """The column in the rows that take part. Empty if its few unusual values change no term."""
+    """The column in the rows that take part. Empty if no sum sets its few unusual rows apart."""
     values = column.of(terms)
     kept = taking_part & ~values.isnan()
     if not kept.any():
@@ -74,11 +76,44 @@ def values_in_fit(terms: RowTerms, column: Column, taking_part: Tensor, enough: 
     if 0 < len(unusual) < enough:
         with suppress(Exception):  # a model may not run on a few of its rows
             few = terms.take(unusual)
-            before = few.terms(terms.theta)
-            after = column.replaced(few, usual).terms(terms.theta)
-            if all(term.equal(after[name]) for name, term in before.items()):
+            ordinary = column.replaced(few, usual)
+            if _have_same_terms(few, ordinary) or _differ_by_offset(few, ordinary):
                 return values[:0]
     return values[kept]
+
+
+def _have_same_terms(one: RowTerms, other: RowTerms) -> bool:
+    others = other.terms(other.theta)
+    return all(term.equal(others[name]) for name, term in one.terms(one.theta).items())
+
+
+def _differ_by_offset(one: RowTerms, other: RowTerms) -> bool:
+    """An exposure, a weight or a known error has the same effect whatever the shared values."""
+    points = one.theta, one.theta + 0.1 * normals(one.theta.shape, seed=0)
+    runs = [_parts(terms, theta) for theta in points for terms in (one, other)]
+    is_changed = False
+    for parts in zip(*runs, strict=True):
+        a, b, c, d = (tensor.double() for _, tensor in parts)
+        if a.equal(b) and c.equal(d):
+            continue
+        is_outcome = parts[0][0]
+        is_shifted = torch.allclose(a - b, c - d, rtol=1e-6, atol=0)
+        is_scaled = torch.allclose(a / b - 1, c / d - 1, rtol=1e-6, atol=0)
+        if is_outcome or not (is_shifted or is_scaled):
+            return False
+        is_changed = True
+    return is_changed
+
+
+def _parts(terms: RowTerms, theta: Tensor) -> Iterator[tuple[bool, Tensor]]:
+    """Each tensor that makes up an observed site, and whether it says what was observed."""
+    for site in with_role(terms.sites(theta), Role.OBSERVED).values():
+        fn, _, mask = site.unwrapped()
+        yield from ((True, site.value), (True, torch.as_tensor(mask)))
+        yield False, torch.as_tensor(site.scale())
+        while fn is not None:
+            yield from ((False, part) for part in vars(fn).values() if isinstance(part, Tensor))
+            fn = getattr(fn, "base_dist", None)
 
 
 def outcome_values(site: ModelSite | None, classes: int, taking_part: Tensor) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -25,13 +26,15 @@ def describe(clients: Any, distributed: bool = False) -> pd.DataFrame:
 
     Args:
         clients: As for `fit`. The sites of a `Study` describe the model's arguments, and no
-            other column of their files.
+            other column of their files. They leave out a figure that rests on fewer rows than
+            their rule ``min_cell`` allows.
         distributed: Whether, under ``torchrun``, the ranks share the clients. Every rank must
             then make this call.
     """
     names, figures = ask(Describe(), clients, distributed)
     table = pd.DataFrame(figures.cpu().numpy(), list(names), ["count", "missing", "mean", "sd"])
-    return table.astype({"count": int, "missing": int})
+    whole = "Int64" if table["count"].hasnans else int
+    return table.astype({"count": whole, "missing": whole})
 
 
 @record("AskSums")
@@ -44,9 +47,12 @@ class SumsRequest(Request):
     def expand(self, method: Any, message: ColumnSums) -> dict[Any, tuple[Tensor, Tensor]]:
         """The rows and the figures under the columns' names, so that like is added to like."""
         names = tuple(dict.fromkeys(map(str, message.names)))
-        form = ColumnSums(int(message.rows), names, torch.zeros(len(names), len(FIGURES)))
-        require_due(same_form(message, form))
-        return {names: (torch.tensor(message.rows), message.figures)}
+        divisors = message.figures[:, 0] if message.divisors is None else message.divisors
+        figures = torch.zeros(len(names), len(FIGURES))
+        form = ColumnSums(int(message.rows), names, figures, figures[:, 0])
+        require_due(same_form(replace(message, divisors=divisors), form))
+        figures = torch.column_stack([message.figures, divisors])
+        return {names: (torch.tensor(message.rows), figures)}
 
     def reply_form(self, server: Server) -> None:
         return None
@@ -88,17 +94,20 @@ class Describe(Question):
             request = SquaresRequest(tuple(known.index), torch.tensor(known.to_numpy()))
             return Progress(request, None, table, {})
         table = sent.memory
-        degrees = (table["count"] - 1).where(table["count"] > 1)
+        degrees = (table["divisor"] - 1).where(table["divisor"] > 1)
         squares = pd.Series(total.tolist(), sent.request.columns, float)
-        table = table.assign(sd=(squares / degrees) ** 0.5)
+        table = table.drop(columns="divisor").assign(sd=(squares / degrees) ** 0.5)
         return Progress(None, (tuple(table.index), torch.tensor(table.to_numpy(float))), None, {})
 
 
 def _counts_and_means(total: dict[Any, tuple[Tensor, Tensor]]) -> pd.DataFrame:
-    groups = [ColumnSums(int(rows), names, figures) for names, (rows, figures) in total.items()]
-    by_column = pd.concat([group.frame() for group in groups]).groupby(level=0, sort=False)
+    groups = [
+        pd.DataFrame(figures.cpu().numpy(), list(names), [*FIGURES, "divisor"])
+        for names, (_, figures) in total.items()
+    ]
+    by_column = pd.concat(groups).groupby(level=0, sort=False)
     # A NaN, as for text, must stay one. pandas 2 has no `skipna` here.
     sums = by_column.sum().where(by_column.count().eq(by_column.size(), axis=0))
-    for group in groups:
-        sums.loc[sums.index.difference(group.names), "missing"] += group.rows
-    return sums[["count", "missing"]].assign(mean=sums["sum"] / sums["count"])
+    for names, (rows, _) in total.items():
+        sums.loc[sums.index.difference(names), "missing"] += int(rows)
+    return sums.drop(columns="sum").assign(mean=sums["sum"] / sums["divisor"])

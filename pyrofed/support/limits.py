@@ -8,6 +8,8 @@ from pyrofed.errors import require
 MAX_MESSAGE_BYTES = 2**30
 #: Local values that all depend on one another.
 MAX_BLOCK = 400
+#: The greatest `min_cell`. Sites count the rows of a cell no further.
+MOST_CELL = 30
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def test_a_study_from_init_to_json(tmp_path, capsys):
     assert "Waiting for '../Lyon/Sud'" in command(capsys, "study", "run", study, "--once")[1]
     command(capsys, "study", "run", study, "--timeout", "0.01", status=75)
     assert "'../Lyon/Sud': awaited" in command(capsys, "study", "status", study)[0]
-    for _ in range(2):
+    for _ in range(3):
         for number in range(3):
             command(capsys, *trial.site_command(number, "--once"))
         command(capsys, "study", "run", study, "--once")

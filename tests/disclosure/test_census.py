@@ -241,6 +241,23 @@ def test_a_rare_column_that_the_model_ignores_passes():
     assert named(lambda age, x: trait(age, x[:, 0]), sites) is None
 
 
+@pytest.mark.parametrize("use", ["exposure", "offset", "weight", "known error"])
+def test_a_few_unusual_rows_pass_where_no_coefficient_sets_them_apart(use):
+    def model(age, x, y):
+        b = slopes(2)
+        mean = b[0] + b[1] * age / 100
+        fn = {
+            "exposure": dist.Poisson(x * mean.exp()),
+            "offset": dist.Bernoulli(logits=mean + x.log()),
+            "weight": dist.Normal(mean, 1.0),
+            "known error": dist.Normal(mean, x),
+        }[use]
+        with pyro.plate("rows", len(y)), pyro.poutine.scale(scale=x if use == "weight" else 1.0):
+            pyro.sample("y", fn, obs=y)
+
+    assert rare_names(model, sites_with(lambda rare, rng: 1.0 + rare, (0, 1, 1))) is None
+
+
 def test_a_column_of_a_matrix_goes_by_its_own_name():
     def column(rare, rng):
         return pd.DataFrame({"weight": rng.normal(size=ROWS), "dialysis": 1.0 * rare})

@@ -79,7 +79,7 @@ def test_a_study_takes_one_message_for_each_site_and_exchange(tmp_path, capsys):
     grid = Grid(nodes(trial))
     actual = serve(grid, trial)
     assert_same_posterior(actual, trial.in_process())
-    assert set(grid.counts.values()) == {len(actual.history) + 1}  # One closes the study.
+    assert set(grid.counts.values()) == {len(actual.history) + 2}  # The census, and the close.
     assert repr(actual).splitlines()[-1] in capsys.readouterr().err
 
 

@@ -3,7 +3,6 @@
 from pyrofed.disclosure.census import Questionnaire
 from pyrofed.disclosure.naming import names_of
 from pyrofed.disclosure.row_terms import RowTerms
-from pyrofed.disclosure.variables import columns_in, outcomes_in
 from pyrofed.federation.plan import Plan
 from pyrofed.io.records import sum_trees
 from pyrofed.methods.bayes_admm.settings import BayesADMM
@@ -19,9 +18,7 @@ def rare_names(model, clients, local=(), min_cell=5, constants=None):
         bounds = bind_clients(model, clients, plan.constants)
         checked = check_clients(list(bounds.values()), plan.set_up.program, False)
         reports = dict(zip(bounds, checked.reports, strict=True))
-        first = checked.reports[0]
-        outcomes = outcomes_in(plan.server(model, reports).prior)
-        questions = Questionnaire.of(list(columns_in(first.forms)), outcomes, first)
+        questions = Questionnaire.of(checked.reports, plan.server(model, reports).prior)
         sites = [RowTerms.of(bounds[name], reports[name]) for name in bounds]
         cells = questions.rare_cells(sum_trees(map(questions.answer, sites)), min_cell)
         return [names_of(cells, site)[0] for site in sites] if cells else None

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from census_tools import rare_names
 from study_tools import Direct
 
 import pyrofed
@@ -14,7 +15,7 @@ from pyrofed.tables.model_file import ModelFile
 ROOT = Path(__file__).parents[2]
 COMMAND = re.compile(r"pyrofed fit (\S+\.py) (\S+\.csv)\s+--by (\w+)")
 MODELS = [path for path in sorted(ROOT.glob("models/*.py")) if path.stem != "__init__"]
-ANYTHING = pyrofed.Rules(min_rows=1, rows_per_parameter=0, unmasked=["compressed"])
+ANYTHING = pyrofed.Rules(min_rows=1, rows_per_parameter=0, min_cell=0, unmasked=["compressed"])
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)
@@ -36,3 +37,16 @@ def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
     actual, expected = actual._record.gaussian, expected._record.gaussian
     # Rough local solutions steer these rounds, and a lone site may stop its search a step apart.
     assert torch.all((actual.loc - expected.loc).abs() < 0.2 * expected.scale)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)
+def test_only_the_images_have_a_rare_cell(model):
+    _, data, by = COMMAND.search(model.read_text("utf-8")).groups()
+    table, file = pd.read_csv(ROOT / data), ModelFile.load(model)
+    clients = {str(name): file.client(rows, "a site", True) for name, rows in table.groupby(by)}
+    names = rare_names(file.model, clients, file.local, constants=file.constants)
+    if model.stem == "digits":
+        inked = (table.filter(like="pixel") > 0).sum()
+        assert names[0] == list(inked.index[inked.between(1, 4)])
+    else:
+        assert names is None

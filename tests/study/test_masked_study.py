@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from dishonest import Dishonest
 from scipy import stats
 from study_tools import (
     LASSO,
@@ -23,14 +24,13 @@ from study_tools import (
 
 import pyrofed
 from pyrofed import Rules, SiteError
-from pyrofed.federation.clients import Envelope
 from pyrofed.federation.in_process import InProcess
 from pyrofed.io.records import map_tensors, tensors_in
 from pyrofed.methods.correction.importance import Draws
-from pyrofed.study.protocol.masks import MaskedReply, MaskedRequest, NewSalt, add_masked
+from pyrofed.study.protocol.masks import MaskedReply, NewSalt, add_masked
 from pyrofed.study.protocol.pair_keys import PrivateKey
-from pyrofed.study.protocol.payloads import pack, unpack
-from pyrofed.study.protocol.sealing import Kind, Message
+from pyrofed.study.protocol.payloads import unpack
+from pyrofed.study.protocol.sealed_counts import SealedCounts
 from pyrofed.study.site.state import SITE_STATE
 
 
@@ -86,45 +86,19 @@ def test_all_that_the_coordinator_holds_has_none_of_a_sites_own_sums(masked, own
     assert len(sums) > 1000
     assert np.isin(sums.view("<u8"), words).mean() == (0 if masked else 1)
     if masked:
-        replies = [answers(trial, number)[1:] for number in range(3)]
-        assert len(replies[0]) == len(posterior.history) - 1 + 3, "masks cost no exchange"
+        replies = [answers(trial, number)[2:] for number in range(3)]
+        assert len(replies[0]) == len(posterior.history) - 1 + 3, "only the census is added"
         for one, other, _ in zip(*replies, strict=True):
             assert is_uniform(digits(one)) and is_uniform(digits(one) + digits(other))
 
 
-class Dishonest:
-    """A coordinator that writes its own requests, once the sites have answered the set-up."""
-
-    def __init__(self, trial, **options):
-        self.sites = trial.sites(**options)
-        self.serial = 1
-        self.links = [trial.study.terms.digest] * 3
-        self.keys = tuple(self.send(number, b"").key for number in range(3))
-
-    def request(self, turn=2, body=None, **changes):
-        envelope = Envelope(1, None, (), body or Draws(torch.zeros(20, 3).double(), 3))
-        request = MaskedRequest(turn, self.keys, dict.fromkeys((1, 2, 3)), {}, (), envelope)
-        return replace(request, **changes)
-
-    def ask(self, number, request):
-        return self.send(number, pack(request))
-
-    def send(self, number, payload):
-        """The answer, or the code of a failure."""
-        self.serial += 1
-        site = self.sites[number]
-        seal = site.invitation.seal
-        request = Message(Kind.ASK, self.serial, self.links[number], payload)
-        reply = seal.decrypt(site.answer(seal.encrypt(request)), None)
-        if reply.kind is Kind.FAILURE:
-            return reply.payload.decode()
-        self.links[number] = reply.digest
-        return unpack(reply.payload)
+#: These requests come straight after the set-up.
+NO_CENSUS = "min_cell = 0"
 
 
 @pytest.fixture
 def coordinator(tmp_path):
-    return Dishonest(Trial.create(tmp_path, LASSO))
+    return Dishonest(Trial.create(tmp_path, LASSO, rules=NO_CENSUS))
 
 
 def test_the_same_request_gives_the_pooled_loss(coordinator):
@@ -189,7 +163,7 @@ def test_a_pinned_fingerprint_stops_swapped_keys_before_any_sum_leaves(tmp_path)
         lines.add(trial.log(number)[-2]["error"].splitlines()[-1])
     (line,) = lines
     assert re.fullmatch(r'fingerprint = "([0-9a-f]{5} ?){8}"', line)
-    (tmp_path / "rules.toml").write_text(line)
+    (tmp_path / "rules.toml").write_text(f"{line}\n{NO_CENSUS}")
     coordinator.sites = trial.sites()
     swapped = coordinator.request(keys=(*coordinator.keys[:2], PrivateKey().public))
     assert coordinator.ask(0, swapped) == "other-keys"
@@ -267,7 +241,7 @@ def test_a_site_whose_state_is_moved_before_every_step_gives_the_same_answer(tmp
     posterior = by_hand(step, sites)
     assert posterior.summary().equals(calm.fit(calm.direct()).summary())
     kinds = [type(answer) for answer in answers(trial, 0)[1:]]
-    assert kinds == [NewSalt, MaskedReply] * (len(posterior.history) - 1)
+    assert kinds == [NewSalt, SealedCounts, *[NewSalt, MaskedReply] * (len(posterior.history) - 1)]
     assert_no_mask_is_used_twice(trial)
 
 
@@ -289,7 +263,7 @@ def test_a_review_shows_the_sites_own_sums_and_the_fingerprint(tmp_path):
     trial, shown = Trial.create(tmp_path, LASSO), []
     pyrofed.describe(trial.direct(trial.sites(review=lambda words: not shown.append(words))))
     risk = tables()[NAMES[0]]["risk"]
-    numbers = re.findall(r"-?\d+\.\d*(?:e[+-]\d+)?", shown[3].split("unmasked:")[1])
+    numbers = re.findall(r"-?\d+\.\d*(?:e[+-]\d+)?", shown[6].split("unmasked:")[1])
     assert pytest.approx(risk.sum(), rel=1e-5) in list(map(float, numbers))
     assert len({words.split("fingerprint\n")[1].splitlines()[0] for words in shown[3:]}) == 1
 

@@ -28,11 +28,11 @@ def test_a_multilevel_model_by_hand_matches_one_process(finished):
     assert list(posterior.evaluators) == list(NAMES)
 
 
-def test_every_exchange_is_in_the_history_and_in_each_log(finished):
+def test_every_exchange_is_in_each_log_and_all_but_the_census_in_the_history(finished):
     trial, posterior = finished
     for number in range(3):
         sent = [entry for entry in trial.log(number) if entry["event"] == "sent"]
-        assert len(sent) == len(posterior.history) <= 15
+        assert len(sent) == len(posterior.history) + 1 <= 15
         assert all((trial.state(number) / e["file"]).stat().st_size == e["bytes"] for e in sent)
 
 

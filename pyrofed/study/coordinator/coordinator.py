@@ -74,6 +74,7 @@ class Coordinator:
                     _require_same_model(model, own)
                 if fitted is not None:
                     _require_same_terms(fitted, own)
+                sites.take_census()
             yield sites
 
     def _agree(self, sites: dict[str, SetUpReply], plan: Plan, asked: Exchanges) -> Server:

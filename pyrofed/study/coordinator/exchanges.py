@@ -9,7 +9,7 @@ from typing import Any
 
 from pyrofed.errors import AwaitingSites, MessageError, SiteError, StudyError, require
 from pyrofed.study.coordinator.ledger import Failure, Ledger
-from pyrofed.study.protocol.error_codes import ERROR_CODES
+from pyrofed.study.protocol.error_codes import ERROR_CODES, RARE_CELL_ADVICE, Notice
 from pyrofed.study.protocol.invitation import Enrolment
 from pyrofed.study.protocol.sealing import OVERHEAD, Direction, Kind, Message, stated_serial
 from pyrofed.study.protocol.transport import Polling, Transport
@@ -130,7 +130,7 @@ class Exchanges:
                 "of, so the folder is an older copy. Restore the latest, or start a new study."
             )
         if reply.kind is Kind.FAILURE:
-            if reply.payload.decode(errors="replace") not in ERROR_CODES:
+            if Notice.read(reply.payload).code not in ERROR_CODES:
                 raise MessageError("wrongly shaped", "its failure has no known code")
             known = entries.failures.get(site)
             return None if known and reply.serial <= known.serial else reply
@@ -141,11 +141,13 @@ class Exchanges:
 
     def _failure(self, site: int, reply: Message) -> SiteError:
         name = self.names[site]
-        code = reply.payload.decode()
+        notice = Notice.read(reply.payload)
+        code = notice.code
         self.ledger.fail(site, Failure(serial=reply.serial, code=code))
+        advice = "The details stay at the site. Once it has dealt with them, run the study again."
         return SiteError(
-            f"Site {name!r} cannot go on ({code}): {ERROR_CODES[code]}. The details stay at the "
-            "site. Once it has dealt with them, run the study again.",
+            f"Site {name!r} cannot go on ({code}): {notice.words}. "
+            + (RARE_CELL_ADVICE if notice.names else advice),
             code,
             name,
         )

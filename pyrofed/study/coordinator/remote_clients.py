@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrofed.disclosure.census import Questionnaire
 from pyrofed.errors import require
 from pyrofed.federation.clients import Envelope, SetUp
 from pyrofed.federation.totals import Total, add_up
@@ -22,7 +23,7 @@ from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
 from pyrofed.study.coordinator.ledger import SET_UP_TITLE
 from pyrofed.study.coordinator.set_up_replies import checked_key, checked_set_up_reply
 from pyrofed.study.protocol.checksums import SetUpReply
-from pyrofed.study.protocol.exposure import is_masked
+from pyrofed.study.protocol.exposure import has_census, is_masked
 from pyrofed.study.protocol.invitation import Terms
 from pyrofed.study.protocol.masks import (
     MaskedReply,
@@ -39,6 +40,7 @@ from pyrofed.study.protocol.payloads import (
     require_shape,
     unpack,
 )
+from pyrofed.study.protocol.sealed_counts import CensusRequest, SealedCounts, total_rows
 from pyrofed.study.protocol.sealing import sha256
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
 
@@ -46,6 +48,7 @@ from pyrofed.support.limits import MAX_MESSAGE_BYTES
 LONGEST_REPORT = 2**26
 #: An unmasked reply of a known form may take this many bytes for each number, and this many more.
 BYTES_PER_NUMBER, SLACK_BYTES = 16, 2**14
+CENSUS_TITLE = "the census"
 
 
 class RemoteClients:
@@ -58,6 +61,7 @@ class RemoteClients:
         self._sites = list(exchanges.names)
         #: By exchange: for each site, the last exchange up to it in which that site took part.
         self.states: dict[str, Any] = {}
+        self._census: tuple[SealedCounts, ...] = ()
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -67,7 +71,11 @@ class RemoteClients:
 
     def set_up(self, request: SetUp | None = None) -> dict[str, Report]:
         """Sites take the request from their invitations."""
-        return {name: answer.report for name, answer in self.set_up_replies.items()}
+        reports = {name: answer.report for name, answer in self.set_up_replies.items()}
+        if self._census:  # a fit needs only the total of the rows, so the first report has them all
+            first = next(iter(reports))
+            reports[first] = replace(reports[first], rows=total_rows(self._census))
+        return reports
 
     @cached_property
     def set_up_replies(self) -> dict[str, SetUpReply]:
@@ -107,26 +115,20 @@ class RemoteClients:
     def _masked_total(
         self, unmasked: Outgoing, envelope: Envelope, members: dict[int, int | None], form: Any
     ) -> Total:
-        ledger = self._exchanges.ledger
         if not self._terms.sites and _was_answered_unmasked(self._exchanges, unmasked):
             return add_up(self._ask(unmasked))
         keys = self._keys
         arguments = _common_arguments(list(self.set_up().values()))
 
         def payloads(turn: int, salts: dict[int, str]) -> Mapping[int, bytes]:
-            request = MaskedRequest(turn, keys, members, salts, arguments, envelope)
+            census = self._census_to_pass_on()
+            request = MaskedRequest(turn, keys, members, salts, arguments, envelope, census)
             return dict.fromkeys(members, pack(request))
 
         due = None if form is None else TreeForm.of(form)
         read = partial(_checked_masked_reply, due)
         masked = replace(unmasked, payloads=payloads, most=_longest_masked_reply(due), read=read)
-        while True:
-            answers = dict(zip(members, self._ask(masked), strict=True))
-            salts = {s: answer.salt for s, answer in answers.items() if isinstance(answer, NewSalt)}
-            if not salts:
-                break
-            ledger.begin(masked.title, masked.asked, masked.lasting, salts)
-        total = add_masked(list(answers.values()))
+        total = add_masked(self._ask_until_salted(masked))
         if form is None:
             return total
         return replace(
@@ -140,6 +142,35 @@ class RemoteClients:
             return tuple(str(reply.key) for reply in self.set_up_replies.values())
         title = "the request for keys"
         return tuple(self._ask_all(title, KEY_REQUEST, lambda answer: checked_key(answer.key)))
+
+    def take_census(self) -> None:
+        """Once the reports agree. It also gives the total of the rows, which they then lack."""
+        if not has_census(self._terms, self.server.method):
+            return
+        questions = Questionnaire.of(list(self.set_up().values()), self.server.prior)
+
+        def payloads(turn: int, salts: dict[int, str]) -> Mapping[int, bytes]:
+            return dict.fromkeys(self._sites, pack(CensusRequest(self._keys, questions, salts)))
+
+        asked = dict.fromkeys(self._sites, sha256(encode(questions)))
+        outgoing = Outgoing(CENSUS_TITLE, asked, payloads, LONGEST_REPORT, _checked_counts, True)
+        self._census = tuple(self._ask_until_salted(outgoing))
+        self.server = replace(self.server, rows=total_rows(self._census))
+
+    def _census_to_pass_on(self) -> tuple[SealedCounts, ...]:
+        """A site that has answered anything since the census has kept its total."""
+        entries = self._exchanges.ledger.entries
+        serials = {e.first for e in entries.exchanges if e.title == CENSUS_TITLE}
+        return self._census if any(k.serial in serials for k in entries.links.values()) else ()
+
+    def _ask_until_salted(self, outgoing: Outgoing) -> list[Any]:
+        """A site whose state may be a copy gives a new salt first, and all are then asked again."""
+        while True:
+            answers = dict(zip(outgoing.asked, self._ask(outgoing), strict=True))
+            salts = {s: answer.salt for s, answer in answers.items() if isinstance(answer, NewSalt)}
+            if not salts:
+                return list(answers.values())
+            self._exchanges.ledger.begin(outgoing.title, outgoing.asked, outgoing.lasting, salts)
 
     def _ask_all(self, title: str, payload: bytes, read: Callable[[Any], Any]) -> Iterator[Any]:
         asked = dict.fromkeys(self._sites, sha256(payload))
@@ -176,9 +207,19 @@ def _common_arguments(reports: list[Report]) -> tuple[str, ...]:
     return tuple(key for key in shapes[0] if all(s.get(key) == shapes[0][key] for s in shapes))
 
 
+def _is_new_salt(answer: Any) -> bool:
+    return isinstance(answer, NewSalt) and type(answer.salt) is str
+
+
+def _checked_counts(answer: Any) -> SealedCounts | NewSalt:
+    if not _is_new_salt(answer):
+        require_shape(isinstance(answer, SealedCounts) and type(answer.rows) is int)
+        require_shape(all(type(part) is bytes for part in (answer.counts, *answer.keys)))
+    return answer
+
+
 def _checked_masked_reply(due: TreeForm | None, answer: Any) -> MaskedReply | NewSalt:
-    if isinstance(answer, NewSalt):
-        require_shape(type(answer.salt) is str)
+    if _is_new_salt(answer):
         return answer
     require_shape(
         isinstance(answer, MaskedReply)

@@ -39,7 +39,7 @@ def _report(report: Any) -> Report:
     require_shape(
         isinstance(report, Report)
         and all(isinstance(getattr(report, name), kind) for name, kind in kinds.items())
-        and report.rows > 0
+        and report.rows >= 0
         and 0 < report.shared.dim <= MOST_NUMBERS
         and all(isinstance(report.prior[site], Tensor) for site in report.shared.shapes)
         and all(isinstance(values, Tensor | None) for values in report.factors.values())

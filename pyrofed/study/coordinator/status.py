@@ -8,7 +8,7 @@ from pathlib import Path
 from pyrofed.errors import MessageError
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.ledger import Ledger
-from pyrofed.study.protocol.error_codes import ERROR_CODES
+from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import InvitedSite
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, stated_serial
 from pyrofed.study.protocol.transport import Transport
@@ -62,5 +62,4 @@ def _pending(folder: StudyFolder, ledger: Ledger, site: InvitedSite, transport: 
         return f"{AWAITED}; its reply is {error.reason}"
     if reply.kind is Kind.ANSWER:
         return "replied, to be collected"
-    code = reply.payload.decode(errors="replace")
-    return f"{AWAITED}; {ERROR_CODES.get(code, ERROR_CODES['failed'])}"
+    return f"{AWAITED}; {Notice.read(reply.payload).words}"

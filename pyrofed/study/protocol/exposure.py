@@ -21,6 +21,12 @@ def exposure_of(terms: Terms, method: Method) -> Exposure:
     return Exposure(fewest, fewest < len(terms.sites), unmasked)
 
 
+def has_census(terms: Terms, method: Method) -> bool:
+    """Other sites' rows hide a patient only if every reply is masked among all the sites."""
+    exposure = exposure_of(terms, method)
+    return bool(terms.sites) and exposure.unmasked is None and not exposure.subsets
+
+
 def is_masked(terms: Terms, method: Method, request: Request) -> bool:
     """A mask would make a compressed message longer than an uncompressed one."""
     unmasked = _unmasked(terms, method)

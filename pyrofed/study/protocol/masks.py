@@ -22,6 +22,7 @@ from pyrofed.federation.totals import Total
 from pyrofed.io.records import flatten, record, unflatten
 from pyrofed.study.protocol.fixed_point import DIGIT, Width, carried, width_for
 from pyrofed.study.protocol.pair_keys import PrivateKey
+from pyrofed.study.protocol.sealed_counts import SealedCounts
 from pyrofed.study.protocol.sealing import sha256
 
 #: The digits that are worked on at once, so that they stay in the processor's cache.
@@ -43,6 +44,8 @@ class MaskedRequest:
     #: The model's arguments that have the same shape at every site, and so can be described.
     common_arguments: tuple[str, ...]
     envelope: Envelope
+    #: In the first request after the census: every site's answer to it.
+    census: tuple[SealedCounts, ...] = ()
 
     def envelope_for(self, site: int) -> Envelope:
         return replace(self.envelope, builds_on=self.members[site])

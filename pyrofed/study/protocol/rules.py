@@ -9,11 +9,18 @@ from decimal import ROUND_DOWN, Context
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from pyrofed.errors import FileError, SettingsError, SiteError
 from pyrofed.io.atomic import FilePath
 from pyrofed.study.protocol.documents import Strict, first_fault
+from pyrofed.study.protocol.error_codes import (
+    RARE_CELL_ADVICE,
+    FarPointsError,
+    RareCellError,
+    listed,
+)
+from pyrofed.support.limits import MOST_CELL
 
 Unmasked = Literal["compressed", "all"]
 
@@ -64,6 +71,10 @@ class Rules(Strict):
         max_evaluations: The most values of the shared parameters, over all requests, at which the
             coordinator may have its likelihood evaluated.
         questions: What it answers beside the fit.
+        min_cell: The fewest rows, in the whole study, on which a trait, a level, an interaction or
+            an outcome may rest. It can be up to 30, and 0 allows any.
+        max_misfit: It gives no losses at a set of points that typically fit its rows worse than
+            the prior's centre does by this many nats a row.
         min_sites: The fewest sites, itself included, in a total to which it adds.
         subsets: Whether it adds to a total over only some of the study's sites. The difference
             between two such totals can be one site's reply.
@@ -77,6 +88,8 @@ class Rules(Strict):
     max_exchanges: NonNegativeInt = 30
     max_evaluations: NonNegativeInt = 200_000
     questions: tuple[Literal["describe", "loo"], ...] = ("describe", "loo")
+    min_cell: int = Field(default=5, ge=0, le=MOST_CELL)
+    max_misfit: NonNegativeFloat = 10.0
     min_sites: PositiveInt = 3
     subsets: bool = False
     unmasked: tuple[Unmasked, ...] = ()
@@ -122,6 +135,43 @@ class Rules(Strict):
     def allow_total(self, members: int, sites: int) -> None:
         """Refuse to add to a masked total over so many of the study's ``sites``."""
         _decline(self._shortfalls(Exposure(members, members < sites)))
+
+    def allow_cells(self, columns: list[str], values: list[str], is_pooled: bool) -> None:
+        """Refuse to send sums, if any columns or shared values rest on too few rows."""
+        if not columns and not values:
+            return
+        whose = "in the whole study" if is_pooled else "at this site"
+        what = f"have some value of {listed(columns)}" if columns else f"bear on {listed(values)}"
+        message = [
+            f"This site declines. Fewer than {self.min_cell} rows {whose} {what}, so the study's "
+            "sums could show those patients."
+        ]
+        if columns and values:
+            message.append(f"It concerns the model's {listed(values)}.")
+        if not is_pooled:
+            message.append(
+                "Other sites' rows do not count here, since this reply would not be masked among "
+                "all of them, or the study has no census."
+            )
+        raise RareCellError(" ".join([*message, RARE_CELL_ADVICE]), columns or values)
+
+    def allow_no_census(self) -> None:
+        """A verdict on the site's own rows would tell the coordinator what is rare at this site."""
+        if self.min_cell > 1:
+            raise SiteError(
+                "The coordinator asks for sums, but has not passed on the sites' counts.",
+                "other-counts",
+            )
+
+    def allow_misfit(self, misfit: float) -> None:
+        if misfit > self.max_misfit:
+            raise FarPointsError(
+                "This site declines. It was asked for losses at points that fit its rows too badly "
+                "to carry any weight, unless the model is far wrong for this site. Such losses can "
+                "give rows back. To consent, put this in the site's rules:\n"
+                f"max_misfit = {2 * misfit:.2g}",
+                misfit,
+            )
 
     def allow_keys(self, fingerprint: str) -> None:
         pinned = fingerprint if self.fingerprint is None else self.fingerprint

@@ -6,30 +6,35 @@ Requests and replies are checked against the agreed plan, so nothing else can be
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from pyrofed.disclosure.census import Census, Questionnaire
+from pyrofed.disclosure.precision import misfit
 from pyrofed.errors import MessageError, SiteError
 from pyrofed.federation.clients import Envelope
 from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
 from pyrofed.federation.totals import Total
 from pyrofed.io.records import encode, map_tensors
-from pyrofed.methods.protocol import Party
+from pyrofed.methods.correction.importance import DrawsReply
+from pyrofed.methods.protocol import Party, Request
 from pyrofed.model.inputs.data import Model, bind_clients
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.active_rows import count_active
 from pyrofed.model.validation.made_up import rows_of
+from pyrofed.model.validation.report import Report
 from pyrofed.results.checks.leave_one_out import LooRequest
-from pyrofed.results.columns import Columns
+from pyrofed.results.columns import Columns, Discretion
 from pyrofed.results.describing import SquaresRequest, SumsRequest
 from pyrofed.study.protocol.checksums import checksums
-from pyrofed.study.protocol.exposure import exposure_of, is_masked
+from pyrofed.study.protocol.exposure import exposure_of, has_census, is_masked
 from pyrofed.study.protocol.invitation import Terms
 from pyrofed.study.protocol.masks import MaskedRequest
 from pyrofed.study.protocol.payloads import (
@@ -39,8 +44,10 @@ from pyrofed.study.protocol.payloads import (
     unpack,
 )
 from pyrofed.study.protocol.rules import Demand, Rules
+from pyrofed.study.protocol.sealed_counts import CensusRequest
 from pyrofed.study.protocol.terms import evaluations_needed
-from pyrofed.study.site.masking import require_well_formed
+from pyrofed.study.site.cells import Cells, Safeguards
+from pyrofed.study.site.masking import require_well_formed, require_well_formed_census
 from pyrofed.training.minibatch.minibatches import Minibatches
 
 #: What a site may be asked beside the fit.
@@ -58,11 +65,11 @@ class SiteComputation:
         rules: Rules,
         device: torch.device | str | None,
     ) -> None:
-        self._terms = terms
-        self._plan = plan
+        self.terms = terms
+        self.plan = plan
         self.exposure = exposure_of(terms, plan.method)
         self._rules = rules
-        #: What `read` and `answer` must run in.
+        #: What `answer` and `cells` must run in.
         self.scope = partial(isolated, plan.seed, device)
         with self.scope():
             party = Party(bind_clients(model, {name: data}, plan.constants), plan.method)
@@ -76,50 +83,78 @@ class SiteComputation:
         # An observed site that made-up arguments do not give may be named after a row.
         public = {n: v for n, v in report.factors.items() if v is not None or n in prior.sites}
         self.report = replace(report, factors=public)
+        self.cells = Cells(self._bound, report, prior, party.likelihood, rules)
         stages = plan.method.stages(None)
         later = (kind for stage in stages for kind in stage.request_types())
         self._allowed = {*plan.method.request_types, *later, *QUESTIONS}
 
-    def checksums(self) -> tuple[str, ...]:
-        return checksums(self._terms.study, list(self._by_row().values()))
+    @property
+    def sent_report(self) -> Report:
+        """Where there is a census, the number of rows leaves with that, under a mask."""
+        is_withheld = has_census(self.terms, self.plan.method)
+        return replace(self.report, rows=0) if is_withheld else self.report
 
-    def read(self, payload: bytes, site: int) -> tuple[Envelope, MaskedRequest | None, int]:
-        """A checked request, how to mask its reply, and its evaluations of the likelihood."""
+    def checksums(self) -> tuple[str, ...]:
+        return checksums(self.terms.study, list(self._by_row().values()))
+
+    def evaluations(self, envelope: Envelope) -> int:
+        """The points at which it has the likelihood evaluated, if the plan has such a request."""
         with _as_failure(), refused_as_misshapen():
-            envelope = unpack(payload, overflows=False)
-            masked = envelope if isinstance(envelope, MaskedRequest) else None
-            if masked is not None:
-                require_well_formed(masked, site)
-                envelope = masked.envelope_for(site)
-            require_shape(isinstance(envelope, Envelope) and type(envelope.number) is int)
             require_shape(type(envelope.body) in self._allowed)
             # Leaving out any other term would single out the rows that remain.
             require_shape(all(self.report.factors[name] is not None for name in envelope.factors))
-            return envelope, masked, envelope.body.evaluations(self._server)
+            return envelope.body.evaluations(self._server)
+
+    def counts(self, questions: Questionnaire) -> Census:
+        with _as_failure():
+            require_shape(questions.covers(self.cells.questions))
+        return self.cells.answer(questions)
+
+    def first_envelope(self) -> Envelope:
+        """The request of the first round, as a coordinator with this site's report would ask it."""
+        server = replace(self._server, clients=len(self.terms.sites) or 1)
+        factors = server.prior.specification.factors
+        return Envelope(1, None, factors, self.plan.method.start(server).request)
 
     def is_masked(self, envelope: Envelope) -> bool:
-        return is_masked(self._terms, self._plan.method, envelope.body)
+        return is_masked(self.terms, self.plan.method, envelope.body)
 
     def demand(self, counting: bool) -> Demand:
         """What the study asks of this site. ``counting`` the rows that take part has a cost."""
         report = self.report
-        exchanges = self._terms.needs.exchanges
-        batching = self._plan.set_up.batching
+        exchanges = self.terms.needs.exchanges
+        batching = self.plan.set_up.batching
         with self.scope():
             rows = count_active(self._bound, report) if counting else report.rows
         batches = 1
         if batching is not None and isinstance(self.clients.party.likelihood, Minibatches):
             batches = math.ceil(report.rows / batching.size)
-        needed = evaluations_needed(self._plan, report.shared.dim, exchanges)
+        needed = evaluations_needed(self.plan, report.shared.dim, exchanges)
         return Demand(rows, rows // batches, report.shared.dim, exchanges, needed, self.exposure)
 
-    def answer(self, envelope: Envelope, arguments: Iterable[str] | None) -> tuple[Any, Total]:
-        """The site's message, and what it adds to a total. ``arguments`` are those to describe."""
+    def answer(
+        self, envelope: Envelope, masked: MaskedRequest | None, safeguards: Safeguards
+    ) -> tuple[Any, Total]:
+        """The site's message, and what it adds to a total, if its rules allow that sum."""
         request = envelope.body
+        is_among_all = masked is not None and len(masked.members) == len(masked.keys)
+        pooled = safeguards.pooled if is_among_all else None
+        if has_census(self.terms, self.plan.method) and safeguards.pooled is None:
+            self._rules.allow_no_census()
         if request.question is not None:
             self._rules.allow_question(request.question)
         if request.question == "describe":
-            self._offer_columns(arguments)
+            discretion = {} if safeguards.is_exempt else self.cells.discretion(pooled)
+            self._offer_columns(request, masked, discretion)
+        elif not safeguards.is_exempt:
+            self.cells.allow_sums(pooled)
+        message, reply = self.reply(envelope)
+        if isinstance(reply.value, DrawsReply):
+            self._rules.allow_misfit(self._misfit(reply.value.losses))
+        return message, reply
+
+    def reply(self, envelope: Envelope) -> tuple[Any, Total]:
+        request = envelope.body
         if envelope.builds_on is not None and str(envelope.builds_on) not in self.clients.states:
             raise SiteError("The request builds on a round that this site lacks.", "state-changed")
         with _as_failure(), refused_as_misshapen():
@@ -127,23 +162,49 @@ class SiteComputation:
         (message,) = self.clients.answer(envelope)
         # So that no request, however it is shaped, draws out more than the method documents.
         with _as_failure():
-            reply = checked_reply(request, self._plan.method, form, message)
+            reply = checked_reply(request, self.plan.method, form, message)
         if form is not None:  # sites may compute in different precisions
             reply = map_tensors(lambda tensor, due: tensor.to(due.dtype), reply, form)
         return message, Total(reply, len(encode(message)))
 
-    def _offer_columns(self, arguments: Iterable[str] | None) -> None:
+    def _misfit(self, losses: Tensor) -> float:
+        """The reference is the prior's centre, which no coordinator can choose."""
+        party = self.clients.party
+        centre = party.likelihood.losses().values(self._server.prior.centre[None, None])
+        return misfit(losses * party.method.temperature, float(centre), self.report.rows)
+
+    def _offer_columns(
+        self, request: Request, masked: MaskedRequest | None, discretion: dict[str, Discretion]
+    ) -> None:
         # Down any other axis than the rows, a sum could be that of one row.
         columns = self._by_row()
-        if arguments is not None:
-            columns = {key: columns[key] for key in arguments if key in columns}
+        if masked is not None:
+            columns = {key: columns[key] for key in masked.common_arguments if key in columns}
+        offered = Columns(self._bound.owner, columns, self._rules.min_rows, discretion)
+        if masked is not None and isinstance(request, SquaresRequest):
+            # If sites added zero for a column that they lack, the total would be its holder's own.
+            with _as_failure(), refused_as_misshapen():
+                require_shape(set(request.columns) <= set(offered.names))
         party = self.clients.party
-        offered = Columns(self._bound.owner, columns, self._rules.min_rows)
         party.columns = dict.fromkeys(party.clients, offered)
 
     def _by_row(self) -> dict[str, Any]:
         rows = rows_of(self._bound, self.report.forms)
         return {key: self._bound.arguments[key] for key in rows.arguments}
+
+
+def read_request(payload: bytes, site: int) -> Any:
+    """A well-formed `CensusRequest`, `MaskedRequest` or `Envelope`."""
+    with _as_failure(), refused_as_misshapen():
+        request = envelope = unpack(payload, overflows=False)
+        if isinstance(request, CensusRequest):
+            require_well_formed_census(request, site)
+            return request
+        if isinstance(request, MaskedRequest):
+            require_well_formed(request, site)
+            envelope = request.envelope_for(site)
+        require_shape(isinstance(envelope, Envelope) and type(envelope.number) is int)
+        return request
 
 
 @contextmanager

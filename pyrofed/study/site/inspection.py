@@ -13,11 +13,12 @@ from torch import Tensor
 
 from pyrofed.errors import FileError
 from pyrofed.io.records import as_stored, tensors_in
-from pyrofed.study.protocol.error_codes import ERROR_CODES
+from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.masks import MaskedReply, MaskedRequest, Masks
 from pyrofed.study.protocol.pair_keys import fingerprint
 from pyrofed.study.protocol.payloads import KEY_REQUEST, unpack
+from pyrofed.study.protocol.sealed_counts import CensusRequest, CountSeal, SealedCounts
 from pyrofed.study.protocol.sealing import Direction, Kind, Message
 from pyrofed.study.protocol.terms import read_plan
 from pyrofed.study.site.state import SITE_STATE, STATE_FILE
@@ -81,8 +82,9 @@ def describe_message(
     way = "A reply from" if opened.kind.direction is Direction.REPLY else "A request to"
     lines = [f"{way} {invitation.site.name!r}: serial {opened.serial}, {len(message):,} bytes."]
     if opened.kind is Kind.FAILURE:
-        code = opened.payload.decode(errors="replace")
-        lines.append(f"It holds only the code {code!r}: {ERROR_CODES.get(code, 'no known cause')}.")
+        notice = Notice.read(opened.payload)
+        content = f"the code {notice.code!r}" + (" and these names" if notice.names else "")
+        lines.append(f"It holds only {content}: {notice.words}.")
     elif not opened.payload:
         lines.append("It closes the study." if opened.kind is Kind.CLOSE else "It asks for set-up.")
     elif opened.payload == KEY_REQUEST:
@@ -92,13 +94,17 @@ def describe_message(
         lines += ["It holds nothing but the following.", *_lines("content", tree, most)]
         if isinstance(tree, bytes):
             lines += _lines("unpacked", _unpacked(invitation, opened, request), most)
-        elif isinstance(tree, MaskedReply):
+        elif isinstance(tree, MaskedReply | SealedCounts):
             lines += _unmasked_lines(
                 invitation, tree, _asked(invitation, opened, request), folder, most
             )
-        elif isinstance(tree, MaskedRequest):
+        elif isinstance(tree, MaskedRequest | CensusRequest):
             lines.append(_members_line(invitation, tree))
     return "\n".join(lines)
+
+
+def describe_tree(name: str, tree: Any) -> str:
+    return "\n".join(_lines(name, tree, SHOWN_NUMBERS))
 
 
 def _asked(invitation: Invitation, reply: Message, request: bytes | None) -> Message | None:
@@ -107,9 +113,10 @@ def _asked(invitation: Invitation, reply: Message, request: bytes | None) -> Mes
     return asked if asked is not None and asked.digest == reply.link else None
 
 
-def _members_line(invitation: Invitation, request: MaskedRequest) -> str:
+def _members_line(invitation: Invitation, request: MaskedRequest | CensusRequest) -> str:
+    members = request.members if isinstance(request, MaskedRequest) else request.keys
     return (
-        f"The masks cancel in the total over {len(request.members)} sites. The keys of all "
+        f"The masks cancel in the total over {len(members)} sites. The keys of all "
         f"{len(request.keys)} have the fingerprint\n"
         + fingerprint(invitation.terms.digest, request.keys)
     )
@@ -117,7 +124,7 @@ def _members_line(invitation: Invitation, request: MaskedRequest) -> str:
 
 def _unmasked_lines(
     invitation: Invitation,
-    reply: MaskedReply,
+    reply: MaskedReply | SealedCounts,
     asked: Message | None,
     folder: Path | None,
     most: int,
@@ -131,6 +138,10 @@ def _unmasked_lines(
     site = invitation.site.number
     if request.keys[site - 1] != key.public:
         return [f"unmasked: unknown, since {str(folder)!r} holds another key"]
+    if isinstance(reply, SealedCounts):
+        counts = CountSeal(key, site, invitation.terms.digest, request).own(reply)
+        lines = [*_lines("unmasked", counts, most), "Only the sites can read the total."]
+        return [*lines, _members_line(invitation, request)]
     own = Masks(key, site, invitation.terms.digest, request, asked.payload).uncover(reply)
     lines = [*_lines("unmasked", own.value, most), f"bytes before masking: {own.length:,}"]
     return [*lines, _members_line(invitation, request)]
@@ -177,6 +188,10 @@ def _parts(node: Any) -> dict[str, Any]:
     """The items of a container of tensors or records. Anything else fits on one line."""
     if isinstance(node, dict):
         return {repr(key): value for key, value in node.items()}
-    if isinstance(node, list | tuple) and (tensors_in(node) or any(map(as_stored, node))):
+    if isinstance(node, list | tuple) and (tensors_in(node) or any(map(_is_long, node))):
         return {str(index): value for index, value in enumerate(node)}
     return {}
+
+
+def _is_long(item: Any) -> bool:
+    return isinstance(item, bytes) or as_stored(item) is not None

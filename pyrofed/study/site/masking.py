@@ -10,6 +10,7 @@ import re
 import secrets
 from dataclasses import dataclass, field, replace
 
+from pyrofed.disclosure.census import Questionnaire
 from pyrofed.errors import SiteError
 from pyrofed.federation.clients import Envelope
 from pyrofed.federation.totals import Total
@@ -20,6 +21,7 @@ from pyrofed.study.protocol.masks import MaskedReply, MaskedRequest, Masks, NewS
 from pyrofed.study.protocol.pair_keys import PUBLIC_KEY, PrivateKey, fingerprint
 from pyrofed.study.protocol.payloads import require_shape
 from pyrofed.study.protocol.rules import Rules
+from pyrofed.study.protocol.sealed_counts import CensusRequest, CountSeal
 from pyrofed.study.protocol.sealing import sha256
 from pyrofed.support.logs import log
 
@@ -28,7 +30,7 @@ from pyrofed.support.logs import log
 class HeldReply:
     """The last reply without its masks, in case it is asked for again with other salts."""
 
-    #: The digest of its request, less the salts.
+    #: The digest of its request, less the salts and the census.
     subject: str
     #: The site's when it was worked out. It leaves under no other.
     salt: str
@@ -90,7 +92,12 @@ class Masker:
 
     def check(self, state: MaskState, request: MaskedRequest) -> None:
         """Refuse a request whose masks might not hide this site's reply."""
-        keys = request.keys
+        self.check_keys(state, request.keys)
+        self.rules.allow_total(len(request.members), len(request.keys))
+        if not state.holds_reply_to(request) and request.turn <= state.turn:
+            raise SiteError("The request's turn has been used for another.", "state-changed")
+
+    def check_keys(self, state: MaskState, keys: tuple[str, ...]) -> None:
         if (
             keys[self.site - 1] != state.key.public
             or len(set(keys)) < len(keys)
@@ -104,11 +111,11 @@ class Masker:
             )
         shown = fingerprint(self.terms.digest, keys)
         self.rules.allow_keys(shown)
-        self.rules.allow_total(len(request.members), len(keys))
-        if not state.holds_reply_to(request) and request.turn <= state.turn:
-            raise SiteError("The request's turn has been used for another.", "state-changed")
         if not state.keys:
             log.info("The keys of all %d sites have the fingerprint %s", len(keys), shown)
+
+    def count_seal(self, state: MaskState, request: CensusRequest) -> CountSeal:
+        return CountSeal(state.key, self.site, self.terms.digest, request)
 
     def answer(
         self, state: MaskState, request: MaskedRequest, payload: bytes
@@ -123,12 +130,10 @@ class Masker:
 
 
 def require_well_formed(request: MaskedRequest, site: int) -> None:
+    _require_keys(request.keys, site)
     sites = range(1, len(request.keys) + 1)
     require_shape(
         type(request.turn) is int
-        and type(request.keys) is tuple
-        and len(sites) <= MOST_TERMS
-        and all(re.fullmatch(PUBLIC_KEY, key) for key in request.keys)
         and type(request.members) is type(request.salts) is dict
         and site in request.members
         and all(type(member) is int and member in sites for member in request.members)
@@ -136,5 +141,22 @@ def require_well_formed(request: MaskedRequest, site: int) -> None:
     )
 
 
+def require_well_formed_census(request: CensusRequest, site: int) -> None:
+    _require_keys(request.keys, site)
+    asked = request.questions
+    require_shape(
+        isinstance(asked, Questionnaire)
+        and type(request.salts) is dict
+        and all(type(name) is str for name in (*asked.columns, *asked.outcomes))
+        and all(type(classes) is int and classes >= 0 for classes in asked.outcomes.values())
+        and sum(asked.outcomes.values()) <= MOST_TERMS
+    )
+
+
+def _require_keys(keys: tuple[str, ...], site: int) -> None:
+    require_shape(type(keys) is tuple and site <= len(keys) <= MOST_TERMS)
+    require_shape(all(re.fullmatch(PUBLIC_KEY, key) for key in keys))
+
+
 def _subject(request: MaskedRequest) -> str:
-    return sha256(encode(replace(request, salts={})))
+    return sha256(encode(replace(request, salts={}, census=())))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pyrofed.errors import StudyError
 from pyrofed.io.atomic import PRIVATE_FILE, write_atomically
+from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.sealing import Kind, Message, sha256
 from pyrofed.study.site.inspection import describe_message
@@ -33,7 +34,7 @@ class Outbox:
             return copy.read_bytes()
         message = self.invitation.seal.encrypt(opened)
         self._hold_for_review(message, request)
-        code = {"code": opened.payload.decode()} if opened.kind is Kind.FAILURE else {}
+        code = {"code": Notice.read(opened.payload).code} if opened.kind is Kind.FAILURE else {}
         self.log(
             "sent", file=f"sent/{copy.name}", bytes=len(message), sha256=sha256(message), **code
         )

@@ -19,7 +19,7 @@ from pyrofed.errors import MessageError, StudyError
 from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath
 from pyrofed.study.coordinator.ledger import SET_UP_SERIAL
 from pyrofed.study.protocol.documents import sole_use
-from pyrofed.study.protocol.error_codes import code_of
+from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message
@@ -27,6 +27,7 @@ from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
+from pyrofed.study.site.rehearsal import Rehearsal, rehearse
 from pyrofed.study.site.state import STATE_FILE, Responder, Saved, usual_folder
 from pyrofed.support.logs import log
 from pyrofed.tables.options import TableOptions
@@ -69,10 +70,21 @@ class Site:
             rules = Rules.read(rules) if rules else Rules()
         self.folder = Path(folder or usual_folder(invitation, self.invitation)).expanduser()
         build = partial(_computation, self.invitation, model, data, options, rules, device)
+        self._rehearse = lambda: rehearse(build(), rules, not options.repeated_rows)
         self._responder = Responder(
             self.folder / STATE_FILE, self.invitation, rules, build, device, options.repeated_rows
         )
         self._outbox = Outbox(self.folder, self.invitation, review)
+
+    def rehearse(self) -> Rehearsal:
+        """Whether this site would take part, what would leave, and which columns are at risk.
+
+        It sends nothing, and writes nothing.
+
+        Raises:
+            PyrofedError: The model file is not the study's, or the rows do not fit the model.
+        """
+        return self._rehearse()
 
     def run(self, *, once: bool = False, exchange: FilePath | None = None) -> None:
         """Answer requests until the coordinator closes the study.
@@ -179,9 +191,10 @@ class Site:
         try:
             payload = self._responder.answer(saved, request)
         except Exception as error:
-            code = code_of(error)
+            notice = Notice.of(error)
+            code = notice.code
             self._outbox.log("failed", code=code, error="".join(traceback.format_exception(error)))
-            failure = Message(Kind.FAILURE, request.serial, request.digest, code.encode())
+            failure = Message(Kind.FAILURE, request.serial, request.digest, notice.payload)
             if code == "question-not-allowed":  # the fit can go on without an answer
                 log.warning("%s", error)
                 return self._outbox.release(failure, sealed), None

@@ -23,12 +23,15 @@ from pyrofed.io.files import Format
 from pyrofed.io.records import record
 from pyrofed.model.validation.report import Report
 from pyrofed.study.protocol.checksums import SetUpReply
+from pyrofed.study.protocol.error_codes import FarPointsError
 from pyrofed.study.protocol.invitation import Invitation, stem
-from pyrofed.study.protocol.masks import MaskedRequest, PublicKey
+from pyrofed.study.protocol.masks import MaskedRequest, NewSalt, PublicKey
 from pyrofed.study.protocol.payloads import KEY_REQUEST, pack, unpack
 from pyrofed.study.protocol.rules import Rules
+from pyrofed.study.protocol.sealed_counts import CensusRequest, SealedCounts
 from pyrofed.study.protocol.sealing import Kind, Message
-from pyrofed.study.site.compute import SiteComputation
+from pyrofed.study.site.cells import Counted, Safeguards
+from pyrofed.study.site.compute import SiteComputation, read_request
 from pyrofed.study.site.masking import Masker, MaskState
 from pyrofed.study.site.origin import is_original, note_origin
 
@@ -36,6 +39,7 @@ SITE_STATE = Format("site state", version=2, mode=PRIVATE_FILE)
 STATE_FILE = "state"
 #: In a state that 0.1.0 wrote.
 NO_KEY = MaskState("")
+AT_SET_UP = Safeguards()
 
 
 def usual_folder(path: FilePath, invitation: Invitation) -> Path:
@@ -56,7 +60,7 @@ class Answered:
         return Message(Kind.ANSWER, self.serial, self.request, self.answer)
 
 
-@record("SiteState", added=["masks"])
+@record("SiteState", added=["masks", "safeguards"])
 class SiteState:
     terms: str
     #: Of the data and the model.
@@ -68,6 +72,7 @@ class SiteState:
     #: The method's own state, by exchange.
     clients: dict[str, Any]
     masks: MaskState = NO_KEY
+    safeguards: Safeguards = AT_SET_UP
 
 
 class Phase(Enum):
@@ -123,13 +128,15 @@ class Responder:
         if state is None:
             return Saved(Phase.NEW)
         if state.masks is NO_KEY:
-            state = replace(state, masks=MaskState.new())
+            safeguards = Safeguards(is_exempt=bool(state.clients))
+            state = replace(state, masks=MaskState.new(), safeguards=safeguards)
         elif not is_original(self._path, self._device):
             state = replace(state, masks=state.masks.with_new_salt())
-        return Saved(Phase.REPORTED if state.exchanges == 1 else Phase.FITTING, state)
+        is_built_on = state.exchanges > 1 or state.safeguards != AT_SET_UP
+        return Saved(Phase.FITTING if is_built_on else Phase.REPORTED, state)
 
     def answer(self, saved: Saved, request: Message) -> bytes:
-        """The answer's payload. After an error, the state is as it was."""
+        """The answer's payload. After an error, the fit is as it was."""
         if saved.error is not None:
             raise saved.error
         known = saved.state
@@ -140,10 +147,19 @@ class Responder:
         else:
             if known is not None and saved.phase is Phase.REPORTED:
                 known = self._accepted_set_up(known, request)
-            state = self._advanced(self._checked(known, request), request)
+            known = self._checked(known, request)
+            try:
+                state = self._advanced(known, request)
+            except FarPointsError as error:
+                safeguards = replace(known.safeguards, misfit=error.misfit)
+                self._write(replace(known, safeguards=safeguards))
+                raise
+        self._write(state)
+        return state.last.message.payload
+
+    def _write(self, state: SiteState) -> None:
         SITE_STATE.write(self._path, state)
         note_origin(self._path, self._device)
-        return state.last.message.payload
 
     @cached_property
     def _computation(self) -> SiteComputation:
@@ -159,7 +175,7 @@ class Responder:
         masks = known.masks if known else MaskState.new()
         # A study that 0.1.0 began asks for the keys apart, since some reports may be in already.
         key = masks.key.public if self._terms.sites else None
-        report = computation.report
+        report = computation.sent_report
         answer = SetUpReply(report, checksums, key) if checksums or key else report
         last = Answered(request.serial, request.link, request.digest, pack(answer))
         return SiteState(self._terms.digest, computation.identity, last, 1, 0, {}, masks)
@@ -197,6 +213,7 @@ class Responder:
                 "data-changed",
             )
         self._rules.consent(computation.demand(counting=False))
+        self._rules.allow_misfit(state.safeguards.misfit)
         return state
 
     def _advanced(self, state: SiteState, message: Message) -> SiteState:
@@ -210,9 +227,15 @@ class Responder:
     def _answered(self, state: SiteState, payload: bytes) -> tuple[SiteState, Any]:
         if payload == KEY_REQUEST:
             return state, PublicKey(state.masks.key.public)
-        envelope, masked, points = self._computation.read(payload, self._masker.site)
+        request = read_request(payload, self._masker.site)
+        if isinstance(request, CensusRequest):
+            return self._counted(state, request)
+        masked = request if isinstance(request, MaskedRequest) else None
+        envelope = masked.envelope_for(self._masker.site) if masked else request
+        points = self._computation.evaluations(envelope)
         if masked is not None:
             self._masker.check(state.masks, masked)
+            state = self._with_census(state, masked.census)
             if not state.masks.holds_reply_to(masked):
                 state, _ = self._computed(state, envelope, masked, points)
             return state, self._masker.answer(state.masks, masked, payload)
@@ -225,6 +248,26 @@ class Responder:
             "unmasked-not-allowed",
         )
 
+    def _counted(self, state: SiteState, request: CensusRequest) -> tuple[SiteState, Any]:
+        """The census has no place among the exchanges that the rules limit: it gives no sum."""
+        self._masker.check_keys(state.masks, request.keys)
+        salt = state.masks.salt if state.safeguards.salt is None else state.safeguards.salt
+        masks = replace(state.masks, keys=request.keys)
+        safeguards = replace(state.safeguards, salt=salt, request=request)
+        state = replace(state, masks=masks, safeguards=safeguards)
+        if request.salts.get(self._masker.site, "") != salt:
+            return state, NewSalt(salt)
+        counts = self._computation.counts(request.questions)
+        return state, self._masker.count_seal(masks, request).seal(counts)
+
+    def _with_census(self, state: SiteState, answers: tuple[SealedCounts, ...]) -> SiteState:
+        safeguards = state.safeguards
+        if not answers or safeguards.request is None or safeguards.pooled is not None:
+            return state
+        seal = self._masker.count_seal(state.masks, safeguards.request)
+        pooled = Counted(safeguards.request.questions, seal.total(answers))
+        return replace(state, safeguards=replace(safeguards, pooled=pooled))
+
     def _computed(
         self, state: SiteState, envelope: Envelope, masked: MaskedRequest | None, points: int
     ) -> tuple[SiteState, Any]:
@@ -233,7 +276,7 @@ class Responder:
         exchanges, evaluations = state.exchanges + 1, state.evaluations + points
         self._rules.allow(exchanges, evaluations)
         computation.clients.states = state.clients
-        message, reply = computation.answer(envelope, masked.common_arguments if masked else None)
+        message, reply = computation.answer(envelope, masked, state.safeguards)
         masks = state.masks.after(envelope)
         if masked is not None:
             # Sites that take part in turns have states of different lineage.
