@@ -37,6 +37,7 @@ ERROR_CODES = {
 MOST_NAMES, LONGEST_NAME = 8, 100
 RARE_CELL_ADVICE = (
     "Merge the rare level with another, or drop that column or those rows, and create a new study. "
+    "For dummies or an interaction, look at the reference level and at each combination too. "
     "To go on as it is, each site must put this in its rules:\nmin_cell = 0"
 )
 

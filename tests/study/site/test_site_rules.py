@@ -225,7 +225,7 @@ def test_a_reply_leaves_only_after_its_review(tmp_path):
     assert (
         describe_message(site.invitation, trial.message_file(0, "reply").read_bytes()) in shown[1]
     )
-    assert "rows: 0" in shown[1]
+    assert "risk" in shown[1] and "rows: 0" in shown[1], "its rows leave later, under a mask"
 
 
 def test_a_review_unpacks_a_compressed_reply(tmp_path):
