@@ -66,14 +66,15 @@ class Coordinator:
         """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
         plan = self.plan()
         with self.exchanges() as exchanges:
-            sites = RemoteClients(exchanges, self.folder.enrolment.terms.study)
+            sites = RemoteClients(exchanges, self.folder.enrolment.terms)
             with isolated(plan.seed):
-                sites.server = self._agree(sites.set_up_replies(), plan, exchanges)
+                sites.server = self._agree(sites.set_up_replies, plan, exchanges)
                 own = sites.server.prior
                 if model is not self.model:
                     _require_same_model(model, own)
                 if fitted is not None:
                     _require_same_terms(fitted, own)
+                sites.take_census()
             yield sites
 
     def _agree(self, sites: dict[str, SetUpReply], plan: Plan, asked: Exchanges) -> Server:

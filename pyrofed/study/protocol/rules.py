@@ -2,17 +2,49 @@
 
 from __future__ import annotations
 
+import json
 import tomllib
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from pyrofed.errors import FileError, SettingsError, SiteError
 from pyrofed.io.atomic import FilePath
 from pyrofed.study.protocol.documents import Strict, first_fault
+from pyrofed.study.protocol.error_codes import (
+    RARE_CELL_ADVICE,
+    FarPointsError,
+    RareCellError,
+    listed,
+)
+from pyrofed.support.limits import MOST_CELL
+
+Unmasked = Literal["compressed", "all"]
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """How well a site's replies are hidden among those of the others."""
+
+    #: The fewest in a total. None if that is not known yet.
+    sites: int | None
+    #: Whether a total leaves out some of the study's sites.
+    subsets: bool = False
+    #: The replies that leave without a mask.
+    unmasked: Unmasked | None = None
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """A rule that does not allow what a study needs."""
+
+    code: str
+    #: The line of TOML that would.
+    line: str
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -25,6 +57,7 @@ class Demand:
     parameters: int
     exchanges: int
     evaluations: int
+    exposure: Exposure
 
 
 class Rules(Strict):
@@ -38,6 +71,16 @@ class Rules(Strict):
         max_evaluations: The most values of the shared parameters, over all requests, at which the
             coordinator may have its likelihood evaluated.
         questions: What it answers beside the fit.
+        min_cell: The fewest rows, in the whole study, on which a trait, a level, an interaction or
+            an outcome may rest. It can be up to 30, and 0 allows any.
+        max_misfit: It gives no losses at a set of points that typically fit its rows worse than
+            the prior's centre does by this many nats a row.
+        min_sites: The fewest sites, itself included, in a total to which it adds.
+        subsets: Whether it adds to a total over only some of the study's sites. The difference
+            between two such totals can be one site's reply.
+        unmasked: What it lets the coordinator read apart from the other sites' replies:
+            ``"compressed"`` rounds, such as Top-k's, or ``"all"`` of its own figures.
+        fingerprint: That of all the sites' keys. If it is given, no other keys are accepted.
     """
 
     min_rows: NonNegativeInt = 10
@@ -45,6 +88,12 @@ class Rules(Strict):
     max_exchanges: NonNegativeInt = 30
     max_evaluations: NonNegativeInt = 200_000
     questions: tuple[Literal["describe", "loo"], ...] = ("describe", "loo")
+    min_cell: int = Field(default=5, ge=0, le=MOST_CELL)
+    max_misfit: NonNegativeFloat = 10.0
+    min_sites: PositiveInt = 3
+    subsets: bool = False
+    unmasked: tuple[Unmasked, ...] = ()
+    fingerprint: str | None = None
 
     def __init__(self, **limits: Any) -> None:
         try:
@@ -76,15 +125,79 @@ class Rules(Strict):
             lines["too-many-exchanges"] = f"max_exchanges = {demand.exchanges}"
         if demand.evaluations > self.max_evaluations:
             lines["too-many-evaluations"] = f"max_evaluations = {demand.evaluations}"
-        if lines:
-            batches = f", {demand.rows_in_sum:,} at a time" if demand.rows_in_sum < rows else ""
-            raise SiteError(
-                f"This site declines. The model uses {rows:,} of its rows{batches}, and the study "
-                f"has {parameters:,} shared parameters and needs up to {demand.exchanges:,} "
-                "exchanges. To consent, put this in the site's rules:\n"
-                + "\n".join(lines.values()),
-                next(iter(lines)),
+        batches = f", {demand.rows_in_sum:,} at a time" if demand.rows_in_sum < rows else ""
+        _decline(
+            [*(Shortfall(*item) for item in lines.items()), *self._shortfalls(demand.exposure)],
+            f"The model uses {rows:,} of its rows{batches}, and the study has {parameters:,} "
+            f"shared parameters and needs up to {demand.exchanges:,} exchanges.",
+        )
+
+    def allow_total(self, members: int, sites: int) -> None:
+        """Refuse to add to a masked total over so many of the study's ``sites``."""
+        _decline(self._shortfalls(Exposure(members, members < sites)))
+
+    def allow_cells(self, columns: list[str], values: list[str], is_pooled: bool) -> None:
+        """Refuse to send sums, if any columns or shared values rest on too few rows."""
+        if not columns and not values:
+            return
+        whose = "in the whole study" if is_pooled else "at this site"
+        what = f"have some value of {listed(columns)}" if columns else f"bear on {listed(values)}"
+        message = [
+            f"This site declines. Fewer than {self.min_cell} rows {whose} {what}, so the study's "
+            "sums could show those patients."
+        ]
+        if columns and values:
+            message.append(f"It concerns the model's {listed(values)}.")
+        if not is_pooled:
+            message.append(
+                "Other sites' rows do not count here, since this reply would not be masked among "
+                "all of them, or the study has no census."
             )
+        raise RareCellError(" ".join([*message, RARE_CELL_ADVICE]), columns or values)
+
+    def allow_no_census(self) -> None:
+        """A verdict on the site's own rows would tell the coordinator what is rare at this site."""
+        if self.min_cell > 1:
+            raise SiteError(
+                "The coordinator asks for sums, but has not passed on the sites' counts.",
+                "other-counts",
+            )
+
+    def allow_misfit(self, misfit: float) -> None:
+        if misfit > self.max_misfit:
+            raise FarPointsError(
+                "This site declines. It was asked for losses at points that fit its rows too badly "
+                "to carry any weight, unless the model is far wrong for this site. Such losses can "
+                "give rows back. To consent, put this in the site's rules:\n"
+                f"max_misfit = {2 * misfit:.2g}",
+                misfit,
+            )
+
+    def allow_keys(self, fingerprint: str) -> None:
+        pinned = fingerprint if self.fingerprint is None else self.fingerprint
+        if pinned.lower().replace(" ", "") != fingerprint.replace(" ", ""):
+            raise SiteError(
+                "The sites' keys do not have the fingerprint in this site's rules. Ask every other "
+                "site for the one that it sees, and not through the coordinator. If all see this "
+                f'one, put it in the rules:\nfingerprint = "{fingerprint}"',
+                "other-keys",
+            )
+
+    def _shortfalls(self, exposure: Exposure) -> list[Shortfall]:
+        shortfalls = []
+        if exposure.sites is not None and exposure.sites < self.min_sites:
+            sites = "this site alone" if exposure.sites == 1 else f"{exposure.sites} sites"
+            reason = f"A total would be over {sites}."
+            shortfalls.append(Shortfall("too-few-sites", f"min_sites = {exposure.sites}", reason))
+        if exposure.subsets and not self.subsets:
+            reason = "Totals would be over changing sets of sites, whose differences can show one."
+            shortfalls.append(Shortfall("subsets-not-allowed", "subsets = true", reason))
+        if exposure.unmasked and not {exposure.unmasked, "all"} & set(self.unmasked):
+            replies = "compressed rounds" if exposure.unmasked == "compressed" else "replies"
+            reason = f"The coordinator would read this site's own {replies}, without a mask."
+            line = f"unmasked = {json.dumps([exposure.unmasked])}"
+            shortfalls.append(Shortfall("unmasked-not-allowed", line, reason))
+        return shortfalls
 
     def allow(self, exchanges: int, evaluations: int) -> None:
         """Refuse a request that would bring the study's totals to these."""
@@ -106,3 +219,14 @@ class Rules(Strict):
                 "this site's rules.",
                 "question-not-allowed",
             )
+
+
+def _decline(shortfalls: list[Shortfall], *facts: str) -> None:
+    if shortfalls:
+        reasons = filter(None, (shortfall.reason for shortfall in shortfalls))
+        raise SiteError(
+            " ".join(["This site declines.", *facts, *reasons])
+            + " To consent, put this in the site's rules:\n"
+            + "\n".join(shortfall.line for shortfall in shortfalls),
+            shortfalls[0].code,
+        )
