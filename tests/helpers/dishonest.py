@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from pyrofed.federation.clients import Envelope
-from pyrofed.methods.correction.importance import Draws
+from pyrofed.methods.correction.requests import Draws
 from pyrofed.study.protocol.masks import MaskedRequest
 from pyrofed.study.protocol.payloads import pack, unpack
 from pyrofed.study.protocol.sealing import Kind, Message

@@ -10,7 +10,7 @@ import pyrofed
 from pyrofed import baselines, public
 from pyrofed.io.records import decode, encodable, encode, flatten, record, stored_fields, unflatten
 from pyrofed.methods.catalogue import METHODS
-from pyrofed.methods.correction.importance import Draws
+from pyrofed.methods.correction.requests import Draws
 from pyrofed.methods.stages import Method
 
 

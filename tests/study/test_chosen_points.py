@@ -11,7 +11,7 @@ from study_tools import NAMES, Trial
 from torch.nn.functional import softplus
 
 from pyrofed.disclosure.precision import coarsened, misfit
-from pyrofed.methods.correction.importance import Draws
+from pyrofed.methods.correction.requests import Draws
 from pyrofed.study.protocol.masks import MaskedReply
 
 MODEL = """\

@@ -26,7 +26,7 @@ import pyrofed
 from pyrofed import Rules, SiteError
 from pyrofed.federation.in_process import InProcess
 from pyrofed.io.records import map_tensors, tensors_in
-from pyrofed.methods.correction.importance import Draws
+from pyrofed.methods.correction.requests import Draws
 from pyrofed.study.protocol.masks import MaskedReply, NewSalt, add_masked
 from pyrofed.study.protocol.pair_keys import PrivateKey
 from pyrofed.study.protocol.payloads import unpack

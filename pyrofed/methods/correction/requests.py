@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from pyrofed.disclosure.precision import coarsened
 from pyrofed.io.records import map_tensors, record, tensors_in
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.correction.surrogate import Basis, Shape
@@ -54,7 +55,7 @@ class Draws(BatchRequest):
     def client_step(self, party: Party, state: None) -> tuple[None, DrawsReply]:
         weight = 1 / party.method.temperature
         loss = party.likelihood.losses(INTEGRAL_TOLERANCE / 2 / self.clients)
-        losses = loss.values(self.theta[None]) * weight
+        losses = coarsened(loss.values(self.theta[None]) * weight, self.clients)
         if self.points is None:
             return None, DrawsReply(losses, loss.errors())
         shape = self.points.fit(party.likelihood.losses(INTEGRAL_TOLERANCE / self.clients))

@@ -23,7 +23,7 @@ from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
 from pyrofed.federation.totals import Total
 from pyrofed.io.records import encode, map_tensors
-from pyrofed.methods.correction.importance import DrawsReply
+from pyrofed.methods.correction.requests import DrawsReply
 from pyrofed.methods.protocol import Party, Request
 from pyrofed.model.inputs.data import Model, bind_clients
 from pyrofed.model.runs.scope import isolated

@@ -24,7 +24,7 @@ from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian
 from pyrofed.io.records import encode
 from pyrofed.methods.bayes_admm.multi_start import MultiStartRequest
 from pyrofed.methods.bayes_admm.rounds import Round
-from pyrofed.methods.correction.importance import Draws
+from pyrofed.methods.correction.requests import Draws
 from pyrofed.study.protocol.payloads import pack
 from pyrofed.study.protocol.sealing import Direction, Kind, Message
 from pyrofed.study.site.inspection import describe_message
