@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 #: Mixing is judged by the shares of draws below these quantiles, which heavy tails do not upset.
-LEVELS = (0.1, 0.5, 0.9)
+LEVELS = (0.05, 0.5, 0.95)
 
 
 def standard_errors(values: Tensor, weights: Tensor, chain: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from pyrofed.methods.correction.diagnostics import Corrected, Weighted
 from pyrofed.methods.correction.effort import ENOUGH, MAX_NUMBERS, SURPLUS, Spent, chain_aim
 from pyrofed.methods.correction.fitted import Fitted, choose
 from pyrofed.methods.correction.requests import Draws, DrawsReply, FitPoints, log_joint_at
-from pyrofed.methods.correction.sampler import CHAINS, WINDOW, Sampler, StuckError
+from pyrofed.methods.correction.sampler import CHAINS, Sampler, StuckError, population
 from pyrofed.methods.correction.structure import structure_of
 from pyrofed.methods.correction.surrogate import Basis, Surrogate
 from pyrofed.methods.protocol import Progress, Server
@@ -86,17 +86,17 @@ def server_step(server: Server, progress: Progress, total: DrawsReply) -> Progre
         weighted = pooled(server.prior, state.guide, state.batches)
         result = _better(weighted.corrected(*total.error[0].tolist()), result)
         figures = {"effective_size": weighted.size, "pareto_k": weighted.pareto_k}
-        if weighted.size >= ENOUGH * wanted and weighted.weights_doubt is None:
+        if weighted.size >= ENOUGH * wanted and weighted.doubt is None:
             return Progress(None, result, None, figures)
         wanted = max(wanted - weighted.size, wanted / 4)
 
     assert total.shape is not None
     new = state.unshaped.with_shape(map_tensors(itemgetter(0), total.shape))
-    last = slice(-_population(server.dim), None)
+    last = slice(-population(server.dim), None)
     fitted = choose(server.prior, new, state.source, theta[last], losses[last])
     state = replace(state, source=fitted, misfits=(*state.misfits, fitted.misfit))
     room = state.spent.room - _points(server.dim)
-    if room < _population(server.dim) or _is_hopeless(server, state.misfits):
+    if room < population(server.dim) or _is_hopeless(server, state.misfits):
         return Progress(None, result, None, figures)
 
     wanted *= SURPLUS * math.exp(min(fitted.misfit, HOPELESS) ** 2)
@@ -145,10 +145,6 @@ def _request(server: Server, theta: Tensor, candidates: Tensor) -> tuple[Surroga
 
 def _points(coordinates: int) -> int:
     return max(LEAST_POINTS, POINTS_PER_COORDINATE * coordinates)
-
-
-def _population(dim: int) -> int:
-    return max(WINDOW * CHAINS, POINTS_PER_COORDINATE * dim)
 
 
 def _is_hopeless(server: Server, misfits: tuple[float, ...]) -> bool:

@@ -6,19 +6,27 @@ All tensors may have a leading axis of draws.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from pyrofed.gaussians.families import FullGaussian, Natural
+from pyrofed.gaussians.families import FullGaussian
 
 #: The most values of one site that are standardised jointly, which costs their cube at each step.
 MAX_JOINT = 64
-#: How the data pull on what they see of a site, as a quadratic log likelihood.
-Pull = Natural
 _times = FullGaussian.times
+
+
+class Pull(NamedTuple):
+    """How the data pull on what they see of a site, as a quadratic log likelihood."""
+
+    shift: Tensor
+    precision: Tensor
+    #: If they pull along these columns, and not on each value by itself.
+    axes: Tensor = torch.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,6 @@ class Frame(ABC):
     scale: Tensor
     offset: Tensor
     gain: Tensor
-
-    @staticmethod
-    def of(loc: Tensor, scale: Tensor, offset: Tensor, gain: Tensor) -> Frame:
-        return (_Apart if scale.dim() == loc.dim() else _Joint)(loc, scale, offset, gain)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -54,8 +58,8 @@ class Frame(ABC):
         """
 
 
-class _Apart(Frame):
-    """Each value by itself."""
+class Apart(Frame):
+    """Each value by itself, as suits a scale for each."""
 
     def _mean_and_sd(self, pull: Pull) -> tuple[Tensor, Tensor]:
         sd = (1 + self.gain.square() * pull.precision).rsqrt()
@@ -70,12 +74,7 @@ class _Apart(Frame):
         return ((theta - self.loc) / self.scale - mean) / sd
 
     def pull_from(self, theta: Tensor, gradients: Tensor) -> Pull:
-        e = (theta - self.loc) / self.scale
-        seen = self.offset + self.gain * e
-        slopes = ((gradients * self.scale + e) / self.gain).nan_to_num(0, 0, 0)
-        # Where the gain is small, the data's share of the gradient is lost in the prior's.
-        weights = self.gain.square() / (self.gain.square() + self.gain.square().median(0).values)
-        weights = weights / weights.sum(0)
+        seen, slopes, weights = self._observations(theta, gradients)
         mean = (weights * seen).sum(0)
         spread = (weights * (seen - mean).square()).sum(0)
         precision = (-(weights * (seen - mean) * slopes).sum(0) / spread).clamp(min=0)
@@ -83,8 +82,36 @@ class _Apart(Frame):
         # Without curvature, a slope would push a value ever further as its gain grows.
         return Pull((shift * (precision > 0)).nan_to_num(0, 0, 0), precision.nan_to_num(0, 0, 0))
 
+    def _observations(self, theta: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What the data see, their slopes by that, and how much each draw counts."""
+        e = (theta - self.loc) / self.scale
+        slopes = ((gradients * self.scale + e) / self.gain).nan_to_num(0, 0, 0)
+        # Where the gain is small, the data's share of the gradient is lost in the prior's.
+        weights = self.gain.square() / (self.gain.square() + self.gain.square().median(0).values)
+        return self.offset + self.gain * e, slopes, weights / weights.sum(0)
 
-class _Joint(Frame):
+
+class Rotated(Apart):
+    """Under one gain for all values, any axes suit the prior. Those of the data then suit both."""
+
+    def forward(self, u: Tensor, pull: Pull) -> tuple[Tensor, Tensor]:
+        mean, sd = replace(self, offset=self.offset @ pull.axes)._mean_and_sd(pull)
+        e = (mean + sd * u) @ pull.axes.T
+        return self.loc + self.scale * e, (self.scale * sd).log().sum(-1)
+
+    def inverse(self, theta: Tensor, pull: Pull) -> Tensor:
+        mean, sd = replace(self, offset=self.offset @ pull.axes)._mean_and_sd(pull)
+        return (((theta - self.loc) / self.scale) @ pull.axes - mean) / sd
+
+    def pull_from(self, theta: Tensor, gradients: Tensor) -> Pull:
+        seen, slopes, weights = self._observations(theta, gradients)
+        pull = _regressed(seen, slopes, weights[:, 0])
+        values, axes = torch.linalg.eigh(pull.precision)
+        is_curved = values > 1e-12 * values[-1]
+        return Pull(pull.shift @ axes * is_curved, values * is_curved, axes)
+
+
+class Joint(Frame):
     """``scale`` is a lower triangular matrix, and ``gain`` any matrix."""
 
     def _factor_and_centre(self, pull: Pull) -> tuple[Tensor, Tensor]:
@@ -108,15 +135,23 @@ class _Joint(Frame):
         seen = self.offset + _times(self.gain, e)
         by_e = _times(self.scale.mT, gradients) + e
         slopes = _times(torch.linalg.pinv(self.gain.mT, rtol=1e-12), by_e)
-        mean = seen.mean(0)
-        left, spreads, right = torch.linalg.svd(seen - mean, full_matrices=False)
-        # In the draws' own principal axes, since a smooth curve's spread varies by many powers.
-        inverse = right / spreads[:, None] * (spreads > 1e-12 * spreads[0])[:, None]
-        whitened = -left.T @ slopes @ right.T * spreads
-        values, vectors = torch.linalg.eigh((whitened + whitened.T) / 2)
-        root = inverse.T @ vectors * values.clamp(min=0).sqrt()
-        precision = root @ root.T
-        return Pull(slopes.mean(0) + precision @ mean, precision)
+        return _regressed(seen, slopes)
+
+
+def _regressed(seen: Tensor, slopes: Tensor, weights: Tensor | None = None) -> Pull:
+    """The concave quadratic whose gradients fit the slopes best."""
+    weights = torch.ones(len(seen)) if weights is None else weights
+    weights = weights / weights.sum()
+    mean = weights @ seen
+    roots = weights.sqrt()[:, None]
+    # In the draws' own principal axes, since a smooth curve's spread varies by many powers.
+    left, spreads, right = torch.linalg.svd(roots * (seen - mean), full_matrices=False)
+    inverse = right / spreads[:, None] * (spreads > 1e-12 * spreads[0])[:, None]
+    whitened = -left.T @ (roots * slopes) @ right.T * spreads
+    values, vectors = torch.linalg.eigh((whitened + whitened.T) / 2)
+    root = inverse.T @ vectors * values.clamp(min=0).sqrt()
+    precision = root @ root.T
+    return Pull(weights @ slopes + precision @ mean, precision)
 
 
 def _solve(triangle: Tensor, vector: Tensor, upper: bool) -> Tensor:

@@ -136,11 +136,14 @@ class Weighted:
             return None
         return f"the server's sampler mixed slowly, and left one value {size:.0f} effective draws"
 
+    @cached_property
+    def doubt(self) -> str | None:
+        of_proposal = self.coverage_doubt if self.chain is None else self.mixing_doubt
+        return self.weights_doubt or of_proposal
+
     def corrected(self, varying: float, constant: float) -> Corrected:
         """The arguments are the errors of integrals over local sites, as in `Marginal.error`."""
-        doubt = self.weights_doubt or (
-            self.mixing_doubt if self.chain is not None else self.coverage_doubt
-        )
+        doubt = self.doubt
         if doubt is None and varying > TRUST.integral_error:
             doubt = (
                 f"the integrals over local sites did not settle (their error is about "

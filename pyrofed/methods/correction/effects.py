@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from pyrofed.methods.correction.model_graph import DATA, ROUNDING, ModelGraph, Point, trial_step
+from pyrofed.model.runs.batch import gradient
+from pyrofed.model.runs.fastest import Obstacle
 from pyrofed.support import internals
 
 
@@ -59,10 +61,15 @@ class Effect:
         return float((self.values(moved, point) - self.values(point, point)).mean())
 
     def require_batched(self) -> None:
-        """Raise unless its gradient can be taken at many points at once."""
+        """Raise unless its gradient, taken at several points at once, is that at one."""
         point = self.graph.point
-        gradients = torch.func.grad(lambda at: self.values(at, point).sum())
-        torch.vmap(gradients)({name: values[None] for name, values in point.items()})
+        several = {name: torch.stack([v, v + 1]).requires_grad_() for name, v in point.items()}
+        one = point[self.raw].clone().requires_grad_()
+        batched = gradient(
+            torch.vmap(lambda at: self.values(at, point))(several), several[self.raw]
+        )
+        if not batched[0].allclose(gradient(self.values({**point, self.raw: one}, point), one)):
+            raise Obstacle("an effect's gradient cannot be batched")
 
     def jacobian(self, reference: Point) -> Tensor:
         """(values, raw values)."""

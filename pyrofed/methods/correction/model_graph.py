@@ -22,6 +22,8 @@ from pyrofed.model.validation import made_up
 from pyrofed.support import internals
 from pyrofed.training.graphs.recorder import record_run
 
+aten = torch.ops.aten
+
 #: Shared site → its unconstrained values.
 Point = Mapping[str, Tensor]
 #: Stands for a client's rows and its local sites, among the names that a node depends on.
@@ -112,6 +114,9 @@ def _record(prior: Prior, bound: Bound, point: Point) -> ModelGraph:
     module = record_run(log_likelihood, list(point.values()))
     if any(internals.writes_to_argument(node.target) for node in module.graph.nodes):
         module = _without_writes(module, list(point.values()))
+    # Parts of the graph are differentiated later, and a sampler needs their true gradients.
+    for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
     if not module.forward(*point.values()).isfinite():
         raise Obstacle("made-up rows have no finite likelihood")
     data = {internals.storage_id(tensor) for tensor in tensors_in((bound.arguments, local))}
@@ -122,13 +127,21 @@ def _record(prior: Prior, bound: Bound, point: Point) -> ModelGraph:
 def _without_writes(module: GraphModule, inputs: list[Tensor]) -> GraphModule:
     """A write through a view leaves no edge in a graph, so each is recorded again as a copy."""
     module = record_run(torch.func.functionalize(module.forward), inputs)
-    # `torch.vmap` has no rule for this operation, and would take each draw by itself.
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
-        target: Any = node.args[0]
-        node.target = torch.ops.aten.expand.default
-        node.args = (node.args[1], list(target.meta["val"].shape))
+    # `torch.vmap` takes each draw by itself in one of these, and gets the other's gradient wrong.
+    batched = {aten.copy.default: _copy, aten.select_scatter.default: _select_scatter}
+    for node in module.graph.nodes:
+        node.target = batched.get(node.target, node.target)
     module.recompile()
     return module
+
+
+def _copy(buffer: Tensor, values: Tensor) -> Tensor:
+    return values.expand_as(buffer)
+
+
+def _select_scatter(buffer: Tensor, values: Tensor, dim: int, index: int) -> Tensor:
+    index %= buffer.shape[dim]
+    return buffer.slice_scatter(values.unsqueeze(dim), dim, index, index + 1)
 
 
 def _sources(module: GraphModule, names: list[str], data: set[int]) -> dict[Node, frozenset[str]]:

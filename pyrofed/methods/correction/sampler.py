@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -21,7 +22,7 @@ from pyrofed.support.slowdowns import note_slowdown
 from pyrofed.training.graphs.tracing import record_graph, with_direct_calls
 
 CHAINS = 128
-#: The warm-up is made of windows of this many transitions, each tuned to the draws of the last.
+#: The warm-up is made of windows of at least this many transitions, each tuned to the last one.
 WINDOW = 4
 WINDOWS = (2, 12)
 #: The chains have settled once no coordinate's mean moves by more sds than this in a window.
@@ -32,6 +33,11 @@ ENOUGH_DRAWS = 4000
 MAX_GRADIENTS = 4000
 #: The most numbers that a gradient may compute and still be recorded.
 MAX_RECORDED = 2**26
+
+
+def population(dim: int) -> int:
+    """The draws of one window, which are enough to tune the chains to."""
+    return CHAINS * max(WINDOW, math.ceil(3 * dim / CHAINS))
 
 
 class StuckError(Exception):
@@ -56,7 +62,7 @@ class Sampler:
         for window in range(WINDOWS[1]):
             self._adapt(theta)
             earlier = self._chains.position
-            u = self._run(WINDOW, tune=True).flatten(0, 1)
+            u = self._run(population(theta.shape[1]) // CHAINS, tune=True).flatten(0, 1)
             theta = self._theta(u)
             moved = (self._chains.position.mean(0) - earlier.mean(0)) / u.std(0)
             if window + 1 >= WINDOWS[0] and moved.abs().max() < SETTLED:
@@ -136,10 +142,10 @@ class Sampler:
         return self._with_likelihood(theta, torch.zeros(()), theta)[1] - of_prior[0]
 
     def _flat_pulls(self) -> list[Tensor]:
-        return [tensor for pull in self._pulls.values() for tensor in (pull.shift, pull.precision)]
+        return [tensor for pull in self._pulls.values() for tensor in pull]
 
     def _of_u(self, u: Tensor, *flat: Tensor) -> tuple[Tensor, Tensor]:
-        pulls = dict(zip(self._pulls, map(Pull, flat[::2], flat[1::2]), strict=True))
+        pulls = dict(zip(self._pulls, map(Pull, flat[::3], flat[1::3], flat[2::3]), strict=True))
         u = u.detach().requires_grad_()
         return self._with_likelihood(*self.transport.forward(u, pulls), u)
 

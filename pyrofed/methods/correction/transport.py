@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pyrofed.gaussians.noise import normals
 from pyrofed.methods.correction.chart import Chart
-from pyrofed.methods.correction.conditionals import MAX_JOINT, Frame, Pull
+from pyrofed.methods.correction.conditionals import MAX_JOINT, Apart, Frame, Joint, Pull, Rotated
 from pyrofed.methods.correction.model_graph import Point
 from pyrofed.methods.correction.multipliers import Warp
 from pyrofed.methods.correction.structure import structure_of
@@ -40,7 +40,15 @@ class Transport:
         scaled = [name for name in structure.with_scale if chart.is_scaled(name)]
         self._mixed = {name for name in scaled if self._is_mixed(name)}
         too_large = {name for name in self._mixed if chart.point[name].numel() > MAX_JOINT}
-        self._moved = {*scaled, *structure.centred} - too_large | self._penalties.keys()
+        moved = {*scaled, *structure.centred} - too_large | self._penalties.keys()
+        self._kinds: dict[str, type[Frame]] = dict.fromkeys(moved, Apart)
+        for name, frame in self._frames(self._nearby[None]).items():
+            self._kinds[name] = _kind_for(frame)
+
+    @property
+    def _nearby(self) -> Tensor:
+        """A point at which nothing is equal by chance."""
+        return self.chart.reference + 0.1 * normals(self.chart.reference.shape, seed=0)
 
     def forward(self, u: Tensor, pulls: dict[str, Pull]) -> tuple[Tensor, Tensor]:
         """For (draws, dim): θ, and the log density of u under the prior."""
@@ -93,16 +101,16 @@ class Transport:
 
         with torch.no_grad(), UncheckedLinearAlgebra():
             frames, _ = self.prior.map_draws(one)(theta)
-        return {name: Frame.of(*tensors) for name, tensors in frames.items()}
+        return {name: self._kinds[name](*tensors) for name, tensors in frames.items()}
 
     def _run(self, vector: Tensor, place: Place) -> tuple[Tensor, Tensor]:
         """θ and its log prior."""
         given = self.prior.shared.unpack(vector)
         # A frame may depend only on what is known by then, or the map could not be inverted.
-        known = {n: self.chart.point[n] if n in self._moved else v for n, v in given.items()}
+        known = {n: self.chart.point[n] if n in self._kinds else v for n, v in given.items()}
 
         def choose(name: str, fn: Any, transform: Any) -> Tensor:
-            if name in self._moved:
+            if name in self._kinds:
                 values = place(name, self._frame(name, fn, transform, known), given[name].flatten())
                 known[name] = self._off_axes(name, values).view(given[name].shape)
             return known[name]
@@ -111,28 +119,29 @@ class Transport:
         return self.prior.shared.pack(known), log_prior
 
     def _frame(self, name: str, fn: Any, transform: Any, known: Point) -> Frame:
+        kind = self._kinds[name]
         if name in self._penalties:
             loc, scale = self._penalties[name].location_and_scale(known)
-            return Frame.of(loc, scale, loc, scale)
+            return kind(loc, scale, loc, scale)
         of_prior = location_and_scale(fn, transform)
         assert of_prior is not None
         loc, scale = of_prior
         if not self.chart.is_scaled(name):
-            return Frame.of(loc, scale, loc, scale)
+            return kind(loc, scale, loc, scale)
 
         def seen(values: Tensor) -> Tensor:
             return self.chart.seen(name, {**known, name: values.view(known[name].shape)}, self.warp)
 
         offset = seen(loc)
         if name not in self._mixed and scale.dim() == 1:
-            return Frame.of(loc, scale, offset, seen(loc + scale) - offset)
+            return kind(loc, scale, offset, seen(loc + scale) - offset)
         scale = scale if scale.dim() == 2 else torch.diag_embed(scale)
-        return Frame.of(loc, scale, offset, (torch.vmap(seen)(loc + scale.T) - offset).T)
+        return kind(loc, scale, offset, (torch.vmap(seen)(loc + scale.T) - offset).T)
 
     def _is_mixed(self, name: str) -> bool:
         """Whether, away from the reference, what the data see of one value depends on others."""
         chart = self.chart
-        point = chart.layout.unpack(chart.reference + 0.1 * normals(chart.reference.shape, seed=0))
+        point = chart.layout.unpack(self._nearby)
         values = point[name]
         at_zero, at_one, at_values = (
             chart.seen(name, {**point, name: v}, self.warp)
@@ -140,3 +149,10 @@ class Transport:
         )
         expected = at_zero + (at_one - at_zero) * values.flatten()
         return not torch.allclose(at_values, expected, rtol=1e-6, atol=1e-6)
+
+
+def _kind_for(frame: Frame) -> type[Frame]:
+    if frame.scale.dim() > frame.loc.dim():
+        return Joint
+    is_common = frame.gain.allclose(frame.gain[:, :1], rtol=1e-6, atol=0)
+    return Rotated if is_common and frame.gain.numel() > 1 else Apart
