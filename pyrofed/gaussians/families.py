@@ -16,7 +16,11 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from pyrofed.gaussians.triangular import sandwich
 from pyrofed.io.records import map_tensors, record
+
+#: Above this dimension, a triangular solve is faster than a product with the root.
+MAX_ROOT_DIM = 256
 
 
 @record("Natural")
@@ -53,7 +57,7 @@ class Gaussian(ABC):
     @classmethod
     def from_natural(cls, natural: Natural) -> Self:
         centred = cls(torch.zeros_like(natural.shift), natural.precision)
-        return cls(centred.colour(centred.whiten_gradient(natural.shift)), natural.precision)
+        return centred.moved_to(centred.colour(centred.whiten_gradient(natural.shift)))
 
     @staticmethod
     @abstractmethod
@@ -61,8 +65,8 @@ class Gaussian(ABC):
         """The product of one of this family's matrices and a vector."""
 
     @abstractmethod
-    def draws(self, noise: Tensor) -> Tensor:
-        """m + R ε for each row of ``noise``, as (..., draws, dim)."""
+    def offsets(self, noise: Tensor) -> Tensor:
+        """R ε for each row of ``noise``, as (..., draws, dim)."""
 
     @abstractmethod
     def colour(self, whitened: Tensor) -> Tensor:
@@ -126,6 +130,13 @@ class Gaussian(ABC):
     def valid(self) -> Tensor:
         return self.loc.isfinite().all(-1) & self.half_log_det.isfinite()
 
+    def draws(self, noise: Tensor) -> Tensor:
+        """m + R ε for each row of ``noise``, as (..., draws, dim)."""
+        return self.loc[..., None, :] + self.offsets(noise)
+
+    def moved_to(self, loc: Tensor) -> Self:
+        return type(self)(loc, self.precision)
+
     def tangent(self, gradient: Tensor, curvature: Tensor) -> Natural:
         """Minus the quadratic that has this gradient and curvature at the mean."""
         return Natural(self.times(curvature, self.loc) - gradient, curvature)
@@ -159,6 +170,9 @@ class FullGaussian(Gaussian):
 
     @cached_property
     def root(self) -> Tensor:
+        return self._new_root()
+
+    def _new_root(self) -> Tensor:
         identity = torch.eye(self.dim, dtype=self.loc.dtype, device=self.loc.device)
         return torch.linalg.solve_triangular(self.cholesky.mT, identity, upper=True)
 
@@ -170,27 +184,42 @@ class FullGaussian(Gaussian):
     def times(precision: Tensor, vector: Tensor) -> Tensor:
         return (precision @ vector[..., None])[..., 0]
 
-    def draws(self, noise: Tensor) -> Tensor:
-        return self.loc[..., None, :] + noise @ self.root.mT
+    def _root_times(self, matrix: Tensor, transposed: bool = False) -> Tensor:
+        """R X, or Rᵀ X."""
+        if self.dim <= MAX_ROOT_DIM:
+            return (self.root.mT if transposed else self.root) @ matrix
+        factor = self.cholesky if transposed else self.cholesky.mT
+        return torch.linalg.solve_triangular(factor, matrix, upper=not transposed)
+
+    def offsets(self, noise: Tensor) -> Tensor:
+        return self._root_times(noise.mT).mT.contiguous()
 
     def colour(self, whitened: Tensor) -> Tensor:
-        return self.times(self.root, whitened)
+        return self._root_times(whitened[..., None])[..., 0]
 
     def whiten_gradient(self, gradient: Tensor) -> Tensor:
-        return self.times(self.root.mT, gradient)
+        return self._root_times(gradient[..., None], transposed=True)[..., 0]
+
+    def whiten_gradients(self, gradients: Tensor) -> Tensor:
+        """Rᵀ g for each row g of (..., rows, dim)."""
+        return self._root_times(gradients.mT, transposed=True).mT
+
+    def moved_to(self, loc: Tensor) -> Self:
+        moved = super().moved_to(loc)
+        vars(moved)["cholesky"] = self.cholesky
+        return moved
 
     def whiten(self, curvature: Tensor) -> Tensor:
-        return self.root.mT @ curvature @ self.root
+        return self._root_times(self._root_times(curvature, transposed=True).mT, transposed=True).mT
 
     def unwhiten(self, whitened: Tensor) -> Tensor:
-        product = self.cholesky @ whitened @ self.cholesky.mT
-        return (product + product.mT) / 2
+        return sandwich(self.cholesky, whitened)
 
     def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
         # Mirroring R's own triangle gives the exact gradient of the fixed-draw objective,
         # which line searches rely on. Averaging with the transpose would not.
-        product = self.root.mT @ (gradients.mT @ noise) / len(noise)
-        return self.unwhiten(product.triu() + product.triu(1).mT)
+        product = self._root_times(gradients.mT @ noise, transposed=True).div_(len(noise))
+        return self.unwhiten(product.triu_().add_(product.triu(1).mT))
 
     def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         # The decomposition raises on an overflow. The search rejects such a step by its value.
@@ -211,9 +240,10 @@ class FullGaussian(Gaussian):
     def half_log_det(self) -> Tensor:
         return self.cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
-    @property
+    @cached_property
     def scale(self) -> Tensor:
-        return self.root.norm(dim=-1)
+        # Nothing else needs a large root, so that is not kept.
+        return (self.root if self.dim <= MAX_ROOT_DIM else self._new_root()).norm(dim=-1)
 
 
 @record("DiagonalGaussian")
@@ -235,8 +265,8 @@ class DiagonalGaussian(Gaussian):
     def times(precision: Tensor, vector: Tensor) -> Tensor:
         return precision * vector
 
-    def draws(self, noise: Tensor) -> Tensor:
-        return self.loc[..., None, :] + noise * self.scale[..., None, :]
+    def offsets(self, noise: Tensor) -> Tensor:
+        return noise * self.scale[..., None, :]
 
     def colour(self, whitened: Tensor) -> Tensor:
         return self.scale * whitened

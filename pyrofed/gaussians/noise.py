@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrofed.support.limits import FULL_GUIDE
+from pyrofed.support.limits import WIDE
+
+#: Two such passes make a matrix's entries look Gaussian, and a third any sum of a few of them.
+MIXING_PASSES = 3
 
 
 def derive_seed(*parts: object) -> int:
@@ -55,13 +58,16 @@ def balanced_normals(count: int, dim: int, seed: int) -> Tensor:
     Given at least ``2 * dim`` of them their covariance is exactly the identity, which
     makes expectations of quadratics exact. Callers must not change the result in place.
     """
-    return _balanced_normals(count // 2, dim, seed).to(torch.get_default_device())
+    pairs = count // 2
+    if WIDE < dim <= pairs:  # too large to keep between calls
+        half = _orthogonal_normals(pairs, dim, seed)
+        return torch.cat([half, half.neg()])
+    return _balanced_normals(pairs, dim, seed).to(torch.get_default_device())
 
 
 @lru_cache(maxsize=8)
 def _balanced_normals(pairs: int, dim: int, seed: int) -> Tensor:
-    # Whitening is cubic in the dimension and needs more draws than dimensions.
-    if dim <= min(pairs, FULL_GUIDE.most):
+    if dim <= pairs:
         half = torch.special.ndtri(sobol(pairs, dim, seed))
         left, _, right = torch.linalg.svd(half, full_matrices=False)
         half = left @ right * pairs**0.5
@@ -69,3 +75,17 @@ def _balanced_normals(pairs: int, dim: int, seed: int) -> Tensor:
         half = normals((pairs, dim), seed)
         half = half / half.square().mean(0).sqrt()
     return torch.cat([half, -half])
+
+
+def _orthogonal_normals(pairs: int, dim: int, seed: int) -> Tensor:
+    """(pairs, dim), with orthogonal columns and nearly Gaussian entries, in quadratic time.
+
+    Each pass flips signs at random and takes the Hartley transform. Both keep columns orthogonal.
+    """
+    signs = normals((MIXING_PASSES, pairs), seed).sign()
+    columns = torch.eye(dim, pairs, dtype=torch.float64).mul_(pairs**0.5)
+    for some in columns.split(64):
+        for flips in signs:
+            spectrum = torch.fft.fft(some * flips, norm="ortho")
+            torch.sub(spectrum.real, spectrum.imag, out=some)
+    return columns.mT

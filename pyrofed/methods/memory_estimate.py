@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pyrofed.solvers.variational import draw_count
+from pyrofed.solvers.variational import LEAST_DRAWS, draw_count
 from pyrofed.support.limits import ANY_METHOD, Limit
 
 #: Vectors of shared values in a minibatch client's state: the accepted one and the candidate.
@@ -29,6 +29,11 @@ def of_draws(dim: int, is_full: bool) -> tuple[int, int]:
     # Without a matrix, L-BFGS keeps about as many vectors as there are draws.
     numbers = DRAW_COPIES * (1 if is_full else 2) * draws * dim + PRECISION_COPIES * precision
     return 16 * (dim + precision), 8 * max(numbers, LOSS_NUMBERS)
+
+
+def of_evaluations(dim: int) -> tuple[int, int]:
+    """For clients that keep no state, and add up their gradients a few draws at a time."""
+    return 0, 8 * DRAW_COPIES * LEAST_DRAWS * dim
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import Gaussian, Natural
+from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
+from pyrofed.gaussians.noise import normals
 from pyrofed.io.records import record
+from pyrofed.support.limits import WIDE
 
 #: The steps that are mixed. Older ones were taken too far away to describe the objective here.
 DEPTH = 5
+#: For a wide model each step is two large matrices. Fewer are kept, and they are compared along
+#: only this many random directions.
+WIDE_DEPTH = 3
+WIDE_DIRECTIONS = 64
 #: Steps that are collinear to within this are not told apart, which keeps the weights moderate.
 COLLINEAR = 1e-4
 
@@ -22,7 +28,8 @@ class Anderson:
     targets: tuple[Natural, ...] = ()
 
     def extended(self, point: Natural, target: Natural) -> Anderson:
-        return Anderson((*self.points, point)[-DEPTH:], (*self.targets, target)[-DEPTH:])
+        depth = WIDE_DEPTH if point.shift.shape[-1] > WIDE else DEPTH
+        return Anderson((*self.points, point)[-depth:], (*self.targets, target)[-depth:])
 
     def extrapolate(self, q: Gaussian) -> Gaussian | None:
         """The mix of the targets whose steps cancel best, measured in ``q``'s Fisher metric."""
@@ -39,4 +46,9 @@ class Anderson:
 
 def _whitened(q: Gaussian, step: Natural) -> Tensor:
     slope = q.whiten_gradient(step.shift - q.times(step.precision, q.loc))
-    return torch.cat([slope, q.entries(q.whiten(step.precision)) / 2**0.5], -1)[0]
+    if isinstance(q, FullGaussian) and q.dim > WIDE:
+        directions = q.offsets(normals((WIDE_DIRECTIONS, q.dim), seed=0)) / WIDE_DIRECTIONS**0.5
+        whitened = q.whiten_gradients(directions @ step.precision)
+    else:
+        whitened = q.whiten(step.precision)
+    return torch.cat([slope, q.entries(whitened) / 2**0.5], -1)[0]

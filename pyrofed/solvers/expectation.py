@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -12,6 +13,8 @@ from pyrofed.io.records import map_tensors, record
 
 #: For a point estimate, curvature is a central difference over this share of the Gaussian's width.
 POINT_RADIUS = 1e-4
+#: The most numbers in the gradients that are taken in one call.
+CALL_NUMBERS = 2**22
 
 
 class Loss(Protocol):
@@ -34,7 +37,7 @@ class Expectation:
         return map_tensors(torch.add, self, other)
 
     def __mul__(self, factor: float) -> Expectation:
-        return map_tensors(lambda tensor: tensor * factor, self)
+        return self if factor == 1 else map_tensors(lambda tensor: tensor * factor, self)
 
     @property
     def finite(self) -> Tensor:
@@ -51,7 +54,44 @@ def from_draws(q: Gaussian, noise: Tensor, values: Tensor, gradients: Tensor) ->
 
 
 def expect(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None) -> Expectation:
-    return from_draws(q, noise, *loss.gradients(q.draws(noise), active))
+    """``noise`` is antithetic: its second half is minus its first."""
+    return _in_pairs(lambda theta: loss.gradients(theta, active), len(q.loc), q, noise)[0]
+
+
+def expect_sum(loss: Loss, problems: int, q: Gaussian, noise: Tensor) -> tuple[Expectation, Tensor]:
+    """`expect` for the sum of the problems' losses, and that sum at each draw.
+
+    It makes no matrix for each problem, so its memory does not grow with their number.
+    """
+
+    def summed(theta: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = loss.gradients(theta)
+        return values.sum(0, keepdim=True), gradients.sum(0, keepdim=True)
+
+    return _in_pairs(summed, problems, q, noise)
+
+
+def _in_pairs(
+    evaluate: Callable[[Tensor], tuple[Tensor, Tensor]], problems: int, q: Gaussian, noise: Tensor
+) -> tuple[Expectation, Tensor]:
+    """A few antithetic pairs at a time. The curvature needs only each pair's difference."""
+    half = noise[: len(noise) // 2]
+    loc = q.loc[..., None, :]
+    values = []
+    differences = []
+    gradient = torch.zeros(())
+    for offsets in q.offsets(half).split(max(1, CALL_NUMBERS // (2 * problems * q.dim)), -2):
+        at_draws, gradients = evaluate(torch.cat([loc + offsets, loc - offsets], -2))
+        ahead, behind = gradients.chunk(2, -2)
+        values.append(at_draws.unflatten(-1, (2, -1)))
+        differences.append((ahead - behind) / 2)
+        gradient = gradient + gradients.sum(-2)
+    joined = torch.cat(differences, -2)
+    del differences, offsets  # each holds a matrix
+    at_draws = torch.cat(values, -1).flatten(-2)
+    return Expectation(
+        at_draws.mean(-1), gradient / len(noise), q.curvature(joined, half)
+    ), at_draws
 
 
 def at_mean(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None) -> Expectation:

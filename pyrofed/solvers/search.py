@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian, Gaussian
-from pyrofed.io.records import choose, record
+from pyrofed.io.records import T, choose, record
 from pyrofed.solvers.expectation import Expectation
 from pyrofed.solvers.lbfgs import LBFGS
 
@@ -74,6 +75,14 @@ class Search:
             point=point,
         )
 
+    @classmethod
+    def against(cls, q: Gaussian, of_loss: Expectation) -> Search:
+        """A search whose candidate is yet to be named, and must do better than ``q``."""
+        if not of_loss.finite:
+            return cls.start(q)
+        objective = replace(of_loss, value=of_loss.value - q.entropy)
+        return replace(cls.start(q), objective=objective, accepted=of_loss.finite)
+
     @property
     def stalled(self) -> Tensor:
         # A full step can be so long that even this fraction of it overflows, as for huge counts.
@@ -90,7 +99,7 @@ class Search:
             is_known = accepted & self.objective.value.isfinite()
             change = trial.gradient - self.objective.gradient
             lbfgs = lbfgs.extended(q.loc - self.best.loc, change, is_known)
-        best, objective = choose(accepted, (q, trial), (self.best, self.objective))
+        best, objective = _choose(accepted, (q, trial), (self.best, self.objective))
         fraction = self._next_fraction(accepted, trial)
         if active is not None:
             fraction = torch.where(active, fraction, self.fraction)
@@ -98,16 +107,20 @@ class Search:
         remaining = torch.maximum(_gradient_length(best, objective, self.point), length)
         # Until something is finite there is no gradient to follow, so try a narrower Gaussian.
         has_begun = objective.value.isfinite()
-        candidate = choose(has_begun, candidate, type(q)(q.loc, q.precision * SHRINK))
+        if not has_begun.all():
+            candidate = choose(has_begun, candidate, type(q)(q.loc, q.precision * SHRINK))
         remaining = torch.where(has_begun, remaining, math.inf)
         return Search(candidate, best, objective, remaining, fraction, accepted, lbfgs, self.point)
 
     def _is_improvement(self, trial: Expectation) -> Tensor:
         rise = trial.value - self.objective.value
         slack = (0 if self.point else SLACK) + ROUNDING * trial.value.abs()
-        length = _gradient_length(self.candidate, trial, self.point)
-        is_nearer = length < _gradient_length(self.best, self.objective, self.point)
-        return trial.finite & self.candidate.valid & ((rise < 0) | ((rise < slack) & is_nearer))
+        is_better = rise < 0
+        if (is_close := ~is_better & (rise < slack)).any():
+            length = _gradient_length(self.candidate, trial, self.point)
+            is_nearer = length < _gradient_length(self.best, self.objective, self.point)
+            is_better |= is_close & is_nearer
+        return trial.finite & self.candidate.valid & is_better
 
     def _next_fraction(self, accepted: Tensor, trial: Expectation) -> Tensor:
         move = self.candidate.loc - self.best.loc
@@ -123,6 +136,13 @@ class Search:
         return torch.where(accepted, longer, shorter)
 
 
+def _choose(condition: Tensor, chosen: T, otherwise: T) -> T:
+    """`choose`, but if all problems agree it copies nothing, so Gaussians keep their factors."""
+    if condition.all():
+        return chosen
+    return choose(condition, chosen, otherwise) if condition.any() else otherwise
+
+
 def _gradient_length(q: Gaussian, objective: Expectation, point: bool) -> Tensor:
     """The length of the natural gradient in the Fisher metric."""
     squared = q.whiten_gradient(objective.gradient).square().sum(-1)
@@ -136,6 +156,10 @@ def _step(
     q: Gaussian, objective: Expectation, fraction: Tensor, lbfgs: LBFGS | None
 ) -> tuple[Gaussian, Tensor]:
     """Newton's step, made safe where curvature is negative or slight, and its full length."""
+    if lbfgs is None and (fraction >= 1).all() and _is_within_trust(q, objective.curvature):
+        newtons = type(q)(q.loc, objective.curvature)
+        move = newtons.colour(newtons.whiten_gradient(objective.gradient))
+        return newtons.moved_to(q.loc - fraction[..., None] * move), _length(q, move)
     eigenvalues, rebuild = q.spectrum(q.whiten(objective.curvature))
     # Along negative curvature, step downhill as far as its size suggests.
     stiffness = eigenvalues.abs().clamp(min=1 / WIDEN)
@@ -149,9 +173,19 @@ def _step(
         return q.colour(q.times(inverse, q.whiten_gradient(gradient)))
 
     move = solve(objective.gradient) if lbfgs is None else lbfgs.solve(objective.gradient, solve)
-    length = (move * q.times(q.precision, move)).sum(-1).abs().sqrt()
     precision = q.unwhiten(rebuild(factors ** fraction.clamp(max=1)[..., None]))
-    return type(q)(q.loc - fraction[..., None] * move, precision), length
+    return type(q)(q.loc - fraction[..., None] * move, precision), _length(q, move)
+
+
+def _is_within_trust(q: Gaussian, curvature: Tensor) -> bool:
+    """Whether a full Gaussian's step needs no safeguard. This costs far less than eigenvalues."""
+    if torch.linalg.cholesky_ex(curvature.add(q.precision, alpha=-1 / WIDEN)).info.any():
+        return False
+    return not torch.linalg.cholesky_ex(q.precision.add(curvature, alpha=-1 / NARROW)).info.any()
+
+
+def _length(q: Gaussian, move: Tensor) -> Tensor:
+    return (move * q.times(q.precision, move)).sum(-1).abs().sqrt()
 
 
 def minimise(

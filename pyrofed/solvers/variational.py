@@ -11,6 +11,7 @@ from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import balanced_normals, derive_seed
 from pyrofed.solvers.expectation import Expectation, Loss, at_mean, expect, of_quadratic
 from pyrofed.solvers.search import Search, minimise
+from pyrofed.support.limits import WIDE
 
 #: Up to this dimension every guide has enough draws to be exact for a quadratic loss. Above it,
 #: guides without correlation use a fixed number.
@@ -24,18 +25,19 @@ UNSOLVED = 0.5
 LBFGS_STEPS = 5
 
 
-def draw_count(dim: int, is_full: bool) -> int:
-    if is_full or dim <= MAX_EXACT_DIM:
-        return max(LEAST_DRAWS, DRAWS_PER_DIM * dim)
-    return FIXED_DRAWS
+def draw_count(dim: int, is_full: bool, rough: bool = False) -> int:
+    """``rough`` halves them, unless they are already the fewest that are exact for a quadratic."""
+    if is_full and dim > WIDE:
+        return 2 * dim
+    is_exact = is_full or dim <= MAX_EXACT_DIM
+    count = max(LEAST_DRAWS, DRAWS_PER_DIM * dim) if is_exact else FIXED_DRAWS
+    return count // 2 if rough else count
 
 
 def noise_for(q: Gaussian, seed: int, rough: bool = False) -> Tensor:
-    """The standard normal draws behind every expectation of a fit. ``rough`` halves them."""
-    count = draw_count(q.dim, isinstance(q, FullGaussian))
-    return balanced_normals(
-        count // 2 if rough else count, q.dim, derive_seed(seed, "expectations")
-    )
+    """The antithetic standard normal draws behind every expectation of a fit."""
+    count = draw_count(q.dim, isinstance(q, FullGaussian), rough)
+    return balanced_normals(count, q.dim, derive_seed(seed, "expectations"))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from pyrofed.errors import require
 MAX_MESSAGE_BYTES = 2**30
 #: Local values that all depend on one another.
 MAX_BLOCK = 400
+#: A model with more shared values is *wide*: a matrix of them is too large to keep for each client.
+WIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -30,4 +32,10 @@ class Limit:
 ANY_METHOD = Limit("A fit", 30_000_000, "Give a prior to fewer of the weights.")
 #: Each client holds a hundred or so draws of the shared values, and a gradient for each.
 ALL_ROWS = Limit("A method without minibatches", 500_000, "Use IVONADMM.")
-FULL_GUIDE = Limit("A full guide", 1024, 'Use guide="diagonal".')
+#: A message holds at most two matrices of shared values in float64, and so fits.
+FULL_GUIDE = Limit(
+    "A full guide",
+    6144,
+    'Ask for BayesADMM(guide="diagonal"), whose intervals are too narrow where values are '
+    "correlated, or for a network IVONADMM.",
+)

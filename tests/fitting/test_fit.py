@@ -120,8 +120,8 @@ def test_draws_come_in_the_type_of_the_data():
         (lambda: fit(logistic, CLIENTS, rounds=0), "rounds"),
         (lambda: fit(logistic, CLIENTS, seed=0.5), "seed"),
         (
-            lambda: fit(logistic, [logistic_data(2, 1025)], method=BayesADMM("full")),
-            "at most 1,024",
+            lambda: fit(logistic, [logistic_data(2, 6145)], method=BayesADMM("full")),
+            "at most 6,144",
         ),
     ],
 )

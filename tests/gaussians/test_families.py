@@ -103,3 +103,25 @@ def test_messages_round_trip():
     assert back["a"] == tree["a"]
     assert torch.equal(back[3].shift, tree[3].shift)
     assert torch.equal(back[3].precision, tree[3].precision)
+
+
+def test_a_large_full_gaussian_agrees_with_dense_algebra():
+    dim = 300  # its products are triangular solves, and span two blocks
+    factor, matrix = randn(2, dim, 2 * dim, seed=0), randn(dim, dim, seed=1)
+    matrix = matrix + matrix.T
+    q = FullGaussian(randn(2, dim, seed=2), factor @ factor.mT / dim)
+    lower = torch.linalg.cholesky(q.precision)
+    root, noise = lower.inverse().mT, balanced_normals(2 * dim, dim, seed=0)
+    assert_close(q.draws(noise), q.loc[:, None] + noise @ root.mT)
+    assert_close(q.whiten(matrix), root.mT @ matrix @ root)
+    assert_close(q.unwhiten(matrix), lower @ matrix @ lower.mT)
+    assert_close(q.scale, q.precision.inverse().diagonal(dim1=1, dim2=2).sqrt())
+    assert_close(q.curvature(q.draws(noise) @ matrix, noise), matrix.expand(2, -1, -1))
+
+
+@pytest.mark.parametrize("pairs", [1031, 1500])
+def test_draws_for_a_wide_model_are_exactly_orthogonal_and_look_gaussian(pairs):
+    noise = balanced_normals(2 * pairs, 1031, seed=0)
+    assert_close(noise.T @ noise / len(noise), torch.eye(1031, dtype=F64))
+    # Four standard errors of a million fourth powers, and the 6 / pairs of a sphere's own.
+    assert abs(noise.pow(4).mean() - 3) < 4 * 96**0.5 / 1000 + 6 / pairs

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import torch
 
-from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian
 from pyrofed.gaussians.noise import derive_seed, normals
 from pyrofed.methods.protocol import Server
 from pyrofed.solvers.expectation import Expectation
 from pyrofed.solvers.variational import Subproblem, noise_for
+from pyrofed.support.limits import WIDE
 
 #: The ball's standard deviation, at most. So near the centre, not even raw-scale data overflows.
 BALL_RADIUS = 1e-7
@@ -26,6 +27,9 @@ PRIOR_STEPS = 30
 
 def nearest_to_prior(server: Server, family: type[Gaussian], tolerance: float) -> Gaussian:
     """The first q_g. It is very wide where the prior is flat."""
+    if family is FullGaussian and server.dim > WIDE:  # a start is not worth a search over matrices
+        diagonal = nearest_to_prior(server, DiagonalGaussian, tolerance)
+        return family.independent(diagonal.loc, diagonal.scale)
     centre = server.prior.centre[None]
     start = family.independent(centre, torch.full_like(centre, START_SCALE))
     proper, flat_precision = server.prior.proper()

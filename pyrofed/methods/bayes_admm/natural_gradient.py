@@ -14,19 +14,22 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import torch
+from torch import Tensor
 
-from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
+from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
 from pyrofed.io.records import choose, map_tensors, record
+from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
 from pyrofed.methods.bayes_admm.first_round import widened
-from pyrofed.methods.bayes_admm.handover import Handover
+from pyrofed.methods.bayes_admm.pooled_step import SHORT, pooled_step
 from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round
 from pyrofed.methods.bayes_admm.schedule import PenaltySchedule, figures_of
 from pyrofed.methods.bayes_admm.stopping import StoppingRule
 from pyrofed.methods.protocol import JointAtDraws, Outcome, Progress, Server
 from pyrofed.solvers.anderson import Anderson
-from pyrofed.solvers.expectation import Expectation, from_draws
+from pyrofed.solvers.expectation import Expectation, expect_sum
 from pyrofed.solvers.search import Search
-from pyrofed.solvers.variational import Solution, Subproblem
+from pyrofed.solvers.variational import Solution
+from pyrofed.support.limits import WIDE
 
 #: The step that remains is measured in standard deviations. Above FAR, local solutions are worth
 #: their cost. Up to NEAR, the objective is close enough to a quadratic for Anderson mixing.
@@ -34,12 +37,10 @@ FAR = 10.0
 NEAR = 2.0
 #: If this many rounds at ρ = 1 have not come near, they are creeping.
 MAX_LOCAL_ROUNDS = 6
-#: Over a step this short, the prior is as good as quadratic. The server solves to within this.
-SHORT = 0.25
-#: A pooled quadratic that takes the server more steps than this has led it too far to be trusted.
-POOLED_STEPS = 8
 #: A proposal is the line search's own step over again if they differ by less than this share of it.
 SAME_STEP = 0.25
+#: A wide fit keeps the joint density at only this many pairs of draws, since all fill two matrices.
+JOINT_PAIRS = 128
 
 
 class Step(Enum):
@@ -73,8 +74,8 @@ class SearchMemory:
 @dataclass(frozen=True)
 class NaturalGradientVI(PenaltySchedule):
     penalties: tuple[float | None, ...] = (1.0, None)
-    #: None unless the correction follows, and the user has set no tolerance.
-    handover: Handover | None = None
+    #: How to end before the tolerance is met. None if the user has set one.
+    early_stop: Handover | Settling | None = None
 
     accuracy = Accuracy(
         client=1.0, client_with_integrals=1.0, client_steps=60, server=0.1, prior=0.3, is_rough=True
@@ -83,16 +84,22 @@ class NaturalGradientVI(PenaltySchedule):
 
     def first_memory(self, request: Round) -> SearchMemory:
         search = Search.start(request.evaluated)
-        return SearchMemory(search, None, Anderson(), (), None, request.shared)
+        prior = request.shared
+        if prior.dim > WIDE and isinstance(prior, FullGaussian):  # it has no correlations
+            prior = DiagonalGaussian(prior.loc, prior.precision.diagonal(dim1=-2, dim2=-1).clone())
+        return SearchMemory(search, None, Anderson(), (), None, prior)
 
     def advance(self, server: Server, progress: Progress, total: Reply) -> Progress:
         memory: SearchMemory = progress.memory
         request: Round = progress.request
 
         # Accept or reject the Gaussian that was evaluated.
-        of_prior, joint = self._of_prior(server, request, total, memory.prior)
+        noise = request.noise(self.accuracy)
+        of_prior, of_draws = expect_sum(server.prior, 1, request.evaluated, noise)
         pooled = total.expectation + of_prior
-        search = (Search.start(request.ball) if request.ball else memory.search).advance(pooled)
+        search = (
+            Search.against(request.ball, pooled) if request.ball else memory.search.advance(pooled)
+        )
         if request.ball:  # its integrals are too rough to give a direction
             line_search = Search.start(widened(request.ball, pooled, request.seed))
         elif not search.accepted and memory.fallback is not None:
@@ -101,21 +108,22 @@ class NaturalGradientVI(PenaltySchedule):
             line_search = search
         figures = figures_of(search)
         objectives = (*memory.objectives, float(line_search.objective.value))
-        joint_at_best = joint if search.accepted else memory.joint
+        joint = memory.joint
+        if search.accepted:
+            assert total.values is not None
+            joint = _joint(request.evaluated, noise, of_draws + total.values, memory.prior)
 
         # Choose the next one. It is the line search's own, unless a longer step is on offer.
         step = self.next_step(request, search)
-        proposal, anderson = self._propose(server, progress, total, of_prior, step, search)
+        proposal, anderson = self._propose(server, progress, total, of_prior, noise, step, search)
         if proposal is not None and proposal.valid:
-            apart = line_search.candidate.distance_to(proposal)
-            is_same = not request.ball and apart < SAME_STEP * search.remaining
-            fallback = None if is_same else line_search
+            fallback = line_search if request.ball or _differs(proposal, line_search) else None
             search = replace(search, candidate=proposal, fraction=torch.ones(1))
         else:
             step = Step.LINE_SEARCH
             search = line_search
             fallback = None
-        memory = SearchMemory(search, fallback, anderson, objectives, joint_at_best, memory.prior)
+        memory = SearchMemory(search, fallback, anderson, objectives, joint, memory.prior)
 
         outcome = self._outcome(server, memory)
         if outcome.converged or outcome.failure is not None:
@@ -133,7 +141,7 @@ class NaturalGradientVI(PenaltySchedule):
     def next_step(self, request: Round, search: Search) -> Step:
         """``search`` has just accepted or rejected the request's Gaussian."""
         if request.ball:
-            return Step.ADMM
+            return Step.POOLED if request.penalty is None else Step.ADMM
         if not search.accepted:
             return Step.LINE_SEARCH
         if request.penalty is not None and search.remaining > NEAR:
@@ -141,7 +149,8 @@ class NaturalGradientVI(PenaltySchedule):
         # The other families have L-BFGS in their line search instead.
         if self.family is not FullGaussian:
             return Step.LINE_SEARCH
-        if search.remaining <= NEAR:
+        # A wide model's step is long through its many entries, even where each of them is near.
+        if search.remaining <= NEAR or search.best.dim > WIDE:
             return Step.ANDERSON
         # The line search knows best while it shortens its steps, or doubles them down a wall.
         return Step.POOLED if search.fraction == 1 else Step.LINE_SEARCH
@@ -152,6 +161,7 @@ class NaturalGradientVI(PenaltySchedule):
         progress: Progress,
         total: Reply,
         of_prior: Expectation,
+        noise: Tensor,
         step: Step,
         search: Search,
     ) -> tuple[Gaussian | None, Anderson]:
@@ -161,45 +171,45 @@ class NaturalGradientVI(PenaltySchedule):
             return None, Anderson()
         if step is Step.ADMM:
             return self.server_update(server, request, total).search.candidate, Anderson()
+        q = request.evaluated
+        # From the ball no trust region applies, as a step may widen it by any factor.
+        newtons = q.from_natural(search.objective.natural(q)) if request.ball else search.candidate
+        length = math.sqrt(q.dim) if request.ball else float(search.remaining)
         pooled = None
-        if search.remaining > SHORT and search.fraction == 1:
-            pooled = self._pooled_step(server, request, total, of_prior)
+        if search.accepted and newtons.valid and length > SHORT and search.fraction == 1:
+            pooled = pooled_step(
+                server.prior, q, total.expectation, of_prior, newtons, noise, length
+            )
         if step is Step.POOLED:
             return pooled, Anderson()
-        target = search.objective.natural(search.best) if pooled is None else pooled.natural
-        anderson = progress.memory.anderson.extended(search.best.natural, target)
-        return anderson.extrapolate(search.best) or pooled, anderson
-
-    def _pooled_step(
-        self, server: Server, request: Round, total: Reply, of_prior: Expectation
-    ) -> Gaussian | None:
-        """None if the prior does not make up for negative curvature in the clients' quadratic."""
-        q = request.evaluated
-        quadratic = total.expectation.natural(q)
-        problem = Subproblem(server.prior, 1.0, quadratic, request.noise(self.accuracy))
-        solution = problem.solve(q, SHORT, POOLED_STEPS, known=of_prior)
-        return solution.search.candidate if solution.is_minimum else None
+        target = search.objective.natural(q) if pooled is None else pooled.natural
+        anderson = progress.memory.anderson.extended(q.natural, target)
+        return anderson.extrapolate(q) or pooled, anderson
 
     def _outcome(self, server: Server, memory: SearchMemory) -> Outcome:
         search, objectives, joint = memory.search, memory.objectives, memory.joint
         rule = StoppingRule.of(self.family, self.tolerance)
         outcome = rule.outcome(server, search, objectives, joint)
         is_open = not outcome.converged and outcome.failure is None and len(objectives) > 1
-        if self.handover is None or joint is None or not is_open:
+        if self.early_stop is None or joint is None or not is_open:
             return outcome
-        ending = self.handover.ending(search, objectives, joint)
+        ending = self.early_stop.ending(search, objectives, joint)
         return outcome if ending is None else Outcome(ending, converged=True, joint=joint)
 
-    def _of_prior(
-        self, server: Server, request: Round, total: Reply, prior: Gaussian
-    ) -> tuple[Expectation, JointAtDraws]:
-        """The expectations of minus the log prior, and the log joint density at their draws."""
-        assert total.values is not None
-        noise = request.noise(self.accuracy)
-        draws = request.evaluated.draws(noise)
-        values, gradients = server.prior.gradients(draws)
-        joint = JointAtDraws(draws[0], -(values + total.values)[0], prior.precision[0])
-        return from_draws(request.evaluated, noise, values, gradients), joint
+
+def _joint(q: Gaussian, noise: Tensor, losses: Tensor, prior: Gaussian) -> JointAtDraws:
+    """``losses`` is minus the log joint density at ``q.draws(noise)``."""
+    pairs = torch.arange(len(noise)).view(2, -1)
+    kept = (pairs[:, :JOINT_PAIRS] if q.dim > WIDE else pairs).flatten()
+    return JointAtDraws(q.draws(noise[kept])[0], -losses[0, kept], prior.precision[0])
+
+
+def _differs(proposal: Gaussian, line_search: Search) -> bool:
+    """If not, returning to the line search would only have a rejected step tried again."""
+    own = line_search.candidate
+    if proposal is own:
+        return False
+    return not own.distance_to(proposal) < SAME_STEP * line_search.remaining
 
 
 def next_penalty(step: Step, search: Search, rounds: int) -> float | None:

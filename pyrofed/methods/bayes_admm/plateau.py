@@ -7,6 +7,7 @@ take the loss at a few *strides* from the mean, along its drift. That costs no e
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,7 +74,7 @@ class PlateauTest:
         if not isinstance(q, FullGaussian):
             return None
         inflation = (q.scale.square() * q.precision.diagonal(dim1=-2, dim2=-1))[0]
-        inflation = inflation * flat_values(prior)
+        inflation = inflation.nan_to_num(math.inf) * flat_values(prior)  # NaN if it is singular
         if not inflation.max() > self.inflation:
             return None
         site = prior.shared.site_at(int(inflation.argmax()))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import Gaussian, Natural
+from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.io.records import for_each, map_tensors, record
 from pyrofed.methods.bayes_admm import soft_edges
 from pyrofed.methods.bayes_admm.first_round import widened
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, require_one_iterate
 from pyrofed.methods.start_search import marked_if_unsound
-from pyrofed.solvers.expectation import Expectation, Loss, from_draws
-from pyrofed.solvers.variational import Solution, Solver, Subproblem, noise_for
+from pyrofed.solvers.expectation import Expectation, Loss, expect_sum, from_draws
+from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
 INTEGRAL_TOLERANCE = 0.05
@@ -83,7 +84,16 @@ class Round(BatchRequest):
         return self.ball is not None and not self.has_agreed_start
 
     def noise(self, accuracy: Accuracy) -> Tensor:
-        return noise_for(self.evaluated, self.seed, accuracy.is_rough and self.ball is not None)
+        return noise_for(self.evaluated, self.seed, self._is_rough(accuracy))
+
+    def _is_rough(self, accuracy: Accuracy) -> bool:
+        return accuracy.is_rough and self.ball is not None
+
+    def _draw_count(self, rough: bool = False) -> int:
+        return draw_count(self.shared.dim, isinstance(self.shared, FullGaussian), rough)
+
+    def _schedule(self, method: Any) -> Any:
+        return method.as_begun(self.shared).schedule(self.shared.dim)
 
     def points_ahead(self) -> Tensor:
         """(1, points, dim): the mean, and then `MULTIPLES` of each stride from it."""
@@ -94,15 +104,18 @@ class Round(BatchRequest):
     def client_step(self, party: Party, dual: Natural | None) -> tuple[Natural | None, Reply]:
         """Evaluate the loss under q_g. At a finite ρ, take the client and dual steps as well."""
         likelihood = party.likelihood
-        schedule = party.method.schedule(self.shared.dim)
+        schedule = self._schedule(party.method)
         iteration = schedule.iteration
         accuracy = schedule.accuracy
         # The first round is too far from the answer for accurate integrals to be worth their cost.
         integral_tolerance = math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
         loss = likelihood.losses(integral_tolerance, soft_edges.steepness(self.soft_edge_rows))
         noise = self.noise(accuracy)
-        values, gradients = loss.gradients(self.evaluated.draws(noise))
-        expectation = from_draws(self.evaluated, noise, values, gradients)
+        if self.penalty is None:
+            expectation, values = expect_sum(loss, len(likelihood), self.evaluated, noise)
+        else:  # each client goes on from its own
+            values, gradients = loss.gradients(self.evaluated.draws(noise))
+            expectation = from_draws(self.evaluated, noise, values, gradients)
         weight = 1 / iteration.temperature
         reply = Reply(expectation * weight, values=values * weight if accuracy.is_rough else None)
 
@@ -143,22 +156,25 @@ class Round(BatchRequest):
         return solve
 
     def reply_form(self, server: Server) -> Reply:
-        accuracy = server.method.schedule(server.dim).accuracy
+        accuracy = self._schedule(server.method).accuracy
+        draws = self._draw_count(self._is_rough(accuracy))
         return Reply(
             expectation=expectation_form(self.shared),
             contribution=None if self.penalty is None else self.shared.natural,
-            values=torch.zeros(1, len(self.noise(accuracy))) if accuracy.is_rough else None,
+            values=torch.zeros(1, draws) if accuracy.is_rough else None,
             unsolved=None if accuracy.is_rough else torch.zeros(1),
             losses_ahead=torch.zeros(self.points_ahead().shape[:2]) if self.strides else None,
         )
 
     def evaluations(self, server: Server) -> int:
         require_one_iterate(self, server.dim)
-        schedule = server.method.schedule(server.dim)
+        require_due(self.shared.dim == server.dim)
+        schedule = self._schedule(server.method)
         # A full guide reveals more than the diagonal one to which a study may have consented.
         require_due(type(self.shared) is schedule.family and self.penalty in schedule.penalties)
+        require_due(type(self.evaluated) is schedule.family)
         ahead = self.points_ahead().shape[1] if self.strides else 0
-        return len(noise_for(self.shared, self.seed)) + ahead
+        return self._draw_count() + ahead
 
 
 def expectation_form(q: Gaussian) -> Expectation:

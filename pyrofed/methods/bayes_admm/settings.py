@@ -7,23 +7,23 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from pyrofed.errors import require, require_positive
-from pyrofed.gaussians.families import FAMILIES, FullGaussian, Gaussian, Natural
+from pyrofed.gaussians.families import FAMILIES, DiagonalGaussian, FullGaussian, Gaussian, Natural
 from pyrofed.io.records import encodable
 from pyrofed.methods.bayes_admm.bayes_admm import Iteration
 from pyrofed.methods.bayes_admm.drift import flat_values
-from pyrofed.methods.bayes_admm.handover import Handover
+from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
 from pyrofed.methods.bayes_admm.multi_start import MULTI_START_REQUESTS, MultiStart, can_search
 from pyrofed.methods.bayes_admm.natural_gradient import NaturalGradientVI, convex_gap
 from pyrofed.methods.bayes_admm.plateau import PlateauTest
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.bayes_admm.schedule import FixedPenalty, PenaltySchedule
 from pyrofed.methods.correction.importance import Correction
-from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws
+from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws, of_evaluations
 from pyrofed.methods.protocol import Progress, Server
 from pyrofed.methods.stages import Method, Rounds, Stage
 from pyrofed.methods.start_search import ServerStep, StartProposal, StartSearch
 from pyrofed.solvers.variational import Solution, draw_count
-from pyrofed.support.limits import ALL_ROWS, FULL_GUIDE
+from pyrofed.support.limits import ALL_ROWS, FULL_GUIDE, WIDE
 
 Guide = Literal["auto", "full", "diagonal", "isotropic"]
 
@@ -51,7 +51,7 @@ class BayesADMM(Method):
     ℓ_0 is minus the log prior.
 
     Args:
-        guide: The family. "auto" is "full" up to 1,024 dimensions and "diagonal" above.
+        guide: The family. "auto" is "full", which takes up to 6,144 shared values.
         rho: The penalty ρ on KL(client ‖ server). None starts at 1 and goes on by natural-gradient
             steps, which need no tuning. A number gives the paper's iteration exactly, which can
             break down.
@@ -92,16 +92,23 @@ class BayesADMM(Method):
         )
 
     def family(self, dim: int) -> type[Gaussian]:
-        if self.guide == "auto":
+        if self.guide == "auto":  # beyond the limit, `start` refuses, but see `as_begun`
             return FAMILIES["full" if dim <= FULL_GUIDE.most else "diagonal"]
         return FAMILIES[self.guide]
 
+    def as_begun(self, q: Gaussian) -> BayesADMM:
+        """For a fit that has reached ``q``. In release 0.1.0, a wide one had a diagonal guide."""
+        is_old = self.guide == "auto" and q.dim > WIDE and type(q) is DiagonalGaussian
+        return replace(self, guide="diagonal") if is_old else self
+
     @property
     def memory(self) -> MemoryEstimate:
-        return MemoryEstimate(
-            FULL_GUIDE if self.guide == "full" else ALL_ROWS,
-            lambda dim: of_draws(dim, self.family(dim) is FullGaussian),
-        )
+        return MemoryEstimate(FULL_GUIDE if self.guide == "full" else ALL_ROWS, self._client_bytes)
+
+    def _client_bytes(self, dim: int) -> tuple[int, int]:
+        if any(self.schedule(dim).penalties):
+            return of_draws(dim, self.family(dim) is FullGaussian)
+        return of_evaluations(dim)
 
     @property
     def takes_few_rounds(self) -> bool:
@@ -122,30 +129,41 @@ class BayesADMM(Method):
     def _effort(self, dim: int) -> Effort:
         return NEWTON if self.rho is None and self.family(dim) is FullGaussian else GRADUAL
 
+    def _is_wide(self, dim: int) -> bool:
+        return dim > WIDE and self.family(dim) is FullGaussian
+
     def _iteration(self) -> Iteration:
         return Iteration(self.damping, self.server_weight, self.temperature)
 
-    def _handover(self, server: Server) -> Handover | None:
-        is_corrected = self.correct and self.family(server.dim) is FullGaussian
-        if is_corrected and self.tolerance is None:
-            return Handover(flat_values(server.prior))
-        return None
+    def _early_stop(self, server: Server) -> Handover | Settling | None:
+        if self.tolerance is not None or self.family(server.dim) is not FullGaussian:
+            return None
+        if server.dim > WIDE:
+            return Settling()
+        return Handover(flat_values(server.prior)) if self.correct else None
 
-    def schedule(self, dim: int, handover: Handover | None = None) -> PenaltySchedule:
+    def schedule(self, dim: int, early_stop: Handover | Settling | None = None) -> PenaltySchedule:
         tolerance = self.tolerance or self._effort(dim).tolerance
         if self.rho is not None:
             return FixedPenalty(self._iteration(), self.family(dim), tolerance, (self.rho,))
         iteration = replace(self._iteration(), server_weight=1.0, gap=convex_gap)
-        return NaturalGradientVI(iteration, self.family(dim), tolerance, handover=handover)
+        # A client that solves needs matrices of its own, for its Gaussian and its dual.
+        penalties = (None,) if self._is_wide(dim) else (1.0, None)
+        return NaturalGradientVI(iteration, self.family(dim), tolerance, penalties, early_stop)
 
     def max_rounds(self, server: Server) -> int:
-        return self._effort(server.dim).max_rounds
+        # A wide fit may have begun with a diagonal guide: see `as_begun`.
+        return (GRADUAL if server.dim > WIDE else self._effort(server.dim)).max_rounds
 
     def start(self, server: Server) -> Progress:
+        if self.guide == "auto":
+            FULL_GUIDE.check(server.dim)
         return self.schedule(server.dim).start(server)
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
-        schedule = self.schedule(server.dim, self._handover(server))
+        if (begun := self.as_begun(progress.outcome.gaussian)) is not self:
+            return begun.server_step(server, progress, total)
+        schedule = self.schedule(server.dim, self._early_stop(server))
         # Each wrapper passes an ordinary round straight on to the schedule.
         step: ServerStep = schedule.advance
         if self.has_several_starts(server.dim):

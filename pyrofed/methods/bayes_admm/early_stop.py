@@ -1,4 +1,8 @@
-"""When rounds can leave the rest to the correction, which checks and mends the Gaussian anyway."""
+"""Two ways for a full guide's rounds to end early, unless the user has set a tolerance.
+
+`Handover` leaves the rest to the correction, which checks and mends the Gaussian anyway. A wide
+model's Gaussian must be accurate itself, and `Settling` says when it is.
+"""
 
 from __future__ import annotations
 
@@ -48,13 +52,14 @@ class Handover:
         step = float(search.remaining.maximum(search.best.distance_to(search.candidate)))
         misfit = _misfit(search.candidate, joint)
         may_stand = misfit < self.standing_misfit
-        is_peak = step <= self.plateau_step and misfit <= self.plateau_misfit
-        if not is_peak and self._may_drift(search):
-            return None
         error = self.standing_error if may_stand else self.error
-        if search.accepted and step <= self.last_step and step * misfit <= error:
+        is_near = search.accepted and step <= self.last_step and step * misfit <= error
+        is_peak = step <= self.plateau_step and misfit <= self.plateau_misfit
+        if is_near and (is_peak or not self.flat.any()):
             return search.candidate
-        return search.best if not may_stand and self._is_creeping(search, objectives) else None
+        if not may_stand and self._is_creeping(search, objectives) and not self._may_drift(search):
+            return search.best
+        return None
 
     def _may_drift(self, search: Search) -> bool:
         """Whether a value with a flat prior is still on the move, perhaps to infinity."""
@@ -73,6 +78,26 @@ class Handover:
         return bool(is_within_reach) and objectives[-3] - objectives[-1] < self.creeping_gain * size
 
 
+@dataclass(frozen=True)
+class Settling:
+    """A step's length grows with the dimension, so a wide model's is judged value by value."""
+
+    #: In standard deviations: the most that a step may move any value's mean or spread.
+    settled: float = 0.05
+
+    def ending(
+        self, search: Search, objectives: Sequence[float], joint: JointAtDraws
+    ) -> Gaussian | None:
+        # The whole length covers combinations of values, which correlations could hide.
+        longest = self.settled * math.sqrt(search.best.dim)
+        if not (search.accepted and search.remaining <= longest):
+            return None
+        if not _marginal_steps(search).max() <= self.settled:
+            return None
+        is_short = search.best.distance_to(search.candidate) <= longest
+        return search.candidate if is_short else search.best
+
+
 def _misfit(q: Gaussian, joint: JointAtDraws) -> float:
     assert isinstance(q, FullGaussian)
     whitened = (joint.draws - q.loc[0]) @ q.cholesky[0]
@@ -83,8 +108,8 @@ def _marginal_steps(search: Search) -> Tensor:
     """(dim,): how far a full step would move each value's mean, or the log of its spread."""
     q, objective = search.best, search.objective
     assert isinstance(q, FullGaussian)
-    covariance = (q.root @ q.root.mT)[0]
+    covariance = torch.cholesky_inverse(q.cholesky[0])
     variance = covariance.diagonal()
     of_mean = covariance @ objective.gradient[0] / variance.sqrt()
-    narrowing = ((covariance @ objective.curvature[0]) * covariance).sum(-1) / variance - 1
+    narrowing = (covariance @ objective.curvature[0]).mul_(covariance).sum(-1) / variance - 1
     return torch.maximum(of_mean.abs(), narrowing.abs() / 2)
