@@ -33,7 +33,10 @@ class Handover:
     error: float = 0.2
     #: Below this misfit the correction may let the Gaussian stand, which must then be accurate.
     standing_misfit: float = 0.1
-    standing_error: float = 0.015
+    standing_error: float = 0.01
+    #: It judges by the last round's draws, which can understate by half the misfit that follows a
+    #: step. So a Gaussian that may stand is handed over early only if its misfit is below this.
+    clear_misfit: float = 0.035
     #: In a funnel or along a curved ridge, steps only creep. Two rounds then gain less than this
     #: for each root of the dimension.
     creeping_gain: float = 0.5
@@ -52,6 +55,8 @@ class Handover:
         step = float(search.remaining.maximum(search.best.distance_to(search.candidate)))
         misfit = _misfit(search.candidate, joint)
         may_stand = misfit < self.standing_misfit
+        if may_stand and misfit > self.clear_misfit:
+            return None
         error = self.standing_error if may_stand else self.error
         is_near = search.accepted and step <= self.last_step and step * misfit <= error
         is_peak = step <= self.plateau_step and misfit <= self.plateau_misfit
