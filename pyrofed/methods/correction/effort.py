@@ -14,7 +14,7 @@ SURPLUS = 1.25
 ENOUGH = 0.7
 #: Of the whole correction, so that a study stays within its sites' default rules.
 MAX_EXCHANGES = 12
-MAX_EVALUATIONS = 90_000
+MAX_EVALUATIONS = 75_000
 #: The most numbers in the draws of one exchange.
 MAX_NUMBERS = 2**23
 

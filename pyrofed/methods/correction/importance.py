@@ -46,7 +46,8 @@ class Correction(Stage):
 
     def begin(self, server: Server, state: FitState) -> FitState:
         outcome = state.rounds.outcome
-        if state.correction or not outcome.converged or self.family(server.dim) is not FullGaussian:
+        is_full = isinstance(outcome.gaussian, FullGaussian)
+        if state.correction or not outcome.converged or not is_full:
             return state
         return replace(state, correction=_start(server, outcome))
 

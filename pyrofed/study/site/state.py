@@ -212,7 +212,10 @@ class Responder:
                 "began with, in the same order, or ask for a new study.",
                 "data-changed",
             )
-        self._rules.consent(computation.demand(counting=False))
+        demand = computation.demand(counting=False)
+        # A later release may reckon more evaluations than the invitation. `allow` counts them.
+        evaluations = min(demand.evaluations, self._terms.needs.evaluations)
+        self._rules.consent(replace(demand, evaluations=evaluations))
         self._rules.allow_misfit(state.safeguards.misfit)
         return state
 
