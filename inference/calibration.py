@@ -29,18 +29,34 @@ class Design:
     model: simulated.Model
     sizes: tuple[int, ...]
     local: tuple[str, ...] = ()
+    features: int = 2
+    #: The scalars to report, where there are too many to show. Empty is all of them.
+    shown: tuple[str, ...] = ()
 
 
 # Small on purpose: with many rows any Gaussian would pass.
 DESIGNS = {
     "logistic": Design(simulated.logistic, (3, 7, 15, 35)),
     "multilevel": Design(simulated.multilevel, (20, 12, 8, 6, 4, 2, 1, 3), ("baseline",)),
+    "hierarchy": Design(
+        simulated.hierarchy,
+        (8, 15, 22, 35),
+        shown=("intercept", "spread", "effects[0]", "effects[4]"),
+    ),
+    "horseshoe": Design(
+        simulated.horseshoe,
+        (4, 6, 10, 20),
+        features=12,
+        shown=("overall", "noise", "own[0]", "raw[0]", "beta[0]", "beta[1]"),
+    ),
 }
 
 
 def study(design: Design, seed: int) -> tuple[dict[str, int], bool]:
     """The rank of each true scalar in one simulated study, and whether the fit was flagged."""
-    clients, truth = simulated.simulate(design.model, design.sizes, 2, design.local, seed)
+    clients, truth = simulated.simulate(
+        design.model, design.sizes, design.features, design.local, seed
+    )
     posterior = pyrofed.fit(design.model, clients, local=design.local, seed=seed, progress=False)
     last = list(clients.values())[-1]
     draws = posterior.sample(DRAWS, given=last if design.local else None, seed=seed)
@@ -49,7 +65,7 @@ def study(design: Design, seed: int) -> tuple[dict[str, int], bool]:
         below = (draws[site] < value).sum(0)
         for i, rank in enumerate(torch.atleast_1d(below).tolist()):
             ranks[f"{site}[{i}]" if value.ndim else site] = rank
-    return ranks, posterior.approximate
+    return {name: ranks[name] for name in design.shown or ranks}, posterior.approximate
 
 
 def calibrate(design: Design, seeds: range) -> tuple[pd.DataFrame, int]:

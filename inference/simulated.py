@@ -40,6 +40,28 @@ def multilevel(x: Tensor, y: Tensor | None = None) -> None:
         pyro.sample("y", dist.Poisson(log_rate.exp()), obs=y)
 
 
+def hierarchy(x: Tensor, y: Tensor | None = None) -> None:
+    """Logistic regression with centred effects for eight regions, which all clients serve."""
+    intercept = pyro.sample("intercept", dist.Normal(0.0, 1.0))
+    spread = pyro.sample("spread", dist.HalfNormal(1.0))
+    effects = pyro.sample("effects", dist.Normal(intercept, spread).expand([8]).to_event(1))
+    region = torch.bucketize(x[:, 0].contiguous(), torch.linspace(-1.2, 1.2, 7))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Bernoulli(logits=effects[region]), obs=y)
+
+
+def horseshoe(x: Tensor, y: Tensor | None = None) -> None:
+    """Linear regression under the regularised horseshoe, non-centred."""
+    overall = pyro.sample("overall", dist.HalfCauchy(0.1))
+    with pyro.plate("predictors", x.shape[1]):
+        scale = overall * pyro.sample("own", dist.HalfCauchy(1.0))
+        raw = pyro.sample("raw", dist.Normal(0.0, 1.0))
+    beta = pyro.deterministic("beta", raw * (scale**-2 + 1 / 4).rsqrt())
+    noise = pyro.sample("noise", dist.LogNormal(0.0, 0.5))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(x @ beta.to(x), noise), obs=y)
+
+
 def pool(clients: Sequence[Data]) -> Data:
     """All clients' rows as one data set."""
     return {key: torch.cat([client[key] for client in clients]) for key in clients[0]}

@@ -5,24 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrofed.gaussians.noise import derive_seed, normals, uniforms
+from pyrofed.io.records import choose
 
 #: Positions (chains, dim) → log densities and their gradients.
 Density = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 TARGET_ACCEPTANCE = 0.8
 MAX_STEPS = 32
-#: Each chain's step is shortened by a random factor down to this, and by its square now and then,
-#: so that no chain stays stuck where the density is stiffer than usual.
+#: Each chain's step is shortened by a random factor down to this. A share of them is shortened far
+#: more, so that no chain stays stuck where the density is stiffer than usual.
 JITTER = 0.6
+CAREFUL_SHARE = 0.1
+CAREFUL = 0.13
 
 
-@dataclass(frozen=True)
-class Chains:
+class Chains(NamedTuple):
     position: Tensor
     log_density: Tensor
     gradient: Tensor
@@ -38,6 +42,10 @@ class Metric:
     root: Tensor
     #: The largest standard deviation of the draws, in its units.
     reach: float
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        return self.root.T @ self.root
 
     @classmethod
     def of(cls, positions: Tensor, gradients: Tensor) -> Metric:
@@ -56,12 +64,11 @@ class Metric:
 
 
 def _covariance(draws: Tensor) -> Tensor:
-    """With a little added to the diagonal, for when there are fewer draws than dimensions."""
+    """With a little added to the diagonal, and more if there are few draws for the dimension."""
+    count, dim = draws.shape
     centred = draws - draws.mean(0)
-    dim = draws.shape[1]
-    return centred.T @ centred / len(draws) + (1e-10 + 0.01 * (len(draws) < 2 * dim)) * torch.eye(
-        dim
-    )
+    ridge = 1e-10 if count >= 2 * dim else 0.01
+    return centred.T @ centred / count + ridge * torch.eye(dim)
 
 
 def transition(
@@ -71,23 +78,25 @@ def transition(
     count = len(chains.position)
     chances = uniforms((4, count), derive_seed(seed, "chances"))
     time = metric.reach * math.pi / 2 * (0.3 + float(chances[0, 0]))
-    sizes = step * (JITTER ** (chances[1] + 4 * (chances[2] < 0.1)))[:, None]
+    care = torch.where(chances[2] < CAREFUL_SHARE, CAREFUL, 1.0)
+    sizes = step * (JITTER ** chances[1] * care)[:, None]
     steps = min(MAX_STEPS, math.ceil(time / (step * (1 + JITTER) / 2)))
     momentum = normals(chains.position.shape, seed)
     energy = momentum.square().sum(-1) / 2 - chains.log_density
+    # The velocity is kept beside the sum of the kicks, which saves a matrix product at each step.
+    velocity = momentum @ metric.root
+    kicks = torch.zeros_like(velocity)
     end = chains
     for number in range(steps):
-        momentum = momentum + (sizes if number else sizes / 2) * (end.gradient @ metric.root.T)
-        end = Chains.at(density, end.position + sizes * (momentum @ metric.root))
-    momentum = momentum + sizes / 2 * (end.gradient @ metric.root.T)
+        kick = (sizes if number else sizes / 2) * end.gradient
+        kicks += kick
+        velocity = velocity.addmm(kick, metric.covariance)
+        end = Chains.at(density, end.position.addcmul(sizes, velocity))
+    momentum = momentum + (kicks + sizes / 2 * end.gradient) @ metric.root.T
     change = momentum.square().sum(-1) / 2 - end.log_density - energy
     acceptance = (-change).exp().nan_to_num(0.0, 0.0).clamp(max=1) * end.log_density.isfinite()
     moves = chances[3] < acceptance
-    return Chains(
-        torch.where(moves[:, None], end.position, chains.position),
-        torch.where(moves, end.log_density, chains.log_density),
-        torch.where(moves[:, None], end.gradient, chains.gradient),
-    ), acceptance
+    return Chains(*choose(moves, tuple(end), tuple(chains))), acceptance
 
 
 def tuned(step: float, acceptance: Tensor) -> float:

@@ -119,29 +119,59 @@ def penguins(t):
     sample("y", dist.MixtureSameFamily(dist.Categorical(shares), clusters), obs=sizes)
 
 
+def visits_by_age(t):
+    start = normal("start", 2.5)
+    roughness = sample("roughness", dist.HalfNormal(0.5))
+    curve = numpyro.deterministic(
+        "curve", start + roughness * normal("steps", 1.0, shape=(63,)).cumsum()
+    )
+    shape = sample("shape", dist.LogNormal(0.0, 1.0))
+    sample(
+        "y", dist.NegativeBinomial2(t["years"] * jnp.exp(curve[t["age"]]), shape), obs=t["visits"]
+    )
+
+
+def horseshoe(t):
+    x = np.stack([t[name] for name in sorted(t.keys() - {"site", "impaired", "client"})], 1)
+    scale = sample("overall", dist.HalfCauchy(0.01)) * sample(
+        "_own", dist.HalfCauchy(1.0).expand([127])
+    )
+    shrunk = scale / jnp.sqrt(1 + scale**2)
+    weights = numpyro.deterministic("weights", shrunk * normal("raw", 1.0, shape=(127,)))
+    sample("y", dist.Bernoulli(logits=normal("intercept", 5.0) + x @ weights), obs=t["impaired"])
+
+
 MODELS = (
     bcg_vaccine,
     birthweight,
     covid_clinics,
     doctor_visits,
+    horseshoe,
     hospital_deaths,
     life_expectancy,
     pancreatitis,
     penguins,
     preterm,
     self_rated_health,
+    visits_by_age,
 )
+TABLES = {"horseshoe": "alzheimers", "visits_by_age": "doctor_visits"}
 #: The species' own means, by flipper length, which keep the chain at that labelling.
 SPECIES = {"centres": np.array([[39.0, 190.0], [49.0, 196.0], [47.5, 217.0]])}
 
 
 def summarise(model):
-    table = pd.read_csv(HERE.parents[1] / "models" / "data" / f"{model.__name__}.csv")
+    stem = TABLES.get(model.__name__, model.__name__)
+    table = pd.read_csv(HERE.parents[1] / "models" / "data" / f"{stem}.csv")
     columns = {name: column.to_numpy() for name, column in table.items()}
     columns["client"] = table.iloc[:, 0].factorize()[0]
     others = {"spreads": np.full(2, 4.0), "shares": np.full(3, 1 / 3)}
     start = init_to_value(values=SPECIES | others) if model is penguins else init_to_median
-    kernel = NUTS(lambda: model(columns), init_strategy=start, target_accept_prob=0.9)
+    kernel = NUTS(
+        lambda: model(columns),
+        init_strategy=start,
+        target_accept_prob=0.99 if model is horseshoe else 0.9,
+    )
     chain = MCMC(kernel, num_warmup=500, num_samples=4000, progress_bar=False)
     chain.run(jax.random.key(0))
     return {

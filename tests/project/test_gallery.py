@@ -46,6 +46,8 @@ def test_its_posterior_is_that_of_nuts_on_the_pooled_table(name, run):
     if name == "penguins":  # the reference has its clusters in the order of their flippers
         order = draws["centres"][..., 1].mean(0).argsort()
         draws |= {site: draws[site][:, order] for site in ("shares", "centres")}
+    if name == "horseshoe":  # a half-Cauchy scale that the data leave free has no mean
+        del draws["own"]
     assert draws.keys() == NUTS[name].keys()
     assert len(posterior.history) <= pyrofed.Rules().max_exchanges
     for site, expected in NUTS[name].items():
@@ -88,8 +90,8 @@ def test_the_network_is_as_accurate_as_one_trained_on_the_pooled_images(run):
 @pytest.mark.parametrize("path", sorted(MODELS.glob("[a-z]*.py")), ids=lambda path: path.stem)
 def test_it_is_listed_and_its_command_reads_its_table(path):
     assert path.stem in {*NUTS, "alzheimers", "digits"}
-    assert f"`{path.stem}.csv`" in (MODELS / "data" / "README.md").read_text("utf-8")
-    (by,) = re.findall(r"--by (\w+)", path.read_text("utf-8"))
+    ((table, by),) = re.findall(r"data/(\S+) --by (\w+)", path.read_text("utf-8"))
+    assert f"`{table}`" in (MODELS / "data" / "README.md").read_text("utf-8")
     (listed,) = re.findall(rf"\({path.name}\) \| (\d+)", (MODELS / "README.md").read_text("utf-8"))
-    clients = ModelFile.load(path).read_clients([MODELS / "data" / f"{path.stem}.csv"], by)
+    clients = ModelFile.load(path).read_clients([MODELS / "data" / table], by)
     assert len(clients) == int(listed)

@@ -6,12 +6,31 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.io.records import record
 from pyrofed.solvers.monte_carlo import least_effective_size
 from pyrofed.solvers.psis import PARETO_LIMIT, effective_size, smooth
+
+
+@dataclass(frozen=True)
+class Signs:
+    """All that weighted draws tell of how far they can be trusted."""
+
+    dim: int
+    #: Whether they were drawn around the Gaussian, and not by chains.
+    is_direct: bool
+    draws: int
+    #: The effective draws by the weights alone, and those of the value that has the fewest.
+    size: float
+    least_size: float
+    pareto_k: float
+    #: The greatest share of the weight that one draw has.
+    heaviest: float
+    #: The greatest ratio of a value's sd to the Gaussian's.
+    widening: float
 
 
 @dataclass(frozen=True)
@@ -135,6 +154,22 @@ class Weighted:
         if size >= TRUST.enough_draws:
             return None
         return f"the server's sampler mixed slowly, and left one value {size:.0f} effective draws"
+
+    @cached_property
+    def signs(self) -> Signs:
+        weights = self._smoothed[0].exp()
+        sd = (weights @ (self.theta - weights @ self.theta).square()).sqrt()
+        chain = torch.arange(len(weights)) if self.chain is None else self.chain
+        return Signs(
+            dim=self.guide.dim,
+            is_direct=self.chain is None,
+            draws=len(weights),
+            size=self.size,
+            least_size=least_effective_size(self.theta, weights, chain),
+            pareto_k=self.pareto_k,
+            heaviest=float(self.ratios.softmax(0).max()),
+            widening=float((sd / self.guide.scale).max()),
+        )
 
     @cached_property
     def doubt(self) -> str | None:

@@ -28,8 +28,8 @@ WINDOWS = (2, 12)
 #: The chains have settled once no coordinate's mean moves by more sds than this in a window.
 SETTLED = 0.4
 #: Draws are thinned until this share or this number is effective, or the gradients are spent.
-MIXED = 0.35
-ENOUGH_DRAWS = 4000
+MIXED = 0.25
+ENOUGH_DRAWS = 3500
 MAX_GRADIENTS = 4000
 #: The most numbers that a gradient may compute and still be recorded.
 MAX_RECORDED = 2**26
