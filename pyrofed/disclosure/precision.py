@@ -19,6 +19,9 @@ LEAST_WINDOW = 200.0
 #: A client that lies z posterior sds from the pooled answer has a loss of z² / 2 or more, which
 #: varies by z between draws. So the window is at least this many roots of the typical loss.
 WINDOW_ROOTS = 4.0
+#: In nats a row. Beyond the window by this much, a gradient is a sum over the rows on one side of a
+#: threshold, and two of them differ by single rows.
+FAR_OUT = 1.0
 
 
 def coarsened(losses: Tensor, clients: int, around_first: bool = False) -> Tensor:
@@ -41,6 +44,12 @@ def coarsened(losses: Tensor, clients: int, around_first: bool = False) -> Tenso
     coarse = typical + (gap / steps).round() * steps
     # An overflow stays one, and beside a typical loss that overflowed no point says anything.
     return torch.where(rounded.isfinite(), coarse, rounded)
+
+
+def ceilings(losses: Tensor, rows: Tensor) -> Tensor:
+    """(clients, 1): the loss beyond which a point is far out, among points with these losses."""
+    typical = losses.masked_fill(~losses.isfinite(), math.nan).nanmedian(1).values
+    return (typical + LEAST_WINDOW + FAR_OUT * rows)[:, None]
 
 
 def misfit(losses: Tensor, reference: float, rows: int) -> float:

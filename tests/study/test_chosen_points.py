@@ -4,14 +4,24 @@ import math
 
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from dishonest import Dishonest
 from study_tools import NAMES, Trial
 from torch.nn.functional import softplus
 
+import pyrofed
 from pyrofed.disclosure.precision import coarsened, misfit
-from pyrofed.methods.correction.requests import Draws
+from pyrofed.federation.in_process import InProcess
+from pyrofed.federation.plan import Plan
+from pyrofed.io.records import tensors_in
+from pyrofed.methods.correction.requests import Draws, FitPoints
+from pyrofed.methods.correction.surrogate import Basis
+from pyrofed.methods.protocol import Party
+from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.runs.scope import isolated
 from pyrofed.study.protocol.masks import MaskedReply
 
 MODEL = """\
@@ -75,3 +85,20 @@ def test_no_slope_gives_a_value_back_even_among_harmless_points(slope, harmless)
     is_refused = any(misfit(own, 100 * math.log(2), 100) > 10 for own in rounded)
     assert not (is_refused and harmless)
     assert is_refused or not recovered(rounded.sum(0)[: len(GRID)], slope)
+
+
+@pytest.mark.parametrize(("slope", "is_answered"), [(1e-4, True), (5.0, False)])
+def test_no_surrogate_is_fitted_at_those_points_even_beside_harmless_draws(slope, is_answered):
+    def model(days, died):
+        b = pyro.sample("b", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
+        pyro.sample("died", dist.Bernoulli(logits=b[0] + b[1] * days).to_event(1), obs=died)
+
+    with isolated():
+        plan = Plan.checked(pyrofed.BayesADMM(), None, None, 0, False)
+        data = {"Oslo": {"days": DAYS[0], "died": DIED[0]}}
+        site = InProcess(Party(bind_clients(model, data, {}), plan.method))
+        site.set_up(plan.set_up)
+        y = points(slope)[::100]
+        chosen = FitPoints(torch.zeros(2), torch.eye(2), y, Basis.over(y, None, torch.zeros(2)))
+        _, reply = Draws(torch.zeros(5, 2), 3, chosen).client_step(site.party, None)
+    assert any(tensor.any() for tensor in tensors_in(reply.shape)) == is_answered

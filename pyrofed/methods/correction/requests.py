@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from pyrofed.disclosure.precision import coarsened
+from pyrofed.disclosure.precision import ceilings, coarsened
 from pyrofed.io.records import map_tensors, record, tensors_in
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.correction.surrogate import Basis, Shape
@@ -26,15 +26,19 @@ class FitPoints:
     y: Tensor
     basis: Basis
 
-    def fit(self, loss: ClientLosses) -> Shape:
-        """The sum of the clients' fits, which is the fit to the sum of their gradients."""
+    def fit(self, loss: ClientLosses, ceiling: Tensor | float = math.inf) -> Shape:
+        """The sum of the clients' fits, which is the fit to the sum of their gradients.
+
+        A client counts no gradient where its loss is above its ``ceiling``, or has overflowed. That
+        spoils no more than a proposal, which the losses at its draws then judge.
+        """
         dim = len(self.origin)
         parts = []
         # No more at a time than a round has, which is what memory is set aside for.
         for y in self.y.split(max(DRAWS_PER_DIM * dim, LOSS_NUMBERS // dim)):
-            _, gradients = loss.gradients((self.origin + y @ self.directions)[None])
-            # An overflow spoils no more than a proposal, and the losses at its draws judge that.
-            parts.append(gradients.nan_to_num(0.0, 0.0, 0.0).sum(0) @ self.directions.T)
+            values, gradients = loss.gradients((self.origin + y @ self.directions)[None])
+            counted = gradients.nan_to_num(0.0, 0.0, 0.0) * (values < ceiling)[..., None]
+            parts.append(counted.sum(0) @ self.directions.T)
         return self.basis.fit(self.y, torch.cat(parts))
 
     def is_well_formed(self, dim: int) -> bool:
@@ -58,7 +62,9 @@ class Draws(BatchRequest):
         losses = coarsened(loss.values(self.theta[None]) * weight, self.clients)
         if self.points is None:
             return None, DrawsReply(losses, loss.errors())
-        shape = self.points.fit(party.likelihood.losses(INTEGRAL_TOLERANCE / self.clients))
+        rows = torch.tensor([report.rows for report in party.likelihood.reports])
+        rougher = party.likelihood.losses(INTEGRAL_TOLERANCE / self.clients)
+        shape = self.points.fit(rougher, ceilings(losses / weight, rows))
         shape = map_tensors(lambda tensor: tensor[None] * weight, shape)
         return None, DrawsReply(losses, loss.errors(), shape)
 
