@@ -136,7 +136,9 @@ class JointAtDraws:
     prior_precision: Tensor
 
 
-@record("Outcome", renamed={"joint": "probe"}, dropped=["temperature"], added=["other_modes"])
+@record(
+    "Outcome", renamed={"joint": "probe"}, dropped=["temperature"], added=["other_modes", "doubt"]
+)
 class Outcome:
     """Where a method stands."""
 
@@ -148,6 +150,8 @@ class Outcome:
     joint: JointAtDraws | None = None
     #: A Gaussian at each lesser mode that may hold real mass, with a leading axis of one.
     other_modes: tuple[Gaussian, ...] = ()
+    #: Why a better mode may have been missed, if there is reason to think so.
+    doubt: str | None = None
 
 
 @record("Progress")

@@ -1,0 +1,81 @@
+"""When the search may stop, and whether doubt remains.
+
+No search can prove that it has the best mode. The signs are that starts of different origins reach
+the same objective, and that nothing better has turned up for a time. The later the best mode was
+reached, the harder the problem is, and the longer that time must be.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from pyrofed.methods.bayes_admm.modes.candidates import NEGLIGIBLE, YOUNG, Candidates
+
+#: This leaves room for the rounds and the correction within the exchanges that a study allows.
+MOST_EXCHANGES = 16
+#: New candidates take about this many exchanges to show their worth.
+MATURING = 4
+#: Objectives within so many nats count as the same.
+SAME = 1.0
+#: A mode that so many origins have reached is well supported. Each one fewer adds to the wait.
+ENOUGH = 3
+LONGER_WAIT = 2
+#: A mode that is reached by this exchange is one on which the clients' own searches agreed.
+AT_ONCE = 2
+#: A supported search goes on for at most so many exchanges, for candidates that may yet matter.
+GRACE = 2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    candidates: Candidates
+    #: The best objective after each exchange.
+    objectives: tuple[float, ...]
+
+    @property
+    def reached_in(self) -> int:
+        """The exchange in which the present objective was first reached, counting from one."""
+        return 1 + sum(value > self.objectives[-1] + SAME for value in self.objectives)
+
+    @property
+    def support(self) -> int:
+        """The origins that have reached it. The clients' agreement counts as one more."""
+        is_best = self.candidates.value <= self.objectives[-1] + SAME
+        return len(self.candidates.origin[is_best].unique()) + (self.reached_in <= AT_ONCE)
+
+    @property
+    def overdue(self) -> float:
+        """By how many exchanges the best mode has outlasted its wait. Negative if it has not."""
+        if self.support < 2:
+            return -math.inf
+        wait = min(self.reached_in // 2 + 1, MATURING) + LONGER_WAIT * max(0, ENOUGH - self.support)
+        return len(self.objectives) - max(self.reached_in + wait, MATURING)
+
+    @property
+    def wants_more_candidates(self) -> bool:
+        return self.overdue < 0 and len(self.objectives) + MATURING <= MOST_EXCHANGES
+
+    @property
+    def is_over(self) -> bool:
+        if len(self.objectives) >= MOST_EXCHANGES or self.overdue >= GRACE:
+            return True
+        return self.overdue >= 0 and not self._has_rivals()
+
+    @property
+    def doubt(self) -> str | None:
+        if self.support < 2:
+            reason = "was reached from one start alone"
+        elif len(self.objectives) - self.reached_in < 2:
+            reason = "turned up only as the search ran out of exchanges"
+        else:
+            return None
+        return f"the posterior has many modes, and the best {reason}, so a better one may exist"
+
+    def _has_rivals(self) -> bool:
+        """Whether one more step could take the lead, or a candidate matters and is still climbing."""
+        moving = self.candidates
+        gap = moving.value - self.objectives[-1]
+        could_lead = (moving.age > YOUNG) & (gap - moving.pace < -SAME)
+        is_climbing = (gap > SAME) & (gap < NEGLIGIBLE / 2)
+        return bool((moving.is_moving & (could_lead | is_climbing)).any())
