@@ -81,7 +81,7 @@ class MultiStart:
 
     def __call__(self, server: Server, progress: Progress, total: Any) -> Progress:
         request = progress.request
-        if progress.memory is SUPERSEDED:
+        if progress.memory == SUPERSEDED:
             return server.method.start(server)
         if isinstance(request, Explore):
             return _after_exploring(server, progress, total)
@@ -121,7 +121,7 @@ def _after_weighing(server: Server, progress: Progress, total: Weighed) -> Progr
     candidates = memory.candidates.advance(request.gaussians, pooled)
     if memory.groups is not None:
         losses = total.losses + server.prior.values(request.points[None])
-        new = memory.scatter.picked(memory.groups, losses)
+        new = memory.scatter.picked(memory.groups, losses, candidates)
         candidates = candidates.thinned(SearchSize.of(server).candidates - len(new.origin)) + new
     objective = float(candidates.value.min())
     memory = replace(memory, candidates=candidates, objectives=(*memory.objectives, objective))
@@ -131,8 +131,7 @@ def _after_weighing(server: Server, progress: Progress, total: Weighed) -> Progr
     verdict = Verdict(candidates, memory.objectives)
     best = rows(candidates.gaussian, [candidates.leader])
     figures = {"objective": objective}
-    is_spent = not candidates.is_moving.any() and not verdict.wants_more_candidates
-    if not verdict.is_over and not is_spent:
+    if not verdict.is_over:
         turnover = TURNOVER if verdict.wants_more_candidates else 0
         return Progress(*_weighing(server, memory, turnover, Outcome(best)), figures)
     single = continue_from(server, best, memory.scatter.region.prior)

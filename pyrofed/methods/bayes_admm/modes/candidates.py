@@ -31,7 +31,7 @@ class Trial:
 
 
 NEWTON, DAMPED, CAUTIOUS = Trial(0, 1, 0.2), Trial(1, 1.5, 0.3), Trial(8, 1, 3.0)
-FIRST_DAMPING = 0.03
+FIRST_DAMPING = 0.15
 #: What the damping is multiplied by if no step is an improvement.
 AFTER_FAILURE = 20.0
 #: A candidate's damping is in proportion to its own curvature, plus this share of what is usual.
@@ -43,11 +43,17 @@ FLOOR = 0.3
 NEGLIGIBLE = 8.0
 #: A candidate has settled once its recent steps gain less than this.
 SETTLED = 0.15
+#: It stands for a mode once less than this remains to be gained.
+NEAR_MODE = 0.5
 #: Its pace is its last gain, or else this share of its pace before, up to so many nats.
 FADING = 0.3
 REMEMBERED = 3.0
 #: A candidate is given up unless this many steps like its recent ones would make it matter.
 HOPE = 5.0
+#: A point is in a mode if the mode's quadratic puts it less than this many nats up, plus this many
+#: times what it really is.
+WITHIN = 2.0
+SLOPE = 3.0
 #: Up to this age it is too young to judge.
 YOUNG = 2
 
@@ -140,7 +146,10 @@ class Candidates:
         pace[stepping] = torch.maximum(gains, (FADING * pace[stepping]).clamp(max=REMEMBERED))
         age = self.age + self.is_moving
         moved = Candidates(gaussian, objective, damping, pace, age, self.origin, self.is_moving)
-        return replace(moved, is_moving=self.is_moving & moved._is_worth_moving())
+        is_moving = self.is_moving & moved._is_worth_moving()
+        # The leader's further steps are not lost, since they save rounds after the search.
+        is_moving[moved.leader] = moved.value.min().isfinite()
+        return replace(moved, is_moving=is_moving)
 
     def thinned(self, most: int) -> Candidates:
         """With only the most promising so many still moving."""
@@ -150,17 +159,23 @@ class Candidates:
         return replace(self, is_moving=self.is_moving & (ranks < most))
 
     @property
-    def has_arrived(self) -> Tensor:
-        """Whether a Newton step would gain next to nothing."""
+    def remaining(self) -> Tensor:
+        """In nats: what a full natural-gradient step would gain, if the loss were quadratic."""
         slopes = self.gaussian.whiten_gradient(self.objective.gradient)
         misfit = self.gaussian.whiten(self.objective.curvature - self.gaussian.precision)
         gain = slopes.square().sum(-1) / 2 + misfit.square().sum((-1, -2)) / 4
-        return self.value.isfinite() & (gain < SETTLED)
+        return gain.where(self.value.isfinite(), math.inf)
+
+    def lie_beside(self, place: int) -> Tensor:
+        """Whether each is in that candidate's mode, or no further off than its slope explains."""
+        offsets = self.gaussian.loc - self.gaussian.loc[place]
+        rise = ((offsets @ self.gaussian.precision[place]) * offsets).sum(-1) / 2
+        return rise < WITHIN + SLOPE * (self.value - self.value[place])
 
     def _is_worth_moving(self) -> Tensor:
         could_matter = self.value - HOPE * self.pace < self.value.min() + NEGLIGIBLE
         is_going = (self.age <= YOUNG) | (could_matter & (self.pace > SETTLED))
-        return self.value.isfinite() & is_going & ~self.has_arrived
+        return self.value.isfinite() & is_going & (self.remaining > SETTLED)
 
     def _moving(self) -> tuple[Tensor, Tensor]:
         """The places of those that take steps, and of those that have yet to be weighed."""

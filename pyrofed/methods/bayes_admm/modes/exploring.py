@@ -36,7 +36,9 @@ WIDEST = 1e3
 #: A first step is at most this share of those standard deviations.
 FIRST_STEP = 0.3
 #: The range of the anchors' pulls, in nats for one of the prior's standard deviations in each value.
-PULLS = (0.5, 150.0)
+PULLS = (0.2, 50.0)
+#: Anchors lie this many times as far out as the prior's draws, so some are beyond any mode.
+OUTWARDS = 3.0
 #: Curvature is measured over this share of an optimum's estimated width.
 RADIUS = 0.1
 #: A value counts as fixed by the data if it is this many times narrower than its prior.
@@ -129,7 +131,8 @@ class Explore(BatchRequest):
         """Each anchor's optimum, with a rough precision."""
         count = self.size.candidates
         prior = self.region.prior
-        anchors, _ = self.region.draws(count, derive_seed(self.seed, "anchors"))
+        draws, _ = self.region.draws(count, derive_seed(self.seed, "anchors"))
+        anchors = self.region.centre.lerp(draws, OUTWARDS)
         scale = prior.scale.clamp(max=WIDEST)
         distances = torch.cdist((anchors / scale)[None], optima.point / scale).square() / prior.dim
         pulls = torch.logspace(math.log10(PULLS[0]), math.log10(PULLS[1]), count)[:, None]

@@ -7,6 +7,7 @@ solutions of an oral dose model give one curve from different values.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,15 +15,14 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
-from pyrofed.methods.bayes_admm.modes.candidates import NEGLIGIBLE, Candidates, rows
+from pyrofed.methods.bayes_admm.modes.candidates import NEAR_MODE, NEGLIGIBLE, Candidates, rows
+from pyrofed.methods.bayes_admm.modes.labels import Labels
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.priors.stand_in import StandIn
 
 MOST = 8
 #: Figures agree if their medians are within so many standard deviations.
-ALIKE = 1.0
-#: A candidate lies in a mode if it is within so many of its standard deviations, in any direction.
-WITHIN = 3.0
+ALIKE = 1.5
 DRAWS = 64
 
 
@@ -84,25 +84,26 @@ class Portrait:
 
 def lesser_modes(prior: Prior, candidates: Candidates) -> tuple[FullGaussian, ...]:
     """From the best down, each with a leading axis of one."""
-    values, order = candidates.value.sort()
-    best, *others = (rows(candidates.gaussian, [i]) for i in order[values < values[0] + NEGLIGIBLE].tolist())
-    seen, kept = [best], [best]
-    portraits: list[Portrait] = []
-    stand_in = None
+    best, *others = (rows(candidates.gaussian, [place]) for place in _distinct(candidates))
+    if not others:
+        return ()
+    stand_in = StandIn.of(prior, local_radius=0.0)
+    labels = stand_in and Labels.of(stand_in)
+    portraits = [Portrait.of(prior, stand_in, best)]
+    kept = []
     for q in others:
-        if len(kept) > MOST or any(_lies_in(q, mode) for mode in seen):
-            continue
-        seen.append(q)
-        if not portraits:
-            stand_in = StandIn.of(prior, local_radius=0.0)
-            portraits.append(Portrait.of(prior, stand_in, best))
         portrait = Portrait.of(prior, stand_in, q)
         if not any(map(portrait.is_copy_of, portraits)):
-            kept.append(q)
             portraits.append(portrait)
-    return tuple(kept[1:])
+            kept.append(labels.aligned(q, best) if labels else q)
+    return tuple(kept[:MOST])
 
 
-def _lies_in(q: FullGaussian, mode: FullGaussian) -> bool:
-    gap = q.loc - mode.loc
-    return bool((gap * mode.times(mode.precision, gap)).sum() < WITHIN**2)
+def _distinct(candidates: Candidates) -> list[int]:
+    """The leader's place, and that of the best candidate in each other mode that matters."""
+    is_open = candidates.value < candidates.value.min() + NEGLIGIBLE
+    is_open &= candidates.remaining < NEAR_MODE
+    places = [candidates.leader]
+    while (is_open := is_open & ~candidates.lie_beside(places[-1])).any():
+        places.append(int(candidates.value.where(is_open, math.inf).argmin()))
+    return places

@@ -16,18 +16,16 @@ from torch import Tensor
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import derive_seed, normals, uniforms
 from pyrofed.io.records import record
-from pyrofed.methods.bayes_admm.modes.candidates import Candidates
+from pyrofed.methods.bayes_admm.modes.candidates import NEAR_MODE, Candidates
 from pyrofed.methods.bayes_admm.modes.exploring import Explored, Region
 from pyrofed.model.runs.layout import Layout
 
 #: One group in so many is drawn afresh, and the others vary candidates.
 FRESH_EVERY = 3
-#: Draws like the optima are this much wider than those, since pooled modes can lie further out.
-WIDER = 1.2
 #: The chances that a fresh point has a site at its mean, and that any draw is from the prior.
 AT_MEAN = 0.3
 FROM_PRIOR = 0.3
-#: In standard deviations. A variation that is nearer to its candidate would only return to it.
+#: In standard deviations. A point that is nearer to a known mode would only return to it.
 FAR = 10.0
 
 
@@ -70,10 +68,13 @@ class Scatter:
         origin = torch.cat([new + torch.arange(fresh), known.origin[parents]])
         return Groups(torch.stack(points), origin)
 
-    def picked(self, groups: Groups, losses: Tensor) -> Candidates:
+    def picked(self, groups: Groups, losses: Tensor, known: Candidates) -> Candidates:
         """Given the pooled loss at all the points in their order."""
         losses = losses.view(groups.points.shape[:2]).nan_to_num(math.inf, math.inf, math.inf)
-        least, best = losses.min(1)
+        modes = known.gaussian.loc[known.remaining < NEAR_MODE]
+        root = self.precision.sqrt()
+        is_known = (torch.cdist(groups.points * root, modes * root) < FAR).any(-1)
+        least, best = losses.masked_fill(is_known, math.inf).min(1)
         loc = groups.points[torch.arange(len(best)), best][least.isfinite()]
         q = FullGaussian.independent(loc, self.precision.rsqrt().expand_as(loc))
         return Candidates.start(q, groups.origin[least.isfinite()])
@@ -82,7 +83,7 @@ class Scatter:
         """Like the optima or from the prior, as the uniform ``lots`` decide."""
         noise = normals(lots.shape, derive_seed(seed, "spread"))
         from_prior, _ = self.region.draws(len(lots), seed)
-        return torch.where(lots < FROM_PRIOR, from_prior, self.mean + WIDER * self.spread * noise)
+        return torch.where(lots < FROM_PRIOR, from_prior, self.mean + self.spread * noise)
 
     def _fresh(self, layout: Layout, size: int, seed: int) -> Tensor:
         """The values of one site are all chosen in the same way."""

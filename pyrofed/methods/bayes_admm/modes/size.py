@@ -18,7 +18,7 @@ TRIALS = 3
 DRAWS = 3072
 POINTS = 2000
 #: The sizes are greatest up to this cost, in rows times values, and then fall in proportion.
-CHEAP = 1500
+CHEAP = 1000
 #: A row under an integral over local sites costs about this many plain ones.
 INTEGRAL_COST = 30
 #: The most numbers in a client's estimates of curvature, unless it has the fewest starts.
@@ -50,7 +50,7 @@ class SearchSize:
     @classmethod
     def at(cls, dim: int, share: float = 1.0) -> SearchSize:
         """With this share of the greatest effort. Clients' own searches are cut first."""
-        starts = min(int(128 * share), CURVATURE_NUMBERS // dim**2)
-        later = min(1.0, 4 * share)
-        candidates = min(max(8, int(20 * later)), DRAWS // (TRIALS * len(noise_of(dim, 0))))
-        return cls(max(8, starts), candidates, max(200, int(POINTS * later)))
+        starts = min(int(128 * share**2), CURVATURE_NUMBERS // dim**2)
+        later = min(1.0, 3 * share)
+        candidates = min(max(8, int(32 * later)), DRAWS // (TRIALS * len(noise_of(dim, 0))))
+        return cls(max(12, starts), candidates, max(200, int(POINTS * later)))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from pyrofed.methods.bayes_admm.modes.candidates import NEGLIGIBLE, YOUNG, Candidates
+from pyrofed.methods.bayes_admm.modes.candidates import NEAR_MODE, NEGLIGIBLE, YOUNG, Candidates
 
 #: This leaves room for the rounds and the correction within the exchanges that a study allows.
 MOST_EXCHANGES = 16
@@ -18,7 +18,8 @@ MOST_EXCHANGES = 16
 MATURING = 4
 #: Objectives within so many nats count as the same.
 SAME = 1.0
-#: A mode that so many origins have reached is well supported. Each one fewer adds to the wait.
+#: A mode that so many origins have reached is well supported. Each one fewer adds to the wait,
+#: and each one more takes an exchange off it.
 ENOUGH = 3
 LONGER_WAIT = 2
 #: A mode that is reached by this exchange is one on which the clients' own searches agreed.
@@ -49,8 +50,9 @@ class Verdict:
         """By how many exchanges the best mode has outlasted its wait. Negative if it has not."""
         if self.support < 2:
             return -math.inf
-        wait = min(self.reached_in // 2 + 1, MATURING) + LONGER_WAIT * max(0, ENOUGH - self.support)
-        return len(self.objectives) - max(self.reached_in + wait, MATURING)
+        lacking = ENOUGH - self.support
+        wait = min(self.reached_in // 2 + 1, MATURING) + max(LONGER_WAIT * lacking, lacking)
+        return len(self.objectives) - max(self.reached_in + max(wait, 1), MATURING)
 
     @property
     def wants_more_candidates(self) -> bool:
@@ -74,8 +76,10 @@ class Verdict:
 
     def _has_rivals(self) -> bool:
         """Whether one more step could take the lead, or a candidate matters and is still climbing."""
-        moving = self.candidates
-        gap = moving.value - self.objectives[-1]
-        could_lead = (moving.age > YOUNG) & (gap - moving.pace < -SAME)
-        is_climbing = (gap > SAME) & (gap < NEGLIGIBLE / 2)
-        return bool((moving.is_moving & (could_lead | is_climbing)).any())
+        candidates = self.candidates
+        gap = candidates.value - self.objectives[-1]
+        could_lead = gap - candidates.pace < -SAME
+        is_apart = ~candidates.lie_beside(candidates.leader)
+        is_climbing = is_apart & (gap < NEGLIGIBLE) & (candidates.remaining > NEAR_MODE)
+        is_grown = candidates.is_moving & (candidates.age > YOUNG)
+        return bool((is_grown & (could_lead | is_climbing)).any())

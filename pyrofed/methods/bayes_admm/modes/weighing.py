@@ -61,7 +61,7 @@ class Weigh(BatchRequest):
         most = SearchSize.at(dim)
         count, points = len(self.gaussians.loc), len(self.points)
         gaussians = FullGaussian(torch.zeros(count, dim), torch.zeros(count, dim, dim))
-        require_due(count <= TRIALS * most.candidates and points <= most.points)
+        require_due(0 < count <= TRIALS * most.candidates and points <= most.points)
         require_due(same_form((self.gaussians, self.points), (gaussians, torch.zeros(points, dim))))
         return count * len(noise_of(dim, self.seed)) + points
 
