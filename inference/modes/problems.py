@@ -74,7 +74,9 @@ def mixture(rng: Generator) -> Design:
         "means": several(dist.Normal(0.0, float(rng.choice([10, 30, 100]))), count),
         "scales": several(dist.LogNormal(0.0, 1.0), count),
     }
-    return Design(priors, lambda v, x: mix(v["shares"], dist.Normal(v["means"], v["scales"])), truth, x)
+    return Design(
+        priors, lambda v, x: mix(v["shares"], dist.Normal(v["means"], v["scales"])), truth, x
+    )
 
 
 def ordered_mixture(rng: Generator) -> Design:
@@ -282,7 +284,11 @@ def make(seed: int) -> Problem:
     x = torch.tensor(design.x)
     truth = {name: torch.tensor(np.asarray(value)) for name, value in design.truth.items()}
     with seeded(seed, None):
-        y = design.outcome(truth, x).expand(x.shape).sample() if truth else x + torch.randn(len(x)) / 2
+        y = (
+            design.outcome(truth, x).expand(x.shape).sample()
+            if truth
+            else x + torch.randn(len(x)) / 2
+        )
     is_sorted = turn % 2 == 1
     order = (x if x.any() else y).argsort() if is_sorted else torch.tensor(rng.permutation(len(x)))
     ends = rng.dirichlet(np.full(rng.integers(2, 7), 6.0)).cumsum()[:-1] * len(x)

@@ -5,6 +5,7 @@ sampling around the modes that it reaches then gives each one its weight.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,9 +18,13 @@ STARTS = 150
 STEPS = 150
 #: Modes whose Laplace evidence is further below the best are left out, in nats.
 NEGLIGIBLE = 9.0
-DRAWS = 6000
+DRAWS = 10_000
 #: The rows whose log densities are compared. They do not depend on labels.
 PROBES = 8
+#: The quantiles that are compared. Between two modes a quantile jumps, so its level may be off by
+#: this many binomial standard deviations of one draw: from 0.05 by 0.03, and from 0.5 by 0.075.
+LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
+LEVEL_SLACK = 0.15
 
 
 class Pooled:
@@ -102,7 +107,9 @@ def modes(pooled: Pooled) -> list[tuple[float, Tensor, Tensor]]:
         true = pooled.pack({name: torch.tensor(np.asarray(truth[name]))[None] for name in truth})
         # From the truth itself, and from ever further around it.
         near = STARTS // 3
-        starts[:near] = true + torch.linspace(0, 1, near)[:, None] ** 2 * torch.randn_like(starts[:near])
+        starts[:near] = true + torch.linspace(0, 1, near)[:, None] ** 2 * torch.randn_like(
+            starts[:near]
+        )
     theta, values = descend(pooled.loss, starts)
     order = values.argsort()
     theta, values = theta[order], values[order]
@@ -124,20 +131,39 @@ def modes(pooled: Pooled) -> list[tuple[float, Tensor, Tensor]]:
 
 def weighted_draws(pooled: Pooled, places: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor]:
     """Importance sampling from a narrow and a wide Gaussian at each place."""
-    parts = MultivariateNormal(places.repeat(2, 1), torch.cat([1.2 * covariances, 4 * covariances]))
+    parts = MultivariateNormal(places.repeat(2, 1), torch.cat([1.2 * covariances, 3 * covariances]))
     theta = parts.sample((DRAWS // len(parts.loc),)).flatten(0, 1)
     ratios = -torch.vmap(pooled.loss)(theta) - parts.log_prob(theta[:, None]).logsumexp(1)
     weights = ratios.nan_to_num(-torch.inf).softmax(0)
     return theta[weights > 0], weights[weights > 0]
 
 
-def moments(statistics: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    mean = weights @ statistics
-    return mean, (weights @ (statistics - mean).square()).sqrt()
+@dataclass(frozen=True)
+class Answer:
+    """Statistics at weighted draws of the pooled posterior."""
+
+    statistics: Tensor
+    weights: Tensor
+
+    def quantiles(self, levels: Tensor) -> Tensor:
+        values, order = self.statistics.T.sort()
+        places = torch.searchsorted(self.weights[order].cumsum(1), levels.repeat(len(values), 1))
+        return values.gather(1, places.clamp(max=len(self.weights) - 1)).T
+
+    def error_of(self, statistics: Tensor) -> float:
+        """How far the worst quantile of other draws is from any pooled one of nearly its level.
+
+        The unit is a standard deviation, of the middle 68% so that a remote mode cannot inflate it.
+        """
+        levels = torch.tensor(LEVELS)
+        theirs = statistics.quantile(levels, dim=0)
+        slack = LEVEL_SLACK * (levels * (1 - levels)).sqrt()
+        lowest, highest = self.quantiles(levels - slack), self.quantiles(levels + slack)
+        spread = self.quantiles(torch.tensor([0.16, 0.84])).diff(dim=0) / 2
+        return float((torch.maximum(lowest - theirs, theirs - highest) / spread).clamp(min=0).max())
 
 
-def answer(pooled: Pooled) -> tuple[Tensor, Tensor]:
-    """The posterior mean and standard deviation of each statistic."""
+def answer(pooled: Pooled) -> Answer:
     _, places, covariances = zip(*modes(pooled), strict=True)
     theta, weights = weighted_draws(pooled, torch.stack(places), torch.stack(covariances))
-    return moments(pooled.statistics(theta), weights)
+    return Answer(pooled.statistics(theta), weights)

@@ -8,7 +8,7 @@ pooled_step       The server's step when clients only evaluate.
 stopping          When the default schedule has converged or failed.
 early_stop        When it can stop sooner: before the correction, or for a wide model.
 soft_edges        For a density that drops straight to zero.
-multi_start       For a mixture, which `components` recognises.
+multi_start       For a model that may have several modes. Its parts are in `modes/`.
 plateau           For a posterior that a flat prior leaves improper. It follows the mean's `drift`.
 
 The search for a start, in `methods/start_search.py`, serves every method. `methods/correction/`

@@ -40,11 +40,16 @@ UNRELIABLE = ((16.0, 40.0), (700.0, 750.0))
 COVARIANCES = (constraints.corr_cholesky, constraints.lower_cholesky, constraints.positive_definite)
 
 
+def declares_mixture(prior: Prior) -> bool:
+    """Whether the model sums out a discrete site, or has a mixture distribution."""
+    families = (site.unwrapped()[0] for site in prior.sites.values())
+    is_summed = prior.specification.program.nesting is not None
+    return is_summed or any(isinstance(fn, MixtureSameFamily) for fn in families)
+
+
 def may_have_several_modes(prior: Prior, exempt: Collection[str] = ()) -> bool:
     """The sites in ``exempt`` are taken to cause none."""
-    families = (site.unwrapped()[0] for site in prior.sites.values())
-    has_mixture = any(isinstance(fn, MixtureSameFamily) for fn in families)
-    if has_mixture or prior.specification.program.nesting is not None:
+    if declares_mixture(prior):
         return True
     stand_in = StandIn.of(prior, OFFSET)
     if stand_in is None:
@@ -161,7 +166,10 @@ def _is_dispersion(trace: Terms) -> bool:
 
 def _reaches_likelihood(stand_in: StandIn, names: list[str]) -> bool:
     """Whether sites that the made-up rows leave idle could matter for other rows."""
-    leaves = {name: value.clone().requires_grad_(name in names) for name, value in stand_in.latents.items()}
+    leaves = {
+        name: value.clone().requires_grad_(name in names)
+        for name, value in stand_in.latents.items()
+    }
     sites = stand_in.prior.program.run(stand_in.bound, at(leaves))
     counted = with_role(stand_in.likelihood(sites), Role.OBSERVED, Role.LOCAL).values()
     return any(site.log_prob().requires_grad for site in counted)

@@ -13,7 +13,7 @@ from pyrofed import Rules, SiteError
 from pyrofed.federation.clients import Envelope
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian
 from pyrofed.io.records import encode
-from pyrofed.methods.bayes_admm.multi_start import MultiStartRequest
+from pyrofed.methods.bayes_admm.modes.weighing import Weigh
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.correction.importance import Draws
 from pyrofed.study.protocol.payloads import pack
@@ -240,7 +240,10 @@ ROUND = Envelope(1, None, (), Round(unit(1, 3), None, 0, 3))
         (pack(replace(ROUND, body=Round(unit(1, 4), None, 0, 3))), "wrongly-shaped-request"),
         (pack(replace(ROUND, body=Draws(torch.zeros(5, 2), 3))), "wrongly-shaped-request"),
         (pack(replace(ROUND, body=Round(DIAGONAL, None, 0, 3))), "wrongly-shaped-request"),
-        (pack(replace(ROUND, body=MultiStartRequest(unit(50, 3), 0))), "wrongly-shaped-request"),
+        (
+            pack(replace(ROUND, body=Weigh(unit(500, 3), torch.ones(0, 3), 0, 9))),
+            "wrongly-shaped-request",
+        ),
         (pack(replace(ROUND, body="rows")), "wrongly-shaped-request"),
         (b"\x80\x04K\x01.", "wrongly-shaped-request"),
         (pack(replace(ROUND, body=Draws(torch.ones(5, 3) / 0, 3))), "non-finite-request"),

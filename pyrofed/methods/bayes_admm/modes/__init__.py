@@ -7,5 +7,6 @@ candidates  The Gaussians that the server improves side by side.
 screening   The points from which new candidates are picked.
 verdict     When to stop, and whether doubt remains.
 lesser      Which other modes to report.
+labels      How to give those the labels of the best.
 migration   For a search that release 0.1.0 stored.
 """

@@ -115,7 +115,9 @@ class Candidates:
         steps = []
         for trial in (NEWTON, DAMPED, CAUTIOUS):
             amount = trial.damping * damping[:, None, None]
-            stiff = FullGaussian(q.loc, curvature + amount * unit.precision + FLOOR * prior.precision)
+            stiff = FullGaussian(
+                q.loc, curvature + amount * unit.precision + FLOOR * prior.precision
+            )
             loc = q.loc - trial.stretch * stiff.colour(stiff.whiten_gradient(objective.gradient))
             precision = curvature
             if trial is DAMPED:

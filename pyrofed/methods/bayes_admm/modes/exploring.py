@@ -97,8 +97,8 @@ class Explore(BatchRequest):
         weights = 1 / (1 + (INFORMED * q.scale / self.region.prior.scale) ** 2)
         offsets = q.loc - self.region.centre
         moments = torch.stack([weights * offsets**power for power in range(3)], 2)
-        found = (quadratics, moments)
-        quadratics, moments = choose(there.finite, found, map_tensors(torch.zeros_like, found))
+        sums = (quadratics, moments)
+        quadratics, moments = choose(there.finite, sums, map_tensors(torch.zeros_like, sums))
         return None, Explored(quadratics, moments.mean(1))
 
     def _optima(self, loss: ClientLosses, weight: float) -> Descent:

@@ -40,7 +40,9 @@ class Labels:
         for count in range(2, MOST_COMPONENTS + 1):
             names = [name for name, length in lengths.items() if length == (count,)][:MOST_SITES]
             for size in range(len(names), 0, -1):
-                choices += [cls(prior, sites, count) for sites in itertools.combinations(names, size)]
+                choices += [
+                    cls(prior, sites, count) for sites in itertools.combinations(names, size)
+                ]
         theta = prior.centre + normals((1, prior.shared.dim), seed=0) / 2
         turned = [labels.reordered(theta, torch.arange(labels.count).roll(1)) for labels in choices]
         losses = stand_in.losses(torch.cat([theta, *turned]).nan_to_num(0.0, 0.0, 0.0))
