@@ -1,6 +1,6 @@
 """Random problems whose posteriors have several modes. Each is a function of its seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import log, pi
 
@@ -21,7 +21,7 @@ class Design:
     priors: dict[str, dist.Distribution]
     #: The sites' values and a covariate → the distribution of the outcomes.
     outcome: Callable[[Values, Tensor], dist.Distribution]
-    truth: dict[str, object]
+    truth: Mapping[str, object]
     x: np.ndarray
     #: Sites whose values keep their meaning when labels switch.
     identified: tuple[str, ...] = ()
@@ -252,7 +252,7 @@ def pendulum(rng: Generator) -> Design:
     }
 
     def outcome(v: Values, x: Tensor) -> dist.Distribution:
-        path, speed = [v["angle"]], 0.0
+        path, speed = [v["angle"]], torch.zeros(())
         kept, pull = (-v["friction"] / 2).exp(), v["stiffness"] / 4
         for _ in range(steps):
             speed = kept * speed - pull * path[-1].sin()

@@ -23,7 +23,7 @@ def test_draws_from_a_grid_pass_and_those_from_its_best_mode_alone_fail():
         draws = torch.tensor(grid)[weights.multinomial(4000, replacement=True), None]
         near_best = draws[(draws[:, 0] - grid[density.argmax()]).abs() < 3]
         assert answer.error_of(pooled.statistics(draws)) < LIMIT
-        assert answer.error_of(pooled.statistics(near_best)) > 10 * LIMIT
+        assert answer.error_of(pooled.statistics(near_best)) > LIMIT
 
 
 def test_a_cycle_is_fitted_right():

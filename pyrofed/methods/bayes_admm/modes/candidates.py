@@ -36,7 +36,7 @@ FIRST_DAMPING = 0.15
 AFTER_FAILURE = 20.0
 #: A candidate's damping is in proportion to its own curvature, plus this share of what is usual.
 USUAL = 0.1
-#: A step assumes at least this share of the prior's curvature, and widths this share of the damping.
+#: The share of the prior's curvature that every step adds, and of the damping that a width has.
 FLOOR = 0.3
 
 #: In nats: a mode whose evidence is further below the best holds no mass that matters.

@@ -3,8 +3,8 @@
 A client descends from many starts, and so has many *optima*. Only a sum may reach the server, so
 clients must agree on which of them to add up, and on their labels. For that there are *anchors*,
 common points with pulls of different strengths. For each anchor a client takes its best optimum
-under that pull, and returns the quadratic that fits its loss there. A weak pull chooses the client's
-main mode, in the labelling nearest to the anchor. A strong one may choose a lesser mode.
+under that pull, and returns the quadratic that fits its loss there. A weak pull chooses the
+client's main mode, in the labelling nearest to the anchor. A strong one may choose a lesser mode.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ REDRAWN = 0.25
 WIDEST = 1e3
 #: A first step is at most this share of those standard deviations.
 FIRST_STEP = 0.3
-#: The range of the anchors' pulls, in nats for one of the prior's standard deviations in each value.
+#: The anchors' pulls, in nats for one of the prior's standard deviations in every value.
 PULLS = (0.2, 50.0)
 #: Anchors lie this many times as far out as the prior's draws, so some are beyond any mode.
 OUTWARDS = 3.0

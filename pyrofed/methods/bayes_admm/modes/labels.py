@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributions import Transform
 
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals, normals
@@ -55,7 +56,7 @@ class Labels:
         """Draws with their components in this order. NaN if a site's support forbids that."""
         parts = self.prior.shared.unpack(theta)
         for name, values in self._values(theta).items():
-            parts[name] = self.prior.sites[name].transform.inv(values[:, order])
+            parts[name] = self._transform(name).inv(values[:, order])
         return torch.cat([part.reshape(len(theta), -1) for part in parts.values()], 1)
 
     def aligned(self, q: FullGaussian, best: FullGaussian) -> FullGaussian:
@@ -78,9 +79,14 @@ class Labels:
         before, after = self._own_prior_loss(draws), self._own_prior_loss(turned)
         return aligned if after < before + PREFERENCE else q
 
+    def _transform(self, name: str) -> Transform:
+        transform = self.prior.sites[name].transform
+        assert transform is not None
+        return transform
+
     def _values(self, theta: Tensor) -> dict[str, Tensor]:
         free = self.prior.shared.unpack(theta)
-        return {name: self.prior.sites[name].transform(free[name]) for name in self.sites}
+        return {name: self._transform(name)(free[name]) for name in self.sites}
 
     def _by_component(self, theta: Tensor) -> Tensor:
         """(draws, components, values)."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
@@ -19,6 +20,7 @@ from pyrofed.methods.bayes_admm.modes.candidates import NEAR_MODE, NEGLIGIBLE, C
 from pyrofed.methods.bayes_admm.modes.labels import Labels
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.priors.stand_in import StandIn
+from pyrofed.model.runs.supports import base_support, declared_support
 
 MOST = 8
 #: Figures agree if their medians are within so many standard deviations.
@@ -38,10 +40,11 @@ class Figures:
         low, middle, high = draws.nan_to_num(0.0).quantile(torch.tensor([0.16, 0.5, 0.84]), dim=0)
         return cls(middle, (high - low) / 2 + 1e-9 * middle.abs())
 
-    def agree(self, other: Figures) -> Tensor:
-        """Whether each of these agrees with each of the other's, up to its sign."""
+    def agree_in_any_order(self, other: Figures) -> bool:
+        """Whether each figure of either has its like in the other, up to its sign."""
         gaps = (self.middle.abs()[:, None] - other.middle.abs()).abs()
-        return gaps <= ALIKE * torch.maximum(self.spread[:, None], other.spread)
+        is_like = gaps <= ALIKE * torch.maximum(self.spread[:, None], other.spread)
+        return bool(is_like.any(0).all() and is_like.any(1).all())
 
     def agree_in_order(self, other: Figures) -> bool:
         gaps = (self.middle - other.middle).abs()
@@ -50,36 +53,32 @@ class Figures:
 
 @dataclass(frozen=True)
 class Portrait:
-    #: Site → its own values, and its unconstrained ones, in which p and 1 − p differ by a sign.
-    values: list[Figures]
-    free: list[Figures]
+    values: Figures
     #: Of made-up rows. None if they cannot be computed.
     losses: Figures | None
 
     @classmethod
     def of(cls, prior: Prior, stand_in: StandIn | None, q: FullGaussian) -> Portrait:
-        theta = q.draws(balanced_normals(DRAWS, q.dim, seed=0))[0]
-        own, free = prior.change_variables(theta)[0], prior.shared.unpack(theta)
-        losses = stand_in and stand_in.losses(theta)
-        return cls(
-            [Figures.of(own[name].reshape(DRAWS, -1)) for name in free],
-            [Figures.of(part.reshape(DRAWS, -1)) for part in free.values()],
-            None if losses is None else Figures.of(losses),
-        )
+        theta = q.draws(balanced_normals(max(DRAWS, 2 * q.dim), q.dim, seed=0))[0]
+        own = prior.change_variables(theta)[0]
+        values = []
+        for name, free in prior.shared.unpack(theta).items():
+            # The logits of p and 1 − p differ only in sign.
+            support = base_support(declared_support(prior.sites[name].message["fn"]))
+            is_share = isinstance(support, constraints.interval) and _is_unit(support)
+            values.append((free if is_share else own[name]).reshape(len(theta), -1))
+        losses = None if stand_in is None else stand_in.losses(theta)
+        return cls(Figures.of(torch.cat(values, 1)), None if losses is None else Figures.of(losses))
 
     def is_copy_of(self, other: Portrait) -> bool:
+        """Components may be sites of their own, so a value may turn up in any site."""
         if self.losses and other.losses and not self.losses.agree_in_order(other.losses):
             return False
-        return self._has_values_of(other) and other._has_values_of(self)
+        return self.values.agree_in_any_order(other.values)
 
-    def _has_values_of(self, other: Portrait) -> bool:
-        """Components may be sites of their own, so a value may turn up in any site."""
 
-        def is_among(site: Figures, others: list[Figures]) -> bool:
-            return bool(torch.cat([site.agree(each) for each in others], 1).any(1).all())
-
-        sites = zip(self.values, self.free, strict=True)
-        return all(is_among(own, other.values) or is_among(free, other.free) for own, free in sites)
+def _is_unit(support: constraints.interval) -> bool:
+    return bool(torch.as_tensor((support.lower_bound == 0) & (support.upper_bound == 1)).all())
 
 
 def lesser_modes(prior: Prior, candidates: Candidates) -> tuple[FullGaussian, ...]:
@@ -88,7 +87,7 @@ def lesser_modes(prior: Prior, candidates: Candidates) -> tuple[FullGaussian, ..
     if not others:
         return ()
     stand_in = StandIn.of(prior, local_radius=0.0)
-    labels = stand_in and Labels.of(stand_in)
+    labels = None if stand_in is None else Labels.of(stand_in)
     portraits = [Portrait.of(prior, stand_in, best)]
     kept = []
     for q in others:

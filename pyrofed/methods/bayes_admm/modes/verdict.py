@@ -75,7 +75,7 @@ class Verdict:
         return f"the posterior has many modes, and the best {reason}, so a better one may exist"
 
     def _has_rivals(self) -> bool:
-        """Whether one more step could take the lead, or a candidate matters and is still climbing."""
+        """Whether a candidate could lead after one more step, or is nearing a lesser mode."""
         candidates = self.candidates
         gap = candidates.value - self.objectives[-1]
         could_lead = gap - candidates.pace < -SAME
