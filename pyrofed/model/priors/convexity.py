@@ -25,11 +25,11 @@ from pyrofed.model.runs.program import at, with_role
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.runs.supports import base_support, declared_support
 
-#: The half-lengths of lines in unconstrained values. Each is tried at the centre and at zero.
+#: How far lines reach in unconstrained values. Each is tried at the centre and at zero.
 WIDTHS = (0.5, 2.0, 6.0, 30.0, 300.0, 3000.0)
 #: Further out, a bounded site's values are lost to rounding.
 BOUNDED_WIDTH = 6.0
-POINTS = 5
+POINTS = 7
 #: Other sites lie about this far from their centres, where a zero could switch a site off.
 OFFSET = 0.5
 #: Relative to the values, a bend that is only rounding.
@@ -90,7 +90,10 @@ class Lines:
         offsets, directions = normals(shape, derive_seed("lines", *names))
         centres = layout.pack(latents).repeat(len(widths), 1, 1)
         centres[len(WIDTHS) :, :, moved] = 0
-        steps = torch.linspace(-1, 1, POINTS)[:, None] * widths * directions.clamp(-2, 2)
+        # Half of the lines only start at their centres, so as to see one side more closely.
+        firsts = -(torch.arange(len(widths)) % 2).double()[:, None, None]
+        shares = firsts + (1 - firsts) * torch.linspace(0, 1, POINTS)[:, None]
+        steps = shares * widths * directions.clamp(-2, 2)
         return centres + OFFSET * offsets + moved * steps
 
     def within(self, site: ModelSite) -> list[Tensor]:

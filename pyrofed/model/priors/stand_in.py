@@ -16,6 +16,7 @@ from pyrofed.gaussians.noise import uniforms
 from pyrofed.io.records import map_tensors
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs import kernels
 from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch
 from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.runs.layout import Layout
@@ -23,10 +24,14 @@ from pyrofed.model.runs.program import Sites, at, free_values, near_centre, with
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.runs.supports import base_support, declared_support
 from pyrofed.model.runs.terms import log_terms
-from pyrofed.model.validation.made_up import Form
+from pyrofed.model.validation.made_up import Form, wave
 
 #: Enough for most combinations of zeros, ones and proportions in three columns.
-ROWS = 48
+ROWS = 96
+#: Outcomes are stretched or shrunk by up to this many powers of ten, and counts by those of two.
+MAGNITUDES = 8
+#: Torch clamps probabilities, so those this near to 0 or 1 say nothing.
+CLAMPED = 1e-7
 
 
 @dataclass(frozen=True)
@@ -107,16 +112,38 @@ class StandIn:
 def _terms_of(site: ModelSite) -> tuple[Tensor, ...]:
     """The fields of `Terms`, for one site at one point."""
     fn = site.unwrapped()[0]
-    losses = -site.log_prob()
     support = declared_support(fn)
-    if support is not None and site.value.numel():
+    is_scored = support is not None and site.value.numel() > 0
+    if is_scored and site.role is Role.OBSERVED and not fn.event_shape:
+        site = replace(site, message=site.message | {"value": _stretched(site.value, support)})
+    losses = -site.log_prob()
+    if is_scored:
         losses = losses.where(support.check(site.value), math.nan)
+    if kernels.is_given_probs(fn):
+        losses = losses.where((fn.probs - 0.5).abs() < 0.5 - CLAMPED, math.nan)
     means, log_variances = losses, torch.zeros(0)
     with suppress(NotImplementedError):
         if not isinstance(fn, torch.distributions.Categorical):  # whose moments are NaN
             means, log_variances = fn.mean, fn.variance.log()
     is_observed = torch.full((losses.numel(),), site.role is Role.OBSERVED)
     return losses.flatten(), means.flatten(), log_variances.flatten(), is_observed
+
+
+def _stretched(outcomes: Tensor, support: Any) -> Tensor:
+    """Of any size and sign. A bend in a model's curve shows only to outcomes on one side."""
+    size, direction, side = (_lots(outcomes.shape, stride) for stride in (1, 7, 11))
+    powers = (1 + MAGNITUDES) ** size - 1
+    if support.is_discrete:
+        stretched = outcomes * (2**powers).long()
+    else:
+        stretched = outcomes * 10 ** torch.where(direction < 0.5, -powers, powers)
+        stretched = stretched.where((side < 0.5) | ~support.check(-stretched), -stretched)
+    return stretched.where(support.check(stretched), outcomes)
+
+
+def _lots(shape: torch.Size, stride: int) -> Tensor:
+    """Fixed numbers in (0, 1), which are the same at every point."""
+    return wave(shape.numel() * stride, 0)[::stride].reshape(shape)
 
 
 def _lengthened(prior: Prior) -> Bound:
@@ -151,6 +178,7 @@ def _filled(bound: Bound, ranges: list[tuple[float, float]]) -> Bound:
     def fill(tensor: Tensor) -> Tensor:
         lot, share = uniforms((2, *tensor.shape), next(seeds))
         kind = (lot * (len(lows) if tensor.is_floating_point() else 2)).long()
+        share = share.where(kind != 2, share**4)  # many proportions are tiny
         return torch.lerp(lows[kind], highs[kind], share).to(tensor.dtype)
 
     return replace(bound, arguments=map_tensors(fill, bound.arguments))

@@ -47,6 +47,7 @@ ONE_MODE = {
     "added variances": lambda x: dist.Normal(real(), (x**2 + positive() ** 2).sqrt()),
     "logistic by probabilities": lambda x: dist.Bernoulli(line(x).sigmoid()),
     "probit": lambda x: dist.Bernoulli(dist.Normal(0.0, 1.0).cdf(line(x))),
+    "binomial by probabilities": lambda x: dist.Binomial(10, line(x).sigmoid()),
     "a rate with exposure": lambda x: dist.Poisson(positive() * x),
     "negative binomial": negative_binomial,
     "quantile regression": lambda x: dist.Laplace(line(x), positive()),
@@ -56,6 +57,7 @@ SEVERAL = {
     "a period": lambda x: dist.Normal((x / positive()).sin(), 1.0),
     "a period in the scale": lambda x: dist.Normal(0.0, (x / positive()).sin().exp()),
     "saturation": lambda x: dist.Normal(real() * x / (positive() + x), 1.0),
+    "a concave curve far below the made-up rows": lambda x: dist.Normal(-real().cosh() - 50, 1.0),
     "a product of signed sites": lambda x: dist.Normal(real("a") * real("b") * x, 1.0),
     "a kink far from the made-up rows": broken_stick,
     "a step that made-up rows never reach": lambda x: dist.Normal(
