@@ -34,8 +34,10 @@ POINTS = 7
 OFFSET = 0.5
 #: Relative to the values, a bend that is only rounding.
 ROUNDING = 1e-6
+#: Numbers lose their digits below e to minus this.
+UNDERFLOW = 700.0
 #: Losses in these ranges may come from probabilities that have been clamped or have underflowed.
-UNRELIABLE = ((16.0, 40.0), (700.0, 750.0))
+UNRELIABLE = ((16.0, 40.0), (UNDERFLOW, 750.0))
 #: Sites with these supports are dispersions, though they may leave variances alone.
 COVARIANCES = (constraints.corr_cholesky, constraints.lower_cholesky, constraints.positive_definite)
 
@@ -65,7 +67,9 @@ def may_have_several_modes(prior: Prior, exempt: Collection[str] = ()) -> bool:
     others = [name for name in tested if name not in (*idle, *dispersions)]
     if not all(any(_is_convex_in(sites[name], t) for t in traces[name]) for name in others):
         return True
-    if idle and _reaches_likelihood(stand_in, idle):
+    # An idle unbounded site has met a column of zeros. A bounded one may lie beyond a kink.
+    stuck = [name for name in idle if not _is_unbounded(sites[name])]
+    if stuck and _reaches_likelihood(stand_in, stuck):
         return True
     unbounded = [n for n in others if n in prior.shared.shapes and _is_unbounded(sites[n])]
     if len(unbounded) < 2:
@@ -164,7 +168,8 @@ def _is_convex_in(site: ModelSite, trace: Terms) -> bool:
 
 
 def _is_dispersion(trace: Terms) -> bool:
-    return not _moves(trace.means) and _is_convex(trace.log_variances)
+    logs = trace.log_variances
+    return not _moves(trace.means) and _is_convex(logs.where(logs > -UNDERFLOW, math.nan))
 
 
 def _reaches_likelihood(stand_in: StandIn, names: list[str]) -> bool:

@@ -28,6 +28,8 @@ from pyrofed.model.validation.made_up import Form, wave
 
 #: Enough for most combinations of zeros, ones and proportions in three columns.
 ROWS = 96
+#: Wide rows are costly, so there are fewer of them, down to a quarter, to stay within these cells.
+CELLS = 2000
 #: Outcomes are stretched or shrunk by up to this many powers of ten, and counts by those of two.
 MAGNITUDES = 8
 #: Torch clamps probabilities, so those this near to 0 or 1 say nothing.
@@ -146,13 +148,21 @@ def _lots(shape: torch.Size, stride: int) -> Tensor:
     return wave(shape.numel() * stride, 0)[::stride].reshape(shape)
 
 
+def columns_in(prior: Prior) -> int:
+    """The numbers in one row of a client's data."""
+    forms = prior.specification.forms.values()
+    by_row = (f.shape[1:] for f in forms if isinstance(f, Form) and f.shape[:1] == (None,))
+    return sum(math.prod(size or 1 for size in shape) for shape in by_row)
+
+
 def _lengthened(prior: Prior) -> Bound:
     arguments = dict(prior.made_up.arguments)
+    rows = max(ROWS // 4, min(ROWS, CELLS // max(1, columns_in(prior))))
     for key, form in prior.specification.forms.items():
         if form == Form("count"):
-            arguments[key] = ROWS
+            arguments[key] = rows
         elif isinstance(form, Form) and form.shape[:1] == (None,):
-            arguments[key] = arguments[key][:1].expand(ROWS, *form.shape[1:])
+            arguments[key] = arguments[key][:1].expand(rows, *form.shape[1:])
     return replace(prior.made_up, arguments=arguments)
 
 

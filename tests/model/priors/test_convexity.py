@@ -41,6 +41,7 @@ def broken_stick(x):
 #: A covariate → the outcome's distribution.
 ONE_MODE = {
     "linear": lambda x: dist.Normal(line(x), positive()),
+    "a rare indicator": lambda x: dist.Normal(line(x > 65), positive()),
     "a bounded scale": lambda x: dist.Normal(line(x), between(0.0, 100.0)),
     "a precision": lambda x: dist.Normal(line(x), positive().rsqrt()),
     "a log-linear scale": lambda x: dist.Normal(real("m"), line(x).exp()),

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from torch import Tensor
 
 from pyrofed.gaussians.noise import balanced_normals, derive_seed
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Server
 from pyrofed.model.priors.convexity import declares_mixture
-from pyrofed.model.validation.made_up import Form
+from pyrofed.model.priors.stand_in import columns_in
 
 #: The steps that each candidate tries in an exchange.
 TRIALS = 3
@@ -46,10 +44,7 @@ class SearchSize:
 
     @classmethod
     def of(cls, server: Server) -> SearchSize:
-        forms = server.prior.specification.forms.values()
-        by_row = (f.shape[1:] for f in forms if isinstance(f, Form) and f.shape[:1] == (None,))
-        columns = sum(math.prod(size or 1 for size in shape) for shape in by_row)
-        cost = server.rows * (server.dim + columns)
+        cost = server.rows * (server.dim + columns_in(server.prior))
         cost *= MIXTURE_COST if declares_mixture(server.prior) else 1
         cost *= INTEGRAL_COST if server.integrates else 1
         return cls.at(server.dim, min(1.0, CHEAP / max(cost, 1)))
