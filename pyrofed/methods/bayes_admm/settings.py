@@ -158,7 +158,8 @@ class BayesADMM(Method):
     def start(self, server: Server) -> Progress:
         if self.guide == "auto":
             FULL_GUIDE.check(server.dim)
-        return self.schedule(server.dim).start(server)
+        first = self.schedule(server.dim).start(server)
+        return MultiStart.start(server, first) if self.has_several_starts(server.dim) else first
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         if (begun := self.as_begun(progress.outcome.gaussian)) is not self:
