@@ -50,7 +50,7 @@ class Verdict:
         """By how many exchanges the best mode has outlasted its wait. Negative if it has not."""
         if self.support < 2:
             return -math.inf
-        lacking = ENOUGH - self.support
+        lacking = self._enough - self.support
         wait = min(self.reached_in // 2 + 1, MATURING) + max(LONGER_WAIT * lacking, lacking)
         return len(self.objectives) - max(self.reached_in + max(wait, 1), MATURING)
 
@@ -73,6 +73,12 @@ class Verdict:
         else:
             return None
         return f"the posterior has many modes, and the best {reason}, so a better one may exist"
+
+    @property
+    def _enough(self) -> int:
+        """A late mode shows that there are many, and their number grows with the dimension."""
+        is_late = self.reached_in > MATURING
+        return max(ENOUGH, self.candidates.gaussian.dim // 2) if is_late else ENOUGH
 
     def _has_rivals(self) -> bool:
         """Whether a candidate could lead after one more step, or is nearing a lesser mode."""
