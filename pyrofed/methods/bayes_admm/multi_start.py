@@ -33,7 +33,7 @@ from pyrofed.methods.bayes_admm.natural_gradient import continue_from
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.protocol import Outcome, Progress, Server
 from pyrofed.methods.start_search import ServerStep
-from pyrofed.model.priors.convexity import may_have_several_modes
+from pyrofed.model.priors.convexity import declares_mixture, may_have_several_modes
 from pyrofed.model.priors.prior import Prior
 
 #: A message grows with the candidates times the square of the dimension.
@@ -148,7 +148,10 @@ def _weighing(
     if count := math.ceil(turnover * size.candidates):
         seed = derive_seed(server.seed, "screening", len(memory.objectives))
         layout = server.prior.shared
-        groups = memory.scatter.groups(layout, memory.candidates, count, size.points // count, seed)
+        # A mixture's components are labels, and swapping those finds only copies.
+        may_swap = len(memory.objectives) == 1 and not declares_mixture(server.prior)
+        each = size.points // count
+        groups = memory.scatter.groups(layout, memory.candidates, count, each, seed, may_swap)
         points = groups.points.flatten(0, 1)
     trials = memory.candidates.trials(memory.scatter.region.prior)
     return Weigh(trials, points, server.seed, server.rows), outcome, replace(memory, groups=groups)

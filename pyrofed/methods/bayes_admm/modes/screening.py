@@ -57,16 +57,39 @@ class Scatter:
         usual = precisions.diagonal(dim1=-2, dim2=-1).median(0).values
         return cls(region, region.centre[0] + mean, spread + usual.rsqrt(), usual)
 
-    def groups(self, layout: Layout, known: Candidates, count: int, size: int, seed: int) -> Groups:
+    def groups(
+        self, layout: Layout, known: Candidates, count: int, size: int, seed: int, may_swap: bool
+    ) -> Groups:
         parents = _parents(known, count - math.ceil(count / FRESH_EVERY))
         fresh = count - len(parents)
         points = [self._fresh(layout, size, derive_seed(seed, group)) for group in range(fresh)]
         for group, parent in enumerate(parents, fresh):
             loc = known.gaussian.loc[parent]
             points.append(self._varied(layout, loc, size, derive_seed(seed, group)))
+        if may_swap:
+            leader = known.leader
+            swaps = self._swapped(layout, known.gaussian.loc[leader], len(parents), size, seed)
+            for group, swap in enumerate(swaps, fresh):
+                points[group], parents[group - fresh] = swap, leader
         new = len(known.origin) and int(known.origin.max()) + 1
         origin = torch.cat([new + torch.arange(fresh), known.origin[parents]])
         return Groups(torch.stack(points), origin)
+
+    def _swapped(self, layout: Layout, loc: Tensor, count: int, size: int, seed: int) -> Tensor:
+        """Groups that each swap two sites' values, as the prior likes best, and then vary.
+
+        Two rates can often trade places if a third value makes up for it. No single change, and no
+        client with only early or late rows, leads from one such mode to the other.
+        """
+        site = torch.arange(len(layout.sizes)).repeat_interleave(torch.tensor(layout.sizes))
+        pairs = (site[:, None] < site).nonzero()
+        swaps = loc.repeat(len(pairs), 1).scatter(1, pairs, loc[pairs.flip(1)])
+        is_far = ((swaps - loc).square() * self.precision).sum(-1) > FAR**2
+        swaps = swaps[is_far][self.region.loss(swaps[is_far])[0].argsort()[:count]]
+        lots, sources = uniforms((2, size, len(loc)), derive_seed(seed, "swapped"))
+        is_redrawn = (lots == lots.amin(-1, keepdim=True)) & (swaps == loc)[:, None]
+        # The third value has far to go, so twice as many of its draws are from the prior.
+        return torch.where(is_redrawn, self._draws(sources / 2, seed), swaps[:, None])
 
     def picked(self, groups: Groups, losses: Tensor, known: Candidates) -> Candidates:
         """Given the pooled loss at all the points in their order."""
