@@ -22,6 +22,8 @@ WINDOW_ROOTS = 4.0
 #: In nats a row. Beyond the window by this much, a gradient is a sum over the rows on one side of a
 #: threshold, and two of them differ by single rows.
 FAR_OUT = 1.0
+#: Points that are only ranked get steps of up to this share of their gap to the best.
+RANKING_ERROR = 1 / 16
 
 
 def coarsened(losses: Tensor, clients: int, around_first: bool = False) -> Tensor:
@@ -44,6 +46,16 @@ def coarsened(losses: Tensor, clients: int, around_first: bool = False) -> Tenso
     coarse = typical + (gap / steps).round() * steps
     # An overflow stays one, and beside a typical loss that overflowed no point says anything.
     return torch.where(rounded.isfinite(), coarse, rounded)
+
+
+def for_ranking(losses: Tensor) -> Tensor:
+    """Losses (clients, points) in whole nats, and to a few digits of the gap to a client's least."""
+    rounded = losses.round()
+    least = rounded.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True)
+    steps = ((rounded - least) * RANKING_ERROR).clamp(min=1).log2().floor().exp2()
+    return torch.where(
+        rounded.isfinite(), least + ((rounded - least) / steps).round() * steps, rounded
+    )
 
 
 def ceilings(losses: Tensor, rows: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from study_tools import NAMES, Trial
 from torch.nn.functional import softplus
 
 import pyrofed
-from pyrofed.disclosure.precision import coarsened, misfit
+from pyrofed.disclosure.precision import coarsened, for_ranking, misfit
 from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
 from pyrofed.io.records import tensors_in
@@ -102,3 +102,8 @@ def test_no_surrogate_is_fitted_at_those_points_even_beside_harmless_draws(slope
         chosen = FitPoints(torch.zeros(2), torch.eye(2), y, Basis.over(y, None, torch.zeros(2)))
         _, reply = Draws(torch.zeros(5, 2), 3, chosen).client_step(site.party, None)
     assert any(tensor.any() for tensor in tensors_in(reply.shape)) == is_answered
+
+
+@pytest.mark.parametrize("slope", [0.3, 5.0, 40.0, 1e4])
+def test_losses_that_only_rank_points_give_no_value_back(slope):
+    assert not recovered(for_ranking(losses(points(slope))).sum(0), slope)

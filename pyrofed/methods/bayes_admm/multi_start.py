@@ -14,7 +14,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -25,6 +24,7 @@ from pyrofed.methods.bayes_admm.modes.candidates import Candidates, rows
 from pyrofed.methods.bayes_admm.modes.exploring import Explore, Explored, Region
 from pyrofed.methods.bayes_admm.modes.lesser import lesser_modes
 from pyrofed.methods.bayes_admm.modes.migration import SUPERSEDED, Handover
+from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.bayes_admm.modes.screening import Groups, Scatter
 from pyrofed.methods.bayes_admm.modes.size import SearchSize
 from pyrofed.methods.bayes_admm.modes.verdict import Verdict
@@ -33,8 +33,7 @@ from pyrofed.methods.bayes_admm.natural_gradient import continue_from
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.protocol import Outcome, Progress, Server
 from pyrofed.methods.start_search import ServerStep
-from pyrofed.model.priors.convexity import declares_mixture, may_have_several_modes
-from pyrofed.model.priors.prior import Prior
+from pyrofed.model.priors.convexity import declares_mixture
 
 #: A message grows with the candidates times the square of the dimension.
 MAX_DIM = 128
@@ -44,17 +43,9 @@ TURNOVER = 0.2
 
 MULTI_START_REQUESTS = (Explore, Weigh, Handover)
 
-_IS_SUSPECT: WeakKeyDictionary[Prior, bool] = WeakKeyDictionary()
-
 
 def can_search(dim: int) -> bool:
     return dim <= MAX_DIM
-
-
-def needs_search(prior: Prior) -> bool:
-    if prior not in _IS_SUSPECT:
-        _IS_SUSPECT[prior] = may_have_several_modes(prior)
-    return _IS_SUSPECT[prior]
 
 
 @record("Comparing")

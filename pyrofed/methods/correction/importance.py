@@ -49,7 +49,7 @@ class Correction(Stage):
         is_full = isinstance(outcome.gaussian, FullGaussian)
         if state.correction or not outcome.converged or not is_full:
             return state
-        return replace(state, correction=_start(server, outcome))
+        return _with(state, _start(server, outcome))
 
     def pending(self, server: Server, state: FitState, history: History) -> Progress | None:
         return state.correction if state.correction and state.correction.request else None
@@ -59,7 +59,7 @@ class Correction(Stage):
     ) -> tuple[FitState, Figures]:
         step = _after_direct if isinstance(sent.memory, direct.Pool) else chains.server_step
         progress = step(server, sent, total)
-        return replace(state, correction=progress), progress.figures
+        return _with(state, progress), progress.figures
 
     def request_types(self) -> tuple[type[Request], ...]:
         return (Draws,)
@@ -69,6 +69,14 @@ class Correction(Stage):
 
     def most_evaluations(self, dim: int) -> int:
         return MAX_EVALUATIONS if self.family(dim) is FullGaussian else 0
+
+
+def _with(state: FitState, correction: Progress) -> FitState:
+    """No weight can lift the rounds' own doubt, which is about a mode that no draw came near."""
+    doubt = state.rounds.outcome.doubt
+    if correction.request is None and doubt is not None:
+        correction = replace(correction, outcome=replace(correction.outcome, doubt=doubt))
+    return replace(state, correction=correction)
 
 
 def _start(server: Server, outcome: Outcome) -> Progress:

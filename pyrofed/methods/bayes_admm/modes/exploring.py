@@ -18,6 +18,7 @@ from torch import Tensor
 from pyrofed.gaussians.families import FullGaussian, Natural
 from pyrofed.gaussians.noise import derive_seed, normals, permutation, uniforms
 from pyrofed.io.records import choose, map_tensors, record, same_form
+from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.bayes_admm.modes.size import SearchSize, noise_of
 from pyrofed.methods.bayes_admm.modes.weighing import expectations, soft_losses
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due
@@ -149,7 +150,7 @@ class Explore(BatchRequest):
     def evaluations(self, server: Server) -> int:
         """As in a round, the points of a client's own search do not count."""
         dim = server.dim
-        require_due(server.method.has_several_starts(dim))
+        require_due(needs_search(server.prior) and server.method.has_several_starts(dim))
         point = torch.zeros(1, dim)
         require_due(same_form(self.region, Region(FullGaussian.independent(point, point), point)))
         most = SearchSize.at(dim)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrofed.disclosure.precision import for_ranking
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.io.records import map_tensors, record, same_form
 from pyrofed.methods.bayes_admm import soft_edges
+from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.bayes_admm.modes.size import TRIALS, SearchSize, noise_of
 from pyrofed.methods.memory_estimate import LOSS_NUMBERS
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due
@@ -22,7 +24,7 @@ from pyrofed.solvers.expectation import Expectation, Loss, from_draws
 class Weighed:
     #: Under each Gaussian.
     expectation: Expectation
-    #: At each point, in whole nats: they only rank points, most of which fit very badly.
+    #: At each point, and rough: they only rank points, most of which fit very badly.
     losses: Tensor
 
 
@@ -42,7 +44,7 @@ class Weigh(BatchRequest):
         expectation = self.expect(soft_losses(party, self.rows)) * weight
         losses = torch.zeros(len(party.likelihood), 0)
         if len(self.points):
-            losses = (soft_losses(party, self.rows).values(self.points[None]) * weight).round()
+            losses = for_ranking(soft_losses(party, self.rows).values(self.points[None]) * weight)
         return None, Weighed(expectation, losses)
 
     def expect(self, loss: Loss) -> Expectation:
@@ -57,7 +59,7 @@ class Weigh(BatchRequest):
 
     def evaluations(self, server: Server) -> int:
         dim = server.dim
-        require_due(server.method.has_several_starts(dim))
+        require_due(server.method.has_several_starts(dim) and needs_search(server.prior))
         most = SearchSize.at(dim)
         count, points = len(self.gaussians.loc), len(self.points)
         gaussians = FullGaussian(torch.zeros(count, dim), torch.zeros(count, dim, dim))
