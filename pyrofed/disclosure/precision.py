@@ -49,7 +49,7 @@ def coarsened(losses: Tensor, clients: int, around_first: bool = False) -> Tenso
 
 
 def for_ranking(losses: Tensor) -> Tensor:
-    """Losses (clients, points) in whole nats, and to a few digits of the gap to a client's least."""
+    """Losses (clients, points) in whole nats, and to a few bits of the gap to the least."""
     rounded = losses.round()
     least = rounded.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True)
     steps = ((rounded - least) * RANKING_ERROR).clamp(min=1).log2().floor().exp2()

@@ -42,10 +42,10 @@ class Trust:
 
     #: Below this, quantiles are within the Monte Carlo error that weighted draws would bring.
     negligible_misfit: float = 0.06
-    #: This many effective draws give a mean to within 0.05 standard deviations.
-    enough_draws: int = 400
-    #: If a smaller share of the draws is effective, the proposal has missed the posterior's shape.
-    least_efficiency: float = 0.04
+    #: Every value needs this many effective draws, in its bulk and in its tails. Draws of which the
+    #: share below is effective need fewer, since they come close to the posterior as they are.
+    enough_draws: int = 1000
+    ample_share: float = 0.25
     #: With fewer effective draws, the Gaussian is the better answer.
     usable_draws: int = 50
     #: Pareto k can be large though the weights are nearly equal. It counts only if one draw has
@@ -57,6 +57,31 @@ class Trust:
     widening: float = 1.25
     #: Integrals whose error varies by more nats than this can bias a posterior noticeably.
     integral_error: float = 0.3
+
+    def doubt(self, signs: Signs) -> str | None:
+        """Why weighted draws may be wrong. `python -m inference.flags` tries these thresholds."""
+        enough = min(self.enough_draws, self.ample_share * signs.draws)
+        has_heavy_tail = signs.pareto_k > PARETO_LIMIT and signs.heaviest > self.heavy_weight
+        is_short = not signs.least_size >= enough
+        if is_short and not signs.is_direct and signs.size >= self.ample_share * signs.draws:
+            return (
+                f"the server's sampler mixed slowly, and left one value {signs.least_size:.0f} "
+                "effective draws"
+            )
+        if is_short or has_heavy_tail:
+            return (
+                f"the importance weights stayed poor ({signs.least_size:.0f} effective draws for "
+                f"one value, Pareto k {signs.pareto_k:.2f}). Look for values that the data leave "
+                "almost free, and give those firmer priors"
+            )
+        # No weight can show a region that the draws missed. A wide posterior hints at one.
+        is_wide = signs.dim > self.few_dimensions and signs.widening >= self.widening
+        if signs.is_direct and is_wide and signs.size <= signs.draws / 2:
+            return (
+                f"the importance weights find it {signs.widening:.1f} times as wide as the "
+                f"Gaussian, and in {signs.dim} dimensions it may be wider still"
+            )
+        return None
 
 
 TRUST = Trust()
@@ -116,45 +141,6 @@ class Weighted:
     def pareto_k(self) -> float:
         return float(self._smoothed[1])
 
-    @property
-    def weights_doubt(self) -> str | None:
-        """What is wrong with the weights, which more draws might mend."""
-        has_heavy_weight = self.ratios.softmax(0).max() > TRUST.heavy_weight
-        has_heavy_tail = self.pareto_k > PARETO_LIMIT and has_heavy_weight
-        enough = max(TRUST.enough_draws, TRUST.least_efficiency * len(self.theta))
-        if self.size >= enough and not has_heavy_tail:
-            return None
-        return (
-            f"the importance weights stayed poor ({self.size:.0f} effective draws, Pareto k "
-            f"{self.pareto_k:.2f}), so the likelihood is far from a quadratic. Look for several "
-            "modes, or for values that the data leave almost free, and give those firmer priors"
-        )
-
-    @property
-    def coverage_doubt(self) -> str | None:
-        """No weight can show a region that the draws missed. A wide posterior hints at one."""
-        weights = self._smoothed[0].exp()
-        sd = (weights @ (self.theta - weights @ self.theta).square()).sqrt()
-        widening = float((sd / self.guide.scale).max())
-        if (
-            self.guide.dim <= TRUST.few_dimensions
-            or widening < TRUST.widening
-            or self.size > len(self.theta) / 2
-        ):
-            return None
-        return (
-            f"the importance weights find it {widening:.1f} times as wide as the Gaussian, and in "
-            f"{self.guide.dim} dimensions it may be wider still"
-        )
-
-    @property
-    def mixing_doubt(self) -> str | None:
-        assert self.chain is not None
-        size = least_effective_size(self.theta, self._smoothed[0].exp(), self.chain)
-        if size >= TRUST.enough_draws:
-            return None
-        return f"the server's sampler mixed slowly, and left one value {size:.0f} effective draws"
-
     @cached_property
     def signs(self) -> Signs:
         weights = self._smoothed[0].exp()
@@ -171,10 +157,9 @@ class Weighted:
             widening=float((sd / self.guide.scale).max()),
         )
 
-    @cached_property
+    @property
     def doubt(self) -> str | None:
-        of_proposal = self.coverage_doubt if self.chain is None else self.mixing_doubt
-        return self.weights_doubt or of_proposal
+        return TRUST.doubt(self.signs)
 
     def corrected(self, varying: float, constant: float) -> Corrected:
         """The arguments are the errors of integrals over local sites, as in `Marginal.error`."""

@@ -125,13 +125,13 @@ def _after_sampling(
 ) -> Progress:
     result = weighted.corrected(*errors)
     size = weighted.size
-    is_done = size >= ENOUGH * pool.aim and weighted.weights_doubt is None
+    is_done = size >= ENOUGH * pool.aim and weighted.doubt is None
     is_hopeless = size == 0 or (pool.exchanges >= PATIENCE and size < TRUST.usable_draws)
     if pool.guide.dim > TRUST.few_dimensions and not pool.other_modes:
         is_hopeless |= pool.exchanges >= PATIENCE_IN_MANY_DIMENSIONS and result.doubt is not None
     if is_done or is_hopeless or pool.exchanges >= MAX_EXCHANGES:
         return Progress(None, result, None, {})
-    count = _even(min(_most_draws(server), len(pool.theta) * max(1, pool.aim / size - 1)))
+    count = _even(min(_most_draws(server), len(pool.theta) * max(1 / 2, pool.aim / size - 1)))
     seed = derive_seed(server.seed, "adapt", pool.exchanges)
     proposal = _adapted(pool, weighted.ratios, count, seed)
     pool = replace(pool, proposals=pool.proposals + proposal)

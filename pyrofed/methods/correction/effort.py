@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Server
+from pyrofed.model.priors.stand_in import columns_in
 
 #: A row under an integral over local sites costs about this many plain ones.
 INTEGRAL_COST = 8
+#: A plain row has up to this many columns.
+PLAIN_COLUMNS = 20
 #: Above this misfit a posterior is skewed, and quantiles in its long tail need more draws.
 SKEWED = 0.25
 #: An exchange asks for this many times the aim, and this share of the aim is enough.
@@ -35,9 +38,11 @@ class Spent:
         return MAX_EVALUATIONS - self.evaluations if self.exchanges < MAX_EXCHANGES else 0
 
 
-def cost(server: Server) -> int:
+def cost(server: Server) -> float:
     """Of one draw, in rows."""
-    return server.rows * (INTEGRAL_COST if server.integrates else 1)
+    # Columns beyond one for each value are seldom just a matrix product, as a series' lags are not.
+    width = max(1, columns_in(server.prior) / max(server.dim, PLAIN_COLUMNS))
+    return server.rows * width * (INTEGRAL_COST if server.integrates else 1)
 
 
 def direct_aim(server: Server, misfit: float) -> float:

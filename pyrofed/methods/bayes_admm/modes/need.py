@@ -12,7 +12,8 @@ def needs_search(prior: Prior) -> bool:
         is_suspect = may_have_several_modes(prior)
         # Sites that only shape effects are left to the server's chains, which pass between modes
         # of theirs more easily than a Gaussian does.
-        if is_suspect and (absorbed := structure_of(prior).absorbed):
-            is_suspect = may_have_several_modes(prior, exempt=absorbed)
+        if is_suspect and (structure := structure_of(prior)).effects:
+            logs = {effect.raw for effect in structure.effects} & structure.multipliers.keys()
+            is_suspect = may_have_several_modes(prior, exempt=structure.absorbed | logs)
         prior.derived["needs_search"] = is_suspect
     return prior.derived["needs_search"]
