@@ -7,6 +7,8 @@ from torch import Tensor
 
 #: Mixing is judged by the shares of draws below these quantiles, which heavy tails do not upset.
 LEVELS = (0.05, 0.5, 0.95)
+#: The quantiles are those of this many draws, picked by their weights.
+PICKS = 1023
 
 
 def standard_errors(values: Tensor, weights: Tensor, chain: Tensor) -> Tensor:
@@ -23,10 +25,11 @@ def standard_errors(values: Tensor, weights: Tensor, chain: Tensor) -> Tensor:
 
 def least_effective_size(draws: Tensor, weights: Tensor, chain: Tensor) -> float:
     """The effective draws of the coordinate that has the fewest, in its bulk or in a tail."""
-    some = draws[:: max(1, len(draws) // 1024) | 1].sort(0).values
+    picks = torch.searchsorted(weights.cumsum(0), (torch.arange(PICKS) + 0.5) / PICKS)
+    some = draws[picks.clamp(max=len(draws) - 1)].sort(0).values
     sizes = []
     for level in LEVELS:
         is_below = (draws < some[int(level * len(some))]).to(draws.dtype)
         share = weights @ is_below
         sizes.append(share * (1 - share) / standard_errors(is_below, weights, chain).square())
-    return float(torch.stack(sizes).nan_to_num(0.0, 0.0).min())
+    return float(torch.stack(sizes).nan_to_num(0.0, 0.0).clamp(min=0).min())

@@ -31,6 +31,7 @@ from pyrofed.methods.bayes_admm.modes.verdict import Verdict
 from pyrofed.methods.bayes_admm.modes.weighing import Weigh, Weighed
 from pyrofed.methods.bayes_admm.natural_gradient import continue_from
 from pyrofed.methods.bayes_admm.rounds import Round
+from pyrofed.methods.correction.structure import structure_of
 from pyrofed.methods.protocol import Outcome, Progress, Server
 from pyrofed.methods.start_search import ServerStep
 from pyrofed.model.priors.convexity import declares_mixture
@@ -119,7 +120,7 @@ def _after_weighing(server: Server, progress: Progress, total: Weighed) -> Progr
     if math.isinf(objective) and (len(memory.objectives) > 1 or not candidates.is_moving.any()):
         return memory.ordinary
 
-    verdict = Verdict(candidates, memory.objectives)
+    verdict = Verdict(candidates, memory.objectives, structure_of(server.prior).is_hierarchical)
     best = rows(candidates.gaussian, [candidates.leader])
     figures = {"objective": objective}
     if not verdict.is_over:

@@ -33,6 +33,10 @@ MAX_EXCHANGES = 7
 PATIENCE = 4
 PATIENCE_IN_MANY_DIMENSIONS = 2
 MAX_DRAWS = 8192
+#: Above this Pareto k, heavy weights hint at a tail that the draws have only touched. It is
+#: followed for up to this many exchanges, though there may be no cause for a flag.
+FINITE_VARIANCE = 0.5
+TAIL_EXCHANGES = 3
 #: From this cost in rows on, a polynomial is tried if its *pilot*, the draws that it is fitted to,
 #: is at most this share of the draws that it would save.
 COSTLY = 2500
@@ -126,6 +130,8 @@ def _after_sampling(
     result = weighted.corrected(*errors)
     size = weighted.size
     is_done = size >= ENOUGH * pool.aim and weighted.doubt is None
+    if pool.exchanges < TAIL_EXCHANGES and weighted.signs.heaviest > TRUST.heavy_weight:
+        is_done &= weighted.pareto_k < FINITE_VARIANCE
     is_hopeless = size == 0 or (pool.exchanges >= PATIENCE and size < TRUST.usable_draws)
     if pool.guide.dim > TRUST.few_dimensions and not pool.other_modes:
         is_hopeless |= pool.exchanges >= PATIENCE_IN_MANY_DIMENSIONS and result.doubt is not None

@@ -33,16 +33,22 @@ class Verdict:
     candidates: Candidates
     #: The best objective after each exchange.
     objectives: tuple[float, ...]
+    is_hierarchical: bool = False
+
+    @property
+    def same(self) -> float:
+        """Gaussians creep along a funnel, so their objectives differ more within one mode."""
+        return SAME * (math.sqrt(self.candidates.gaussian.dim) if self.is_hierarchical else 1)
 
     @property
     def reached_in(self) -> int:
         """The exchange in which the present objective was first reached, counting from one."""
-        return 1 + sum(value > self.objectives[-1] + SAME for value in self.objectives)
+        return 1 + sum(value > self.objectives[-1] + self.same for value in self.objectives)
 
     @property
     def support(self) -> int:
         """The origins that have reached it. The clients' agreement counts as one more."""
-        is_best = self.candidates.value <= self.objectives[-1] + SAME
+        is_best = self.candidates.value <= self.objectives[-1] + self.same
         return len(self.candidates.origin[is_best].unique()) + (self.reached_in <= AT_ONCE)
 
     @property
@@ -68,7 +74,7 @@ class Verdict:
     def doubt(self) -> str | None:
         if self.support < 2:
             reason = "was reached from one start alone"
-        elif len(self.objectives) - self.reached_in < 2:
+        elif self.reached_in > MOST_EXCHANGES - 2:
             reason = "turned up only as the search ran out of exchanges"
         else:
             return None
@@ -84,7 +90,7 @@ class Verdict:
         """Whether a candidate could lead after one more step, or is nearing a lesser mode."""
         candidates = self.candidates
         gap = candidates.value - self.objectives[-1]
-        could_lead = gap - candidates.pace < -SAME
+        could_lead = gap - candidates.pace < -self.same
         is_apart = ~candidates.lie_beside(candidates.leader)
         is_climbing = is_apart & (gap < NEGLIGIBLE) & (candidates.remaining > NEAR_MODE)
         is_grown = candidates.is_moving & (candidates.age > YOUNG)
