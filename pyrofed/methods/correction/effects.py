@@ -90,20 +90,25 @@ def find_effects(graph: ModelGraph, real: list[str]) -> list[Effect]:
         if not any(name in effect.absorbed for effect in effects):
             effect = _best_effect(graph, name, real, taken=[effect.raw for effect in effects])
             effects += [effect] if effect.absorbed else []
-    # Each was tried with the others at zero. A site that is in several must be absorbed by all.
+    # Each was tried by itself. A site that is in several must be absorbed by all.
     absorbed = _absorbed(effects, graph.point, {n for effect in effects for n in effect.absorbed})
     effects = [replace(effect, absorbed=effect.absorbed & absorbed) for effect in effects]
     return [effect for effect in effects if effect.absorbed]
 
 
 def _best_effect(graph: ModelGraph, raw: str, real: list[str], taken: list[str]) -> Effect:
-    point = {
+    # A scale that other effects share shows only without them, and their multiplier only with them.
+    alone = {
         name: torch.zeros_like(values) if name in real and name != raw else values
         for name, values in graph.point.items()
     }
 
     def tried(effect: Effect) -> Effect:
-        return replace(effect, absorbed=_absorbed([effect], point, effect.sources - {*taken}))
+        names = effect.sources - {*taken}
+        absorbed = _absorbed([effect], alone, names)
+        return replace(
+            effect, absorbed=absorbed | _absorbed([effect], graph.point, names - absorbed)
+        )
 
     best = tried(Effect(graph, raw, _last_linear_nodes(graph, raw)))
     for scale in _scales(best) if best.nodes else ():

@@ -11,6 +11,7 @@ from problems import randn
 import pyrofed
 from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
+from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.correction.chart import Chart
 from pyrofed.methods.correction.requests import FitPoints
 from pyrofed.methods.correction.structure import structure_of
@@ -170,3 +171,14 @@ def test_a_model_that_reads_its_latents_has_no_effects_and_no_error():
         observe(dist.Normal((scale if scale < 1e9 else 1.0) * raw()[group], 1.0), y)
 
     assert structure_of(set_up(model)[0]).effects == ()
+
+
+def test_a_non_centred_discrimination_is_an_effect_and_no_reason_to_search():
+    def model(group, y):
+        a = (tau() * raw()).exp()
+        logits = a[group] * (raw("ability")[group // 2] - raw("b")[group])
+        observe(dist.Bernoulli(logits=logits), (y > 0.5).double())
+
+    prior = set_up(model)[0]
+    assert structure_of(prior).absorbed == {"tau"}
+    assert not needs_search(prior)
