@@ -19,7 +19,11 @@ PREFACE = "# API reference\n\n`make docs` writes this page from the docstrings."
 #: Users meet these only as what a call returns.
 RETURNED = (Ensemble, FittedGaussian, Loo, Score)
 #: The heading of the classes in a package, other than methods and errors.
-TOPICS = {"results": "Results", "methods": "Compressors and penalties"}
+TOPICS = {
+    "dictionary": "The data dictionary",
+    "results": "Results",
+    "methods": "Compressors and penalties",
+}
 ERRORS = "Errors and warnings"
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?):\n((?:(?:    .*)?\n)+)", re.M)
 #: A field and the `#:` comments above it.

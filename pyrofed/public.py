@@ -1,6 +1,7 @@
 """The public names. `pyrofed` itself offers them, and imports this on first use."""
 
 from pyrofed import baselines, datasets, partition, plots
+from pyrofed.dictionary.entries import Binary, Labels, Levels, Number
 from pyrofed.errors import (
     ApproximationWarning,
     AwaitingSites,
@@ -47,6 +48,7 @@ __all__ = [
     "ApproximationWarning",
     "AwaitingSites",
     "BayesADMM",
+    "Binary",
     "Box",
     "Client",
     "Compressor",
@@ -58,10 +60,13 @@ __all__ = [
     "FedCEF",
     "FileError",
     "GroupLasso",
+    "Labels",
+    "Levels",
     "MessageError",
     "ModelError",
     "NoCompression",
     "NuclearNorm",
+    "Number",
     "Posterior",
     "PyrofedError",
     "PyrofedWarning",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key
 from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath
 from pyrofed.model.inputs.signature import Signature
@@ -22,7 +23,6 @@ from pyrofed.tables.prepare.coupling import refuse_coupled_rows
 from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.prepare.value_labels import refuse_other_codings, with_expected_labels
 from pyrofed.tables.reading import scan_table
-from pyrofed.tables.spelling import header_key
 from pyrofed.tables.splitting import names_of_files, rows_by_client
 from pyrofed.tables.table import Rows, Table
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key
 from pyrofed.io.atomic import FilePath
 from pyrofed.tables.formats import typed_files, workbooks
 from pyrofed.tables.formats.cells import Cells
@@ -17,7 +18,6 @@ from pyrofed.tables.formats.delimited import read_delimited
 from pyrofed.tables.formats.total_rows import find_totals
 from pyrofed.tables.messages import TableError, note, quote
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.spelling import header_key
 from pyrofed.tables.table import Table
 from pyrofed.tables.values.coded_columns import interpret_labelled
 from pyrofed.tables.values.columns import Column, Conventions, interpret

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pyrofed.dictionary.spelling import label_key
 from pyrofed.errors import require
 from pyrofed.tables.formats.cells import MISSING
 from pyrofed.tables.formats.contents import unpacked_name
 from pyrofed.tables.messages import note, quote, rows_named
-from pyrofed.tables.spelling import label_key
 from pyrofed.tables.table import Table
 
 

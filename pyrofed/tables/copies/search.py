@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key
 from pyrofed.tables.copies.agreement import Agreement
 from pyrofed.tables.copies.surprise import Coded
 from pyrofed.tables.messages import TableError, quote
 from pyrofed.tables.prepare.runner import Prepare
-from pyrofed.tables.spelling import header_key
 from pyrofed.tables.table import Rows, Table
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key
 from pyrofed.tables.messages import TableError, note, quote
-from pyrofed.tables.spelling import header_key
 from pyrofed.tables.values.numbers import is_number, marks_shown
 
 #: The header, the separator and the decimal mark are sought in this many rows.

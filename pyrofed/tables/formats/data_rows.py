@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key, tidy
 from pyrofed.tables.formats.cells import Cells
 from pyrofed.tables.messages import TableError, note, quote, rows_named
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.spelling import header_key, tidy
 from pyrofed.tables.values.numbers import is_number
 
 #: More rows with a lone text than this are no footer.

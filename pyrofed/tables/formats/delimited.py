@@ -12,6 +12,7 @@ from itertools import islice
 
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key, tidy
 from pyrofed.tables.formats.cells import (
     HEAD_ROWS,
     MISSING,
@@ -24,7 +25,6 @@ from pyrofed.tables.formats.cells import (
 from pyrofed.tables.formats.contents import decode
 from pyrofed.tables.messages import TableError
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.spelling import header_key, tidy
 
 SEPARATORS = (",", ";", "\t", "|")
 #: A decimal mark that no number has, so that pandas converts only integers.

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pandas as pd
 
+from pyrofed.dictionary.spelling import tidy
 from pyrofed.support.extras import import_extra
 from pyrofed.tables.formats.cells import Cells
 from pyrofed.tables.messages import TableError
-from pyrofed.tables.spelling import tidy
 
 PARQUET = (".parquet", ".pq")
 #: Suffix → what such a file is called, and pyreadstat's function for it.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from pyrofed.dictionary.spelling import label_key, tidy
 from pyrofed.support.extras import import_extra
 from pyrofed.tables.formats.cells import (
     HEAD_ROWS,
@@ -20,7 +21,6 @@ from pyrofed.tables.formats.cells import (
 )
 from pyrofed.tables.messages import TableError, listed, note, quote
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.spelling import label_key, tidy
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 

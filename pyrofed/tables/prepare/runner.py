@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from pyrofed.tables.spelling import header_key
+from pyrofed.dictionary.spelling import header_key
 
 #: Argument name → its values, as floats where they are numbers.
 Arrays = dict[str, np.ndarray]

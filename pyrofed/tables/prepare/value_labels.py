@@ -9,10 +9,10 @@ from itertools import combinations, islice
 import numpy as np
 import pandas as pd
 
+from pyrofed.dictionary.spelling import label_key
 from pyrofed.tables.messages import TableError, quote
 from pyrofed.tables.prepare.runner import Arrays, Prepare, same
 from pyrofed.tables.prepare.sample_rows import UNKNOWN_LABEL, sample_rows
-from pyrofed.tables.spelling import label_key
 from pyrofed.tables.table import Table
 
 #: The most mixtures of codes and labels on which `prepare` is tried, until it runs on one.

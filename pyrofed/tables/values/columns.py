@@ -10,10 +10,10 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
+from pyrofed.dictionary.spelling import INVISIBLE, ascii_key, label_key
 from pyrofed.tables.formats.cells import MISSING, Cells
 from pyrofed.tables.messages import quote
 from pyrofed.tables.options import TableOptions
-from pyrofed.tables.spelling import INVISIBLE, ascii_key, label_key
 from pyrofed.tables.values.dates import OPEN_ORDER, date_readings
 from pyrofed.tables.values.numbers import MARKS, NUMBER, narrowed, parse_numbers
 

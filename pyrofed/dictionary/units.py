@@ -1,0 +1,55 @@
+"""Finding a column that some clients record in another unit, by comparing them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pyrofed.errors import DataError, PyrofedWarning, warn
+
+#: The nearest common units are pounds and kilograms, a factor of 2.2.
+LEAST_FACTOR = 2.0
+#: Below this, a clinic for young adults can look the same, so the user is only warned.
+CERTAIN_FACTOR = 5.0
+#: With fewer distinct values, a client shows no scale: its column may be a trait of the client.
+LEAST_DISTINCT = 5
+
+
+def check_units(column: str, values: Mapping[str, np.ndarray], is_declared: bool) -> None:
+    """Refuse, or warn, if some clients' values look like the others' times a factor.
+
+    Clients of younger or sicker patients differ in level too. A change of unit also stretches the
+    spread, and leaves the two sets of values nearly apart. A declared range that holds both sets
+    says that they may be right.
+    """
+    known = {name: cells[~np.isnan(cells)] for name, cells in values.items()}
+    medians = {
+        name: float(np.median(cells))
+        for name, cells in known.items()
+        if len(np.unique(cells[:1000])) >= LEAST_DISTINCT
+    }
+    if len(medians) < 2 or min(medians.values()) <= 0:
+        return
+    order = sorted(medians, key=medians.__getitem__)
+    steps = np.diff(np.log([medians[name] for name in order]))
+    if steps.max() < np.log(LEAST_FACTOR):
+        return
+    cut = int(steps.argmax()) + 1
+    lower, upper = order[:cut], order[cut:]
+    shares = [0.05, 0.25, 0.5, 0.75, 0.95]
+    low = np.quantile(np.concatenate([known[name] for name in lower]), shares)
+    high = np.quantile(np.concatenate([known[name] for name in upper]), shares)
+    factor = high[2] / low[2]
+    is_apart = high[1] > low[4] and high[0] > low[2]
+    is_stretched = high[3] - high[1] >= np.sqrt(factor) * (low[3] - low[1])
+    if not (is_apart and is_stretched):
+        return
+    odd, size = (upper, "larger") if len(upper) <= len(lower) else (lower, "smaller")
+    doubt = (
+        f"Column {column!r} is about {float(f'{factor:.2g}'):g} times {size} at "
+        f"{', '.join(map(repr, odd))} than at the other clients, as if it were in another unit."
+    )
+    if factor >= CERTAIN_FACTOR and not is_declared:
+        raise DataError(f"{doubt} Convert it, or declare its range in `columns` if it is right.")
+    warn(doubt, PyrofedWarning)
