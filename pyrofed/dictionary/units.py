@@ -12,6 +12,8 @@ from pyrofed.errors import DataError, PyrofedWarning, warn
 LEAST_FACTOR = 2.0
 #: Below this, a clinic for young adults can look the same, so the user is only warned.
 CERTAIN_FACTOR = 5.0
+#: A children's hospital has a spread, relative to its median, of over this times the others'.
+SAME_SPREAD = 1.5
 #: With fewer distinct values, a client shows no scale: its column may be a trait of the client.
 LEAST_DISTINCT = 5
 
@@ -42,14 +44,15 @@ def check_units(column: str, values: Mapping[str, np.ndarray], is_declared: bool
     high = np.quantile(np.concatenate([known[name] for name in upper]), shares)
     factor = high[2] / low[2]
     is_apart = high[1] > low[4] and high[0] > low[2]
-    is_stretched = high[3] - high[1] >= np.sqrt(factor) * (low[3] - low[1])
-    if not (is_apart and is_stretched):
+    spreads = (high[3] - high[1], low[3] - low[1])
+    if not is_apart or spreads[0] < np.sqrt(factor) * spreads[1]:
         return
     odd, size = (upper, "larger") if len(upper) <= len(lower) else (lower, "smaller")
     doubt = (
         f"Column {column!r} is about {float(f'{factor:.2g}'):g} times {size} at "
         f"{', '.join(map(repr, odd))} than at the other clients, as if it were in another unit."
     )
-    if factor >= CERTAIN_FACTOR and not is_declared:
+    is_same_shape = SAME_SPREAD * spreads[0] >= factor * spreads[1]
+    if factor >= CERTAIN_FACTOR and is_same_shape and not is_declared:
         raise DataError(f"{doubt} Convert it, or declare its range in `columns` if it is right.")
     warn(doubt, PyrofedWarning)

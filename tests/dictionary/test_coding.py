@@ -153,6 +153,11 @@ def test_another_unit_inside_a_declared_range_is_warned_of():
         complete_columns(ages(1, 12, 12), ["age"], {"age": Number(0, 1320, unit="months")})
 
 
-@pytest.mark.parametrize("span", [(20, 45), (0, 10), (80, 100)])
+@pytest.mark.parametrize("span", [(20, 45), (80, 100)])
 def test_a_client_of_younger_or_older_patients_is_not_taken_for_another_unit(span):
     assert isinstance(complete_columns(ages(1, 1, 1, first=span), ["age"])["age"], Number)
+
+
+def test_a_childrens_hospital_is_not_refused():
+    with pytest.warns(PyrofedWarning, match="smaller at 'h0'"):
+        complete_columns(ages(1, 1, 1, first=(0, 18)), ["age"])
