@@ -41,6 +41,7 @@ from pyrofed.results.saved.loading import load
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.site.site import Site
+from pyrofed.tables.frames import apply_dictionary
 
 __all__ = [
     "IVONADMM",
@@ -82,6 +83,7 @@ __all__ = [
     "Study",
     "StudyError",
     "TopK",
+    "apply_dictionary",
     "baselines",
     "bayesian",
     "compare",

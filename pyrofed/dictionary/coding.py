@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,8 @@ class MismatchError(DataError):
     column: str
     position: int | None
     problem: str
+    #: The choices for missing values under which it would pass.
+    choices: Sequence[str]
 
 
 class MissingValuesWarning(PyrofedWarning):
@@ -83,8 +85,8 @@ def code_columns(
     absent = tuple(name for name in columns if name not in table.columns)
     for name in absent:
         if name in needed:
-            hint = "" if name in complete or name in groups else _HINT_ABSENT
-            raise _mismatch(owner, name, f"is not there.{hint}")
+            choices = () if name in complete or name in groups else ("impute",)
+            raise _mismatch(owner, name, "is not there.", choices=choices)
     values = {
         name: np.full(len(table), np.nan) if name in absent else _codes(table, name, entry, owner)
         for name, entry in columns.items()
@@ -93,7 +95,8 @@ def code_columns(
     gaps = {name: int(mask.sum()) for name, mask in is_gap.items() if mask.any()}
     if gaps and missing == "refuse":
         name = next(iter(gaps))
-        raise _mismatch(owner, name, f"has no value in {_rows(table, is_gap[name])}.{_HINT_GAPS}")
+        problem = f"has no value in {_rows(table, is_gap[name])}."
+        raise _mismatch(owner, name, problem, choices=("drop", "impute"))
     kept = np.ones(len(table), dtype=bool)
     for name in gaps.keys() & set(needed):
         kept &= ~is_gap[name]
@@ -111,18 +114,17 @@ def code_columns(
     return Coded(values, kept, gaps, absent, labels)
 
 
-_HINT_GAPS = (
-    ' Choose missing="drop" to fit the complete rows, or missing="impute" to model the gaps.'
-)
-_HINT_ABSENT = ' If it was never recorded, choose missing="impute".'
+def advice(choices: Sequence[str], how: str = 'Choose missing="{}"') -> str:
+    """What a user can do about gaps. ``how`` spells a choice as that user would write it."""
+    purposes = {"drop": "to fit the complete rows", "impute": "to have the gaps modelled"}
+    return "".join(f" {how.format(choice)} {purposes[choice]}." for choice in choices)
 
 
-def as_arguments(coded: Coded, columns: Columns) -> dict[str, np.ndarray]:
-    """For a hand-written model. Indices are integers, and -1 where a level is missing."""
+def as_arguments(coded: Coded, columns: Columns, missing: str) -> dict[str, np.ndarray]:
+    """For a hand-written model. Levels are integers, unless they may have gaps."""
+    indices = Labels if missing == "impute" else Levels | Labels
     return {
-        name: np.nan_to_num(values, nan=-1).astype(np.int64)
-        if isinstance(columns[name], Levels | Labels)
-        else values
+        name: values.astype(np.int64) if isinstance(columns[name], indices) else values
         for name, values in coded.values.items()
     }
 
@@ -132,7 +134,7 @@ def note_gaps(clients: Mapping[str, Coded]) -> None:
     parts = []
     if dropped := {name: coded.dropped for name, coded in clients.items() if coded.dropped}:
         rows = sum(len(coded.kept) for coded in clients.values())
-        where = f" ({_counts(dropped)})" if len(clients) > 1 else f" of {next(iter(clients))}"
+        where = f" ({_counts(dropped)})" if len(clients) > 1 else ""
         parts.append(f"Left out {sum(dropped.values()):,} of {rows:,} rows{where} as incomplete.")
     gaps: dict[str, int] = {}
     for coded in clients.values():
@@ -177,9 +179,9 @@ def _rows(table: pd.DataFrame, chosen: np.ndarray) -> str:
     return f"{row} and {others:,} more" if others else row
 
 
-def _mismatch(owner: str, column: str, problem: str, position: int | None = None) -> MismatchError:
-    error = MismatchError(f"Column {column!r} of {owner} {problem}")
-    error.column = column
-    error.position = position
-    error.problem = problem
+def _mismatch(
+    owner: str, column: str, problem: str, position: int | None = None, choices: Sequence[str] = ()
+) -> MismatchError:
+    error = MismatchError(f"Column {column!r} of {owner} {problem}{advice(choices)}")
+    vars(error).update(column=column, position=position, problem=problem, choices=choices)
     return error

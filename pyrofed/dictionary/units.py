@@ -1,4 +1,4 @@
-"""Finding a column that some clients record in another unit, by comparing them."""
+"""Finding a column in another unit, where no declared range shows it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pyrofed.dictionary.coding import Coded
+from pyrofed.dictionary.entries import Columns, Number
 from pyrofed.errors import DataError, PyrofedWarning, warn
 
 #: The nearest common units are pounds and kilograms, a factor of 2.2.
@@ -16,6 +18,28 @@ CERTAIN_FACTOR = 5.0
 SAME_SPREAD = 1.5
 #: With fewer distinct values, a client shows no scale: its column may be a trait of the client.
 LEAST_DISTINCT = 5
+
+
+def check_scales(columns: Columns, clients: Mapping[str, Coded]) -> None:
+    """Of declared columns. A lone site has only the range to compare its values with."""
+    for name, entry in columns.items():
+        if isinstance(entry, Number):
+            values = {client: coded.values[name] for client, coded in clients.items()}
+            if len(values) == 1:
+                _check_share_of_range(name, entry, *values.values())
+            check_units(name, values, is_declared=True)
+
+
+def _check_share_of_range(column: str, entry: Number, values: np.ndarray) -> None:
+    """Years fit into a range of months that begins at zero, but fill only its first twelfth."""
+    known = values[~np.isnan(values)]
+    has_scale = entry.unit and np.isfinite(entry.high) and len(np.unique(known)) >= LEAST_DISTINCT
+    if has_scale and entry.low >= 0 and known.max() < entry.high / 10:
+        warn(
+            f"Column {column!r} never reaches a tenth of its declared limit of {entry.high:g} "
+            f"{entry.unit}. Check that it is in that unit.",
+            PyrofedWarning,
+        )
 
 
 def check_units(column: str, values: Mapping[str, np.ndarray], is_declared: bool) -> None:

@@ -34,19 +34,21 @@ def loaded_source(layers: Iterable[Any]) -> ModelSource | None:
 
 
 def imported_tree(layers: Iterable[Any]) -> ast.Module | None:
-    """The code of a model file with a `prepare`, if it was imported like any other module."""
+    """The code of a model file that prepares its data, if it was imported like any other module."""
     for layer in layers:
         name = getattr(layer, "__module__", "__main__")
         module = sys.modules.get(name) if name != "__main__" else None
-        if module and getattr(module, "model", None) is layer and hasattr(module, "prepare"):
+        if module and getattr(module, "model", None) is layer:
             with suppress(OSError, TypeError):  # a module need not have a file
-                return ast.parse(inspect.getsource(module))
+                tree = ast.parse(inspect.getsource(module))
+                if hasattr(module, "prepare") or _declares_columns(tree):
+                    return tree
     return None
 
 
 def prepare_digest(tree: ast.Module) -> str | None:
-    """Of `prepare` and of every statement that it relies on. Comments and layout do not count."""
-    needed = {"prepare"}
+    """Of `prepare`, the dictionary, and all that they rely on. Comments and layout do not count."""
+    needed = {"prepare", "columns"} if _declares_columns(tree) else {"prepare"}
     used = set[int]()
     while True:
         reached = {k for k, node in enumerate(tree.body) if not needed.isdisjoint(_sets(node))}
@@ -60,6 +62,14 @@ def prepare_digest(tree: ast.Module) -> str | None:
     imports = {line for line in lines if line.startswith("import ")}  # in any order
     code = [*sorted(imports), *(line for line in lines if line not in imports)]
     return hashlib.sha256("\n".join(code).encode()).hexdigest()
+
+
+def _declares_columns(tree: ast.Module) -> bool:
+    """Whether `columns` is a data dictionary. Files of 0.1.0 may use that name otherwise."""
+    calls = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    called = {getattr(call, "attr", None) or getattr(call, "id", None) for call in calls}
+    is_set = any("columns" in _sets(statement) for statement in tree.body)
+    return is_set and not called.isdisjoint({"Binary", "Labels", "Levels", "Number"})
 
 
 def _sets(statement: ast.stmt) -> set[str]:

@@ -14,11 +14,13 @@ from typing import Any
 
 import pandas as pd
 
+from pyrofed.dictionary.entries import Entry, checked_columns
 from pyrofed.errors import FileError, ModelError, PyrofedError
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.model_source import ModelSource, remember_source
 from pyrofed.model.inputs.signature import Signature
 from pyrofed.support.extras import check_install
+from pyrofed.tables.declared import DeclaredFeeder, Dictionary
 from pyrofed.tables.feeding import Feeder
 from pyrofed.tables.messages import describe_failure
 from pyrofed.tables.options import TableOptions
@@ -61,6 +63,8 @@ class ModelFile:
     per_client: tuple[str, ...] = ()
     #: The text that the file spells out, among which are the columns and labels that it expects.
     words: tuple[str, ...] = ()
+    #: The file's `columns` and its choice for `missing` values.
+    dictionary: Dictionary | None = None
 
     @classmethod
     def load(cls, path: FilePath, sha256: str | None = None) -> ModelFile:
@@ -94,6 +98,7 @@ class ModelFile:
             names.get("method"),
             texts("per_client"),
             spelled_words(tree),
+            _dictionary(path, names),
         )
 
     def read(self, path: FilePath, options: TableOptions = _DEFAULTS) -> Any:
@@ -121,7 +126,21 @@ class ModelFile:
         prepare = None
         if self.prepare:
             prepare = Prepare(self.prepare, self.path, self.words, self.per_client, parameters)
+        if self.dictionary:
+            return DeclaredFeeder(self.path, signature, parameters, prepare, self.dictionary)
         return Feeder(self.path, signature, parameters, prepare)
+
+
+def _dictionary(path: Path, names: Mapping[str, Any]) -> Dictionary | None:
+    """A file may use the name `columns` for something else, such as a list."""
+    columns = names.get("columns")
+    if not (isinstance(columns, Mapping) and any(isinstance(e, Entry) for e in columns.values())):
+        return None
+    return Dictionary(
+        checked_columns(columns, f"`columns` in {path}"),
+        names.get("missing", "refuse"),
+        'Write missing = "{}" in the model file',
+    )
 
 
 def _read(path: Path) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from pyrofed.dictionary.entries import Columns
 from pyrofed.dictionary.spelling import header_key
 from pyrofed.io.atomic import FilePath
 from pyrofed.tables.formats import typed_files, workbooks
@@ -21,6 +22,7 @@ from pyrofed.tables.options import TableOptions
 from pyrofed.tables.table import Table
 from pyrofed.tables.values.coded_columns import interpret_labelled
 from pyrofed.tables.values.columns import Column, Conventions, interpret
+from pyrofed.tables.values.declared_columns import holds_text, interpret_declared
 
 
 def read_table(
@@ -53,21 +55,30 @@ def scan_table(
     *,
     only_wanted: bool = False,
     by: str | None = None,
+    declared: Columns | None = None,
 ) -> Table:
     """Read a file, and keep each doubt about a column for whoever uses that column.
 
     ``wanted`` may hold any text that a model file spells out, be it a column's name or a label.
+    The ``declared`` columns are read as their entries say.
     """
     path = Path(path).expanduser()
     extra = [] if by is None else [by]
-    cells = _cells(path, options, [*wanted, *extra], [*options.text, *extra])
+    entries = declared or {}
+    spelled = [name for name, entry in entries.items() if holds_text(entry)]
+    cells = _cells(path, options, [*wanted, *extra], [*options.text, *extra, *spelled])
     names = _names(cells, [*wanted, *extra])
     texts = {header_key(name) for name in options.text}
     chosen = {k: name for k, name in names.items() if not only_wanted or name in wanted}
 
     def read(cells: Cells) -> dict[int, Column]:
         conventions = Conventions(cells, options, frozenset(wanted))
-        return {k: _column(conventions, k, header_key(chosen[k]) in texts) for k in chosen}
+        return {
+            k: interpret_declared(conventions, k, entries[name])
+            if name in entries
+            else _column(conventions, k, header_key(name) in texts)
+            for k, name in chosen.items()
+        }
 
     columns = read(cells)
     while not options.all_rows:

@@ -70,6 +70,8 @@ def _likely_cause(prepare: Prepare, table: Table, frame: pd.DataFrame, error: Ex
     hint = ""
     if isinstance(error, (KeyError, AttributeError)) and quoted(error):
         hint = f"Its columns are {listed(table.header)}."
+        if prepare.has_dictionary:
+            hint = f"It gets only what `columns` declares: {listed(list(frame))}."
     elif texts := [name for name in frame if frame[name].dtype.kind == "O"]:
         hint = f"These columns hold text: {listed(texts)}."
     if empty := [name for name in frame if name in prepare.words and frame[name].isna().all()]:

@@ -37,6 +37,8 @@ class Prepare:
     per_client: tuple[str, ...]
     #: The model's parameters, which pick the columns of a DataFrame that `prepare` returns.
     parameters: tuple[str, ...]
+    #: Whether its table holds only the columns of the file's data dictionary.
+    has_dictionary: bool = False
     #: `header_key` → the spelling that `prepare` turned out to ask for.
     spellings: dict[str, str] = field(default_factory=dict)
     #: The kinds of table on which it has passed its checks, so that many files cost no more.

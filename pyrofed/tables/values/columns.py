@@ -45,6 +45,8 @@ class Conventions:
     options: TableOptions
     #: The text that the model file spells out. A cell that equals one is meant as that text.
     words: Collection[str] = ()
+    #: Whether a data dictionary says that the column holds numbers, so that nothing is guessed.
+    holds_numbers: bool = False
 
 
 def interpret(raw: pd.Series, conventions: Conventions, as_text: bool = False) -> Column:
@@ -125,6 +127,8 @@ class _Distinct:
             truth = self.texts.str.lower().map({"true": True, "false": False})
             if truth.notna().all():
                 return Column(truth.astype(bool))
+        if self.conventions.holds_numbers:
+            return self._numbers() or Column(self.texts)
         return self._numbers() or self._dates() or self._labels()
 
     def _cell(self, code: int) -> str:
@@ -141,7 +145,8 @@ class _Distinct:
         is_code = not known.all() and spelled[~known].all()
         if is_code or self.texts[spelled].str.match("0[0-9]").any():
             return None
-        if self.counts[known].sum() < self.counts[~known].sum():
+        is_mostly_text = self.counts[known].sum() < self.counts[~known].sum()
+        if is_mostly_text and not self.conventions.holds_numbers:
             return None
         whole = {mark: values for mark, values in readings.items() if values.notna().all()}
         if not whole:
@@ -155,11 +160,11 @@ class _Distinct:
         if known.all():
             cell = self._cell(best.isna().idxmax())
             return Column(best, f"mixes decimal points and decimal commas: it has {cell}.")
+        as_text = "" if self.conventions.holds_numbers else ", or --text if the column is text"
         return Column(
             best,
             f"has {self._cell((~known).idxmax())}, which is not a number. Correct it, or use "
-            "--missing if it marks a missing value, --skip-row if the row is not data, or --text "
-            "if `prepare` expects text.",
+            f"--missing if it marks a missing value or --skip-row if the row is not data{as_text}.",
         )
 
     def _either_mark(self, readings: dict[str, pd.Series]) -> Column:
