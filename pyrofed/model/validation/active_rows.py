@@ -15,6 +15,9 @@ from pyrofed.model.validation.report import Report
 ENOUGH = 256
 #: The most rows in one run.
 STRETCH = 256
+#: The distances from the prior's centre to try. At the first, raw predictors can make an outcome so
+#: certain that its log density rounds to zero.
+RADII = (1e-2, 1e-12)
 
 
 @torch.no_grad()
@@ -24,10 +27,10 @@ def count_active(bound: Bound, report: Report) -> int:
     program = report.program.unsummed
     priors = {name for name, values in report.factors.items() if values is not None}
 
-    def adds(part: range) -> bool:
+    def adds(part: range, radius: float) -> bool:
         try:
             sites = program.run(
-                rows.take(bound, torch.tensor(part)), at({}, reproducible_point(1e-2))
+                rows.take(bound, torch.tensor(part)), at({}, reproducible_point(radius))
             )
         except Exception:  # a time series may fail on one row, and that row may still count
             return True
@@ -40,7 +43,7 @@ def count_active(bound: Bound, report: Report) -> int:
     active = 0
     while pending and active < ENOUGH:
         part = pending.pop()
-        if not adds(part):
+        if not any(adds(part, radius) for radius in RADII):
             continue
         if len(part) == 1:
             active += 1
