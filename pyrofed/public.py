@@ -1,6 +1,6 @@
 """The public names. `pyrofed` itself offers them, and imports this on first use."""
 
-from pyrofed import baselines, datasets, partition, plots
+from pyrofed import baselines, datasets, partition, plots, survival
 from pyrofed.dictionary.entries import Binary, Labels, Levels, Number
 from pyrofed.errors import (
     ApproximationWarning,
@@ -41,6 +41,7 @@ from pyrofed.results.saved.loading import load
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.site.site import Site
+from pyrofed.survival.life_tables import kaplan_meier
 from pyrofed.tables.frames import apply_dictionary
 
 __all__ = [
@@ -90,8 +91,10 @@ __all__ = [
     "datasets",
     "describe",
     "fit",
+    "kaplan_meier",
     "load",
     "partition",
     "plots",
     "stack",
+    "survival",
 ]

@@ -18,8 +18,8 @@ from pyrofed.gaussians.noise import normals
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import gradient
 from pyrofed.model.runs.handlers import Chooser, Message, Sites
-from pyrofed.model.runs.program import at, at_centre, free_values, near_centre, with_role
-from pyrofed.model.runs.rows import Rows
+from pyrofed.model.runs.program import Program, at, at_centre, free_values, near_centre, with_role
+from pyrofed.model.runs.rows import Rows, rows_apart
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.terms import log_terms
 from pyrofed.model.validation.made_up import rows_of
@@ -71,14 +71,18 @@ class RowTerms:
 
     def sites(self, theta: Tensor) -> Sites:
         """A run with each discrete site at one value."""
-        return self.report.program.unsummed.run(self.bound, self._chooser(theta))
+        return self._run(self.report.program.unsummed, theta)
+
+    def _run(self, program: Program, theta: Tensor) -> Sites:
+        with rows_apart():
+            return program.run(self.bound, self._chooser(theta))
 
     def _chooser(self, theta: Tensor) -> Chooser:
         return at(self.report.shared.unpack(theta), _at_mean)
 
     def terms(self, theta: Tensor) -> dict[str, Tensor]:
         program = self.report.program
-        sites = program.run(self.bound, self._chooser(theta))
+        sites = self._run(program, theta)
         terms = log_terms(with_role(sites, Role.OBSERVED, Role.SUMMED), program)
         return {name: term for name, term in terms.items() if name not in self.priors}
 

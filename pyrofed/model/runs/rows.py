@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +14,19 @@ from torch import Tensor
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.program import Sites, with_role
 from pyrofed.model.runs.sites import Role
+
+#: True while a study's site counts the rows that a model uses. A likelihood that couples them, as
+#: Cox's does, then gives terms with the same design in which each row stands alone.
+ROWS_APART = ContextVar("rows_apart", default=False)
+
+
+@contextmanager
+def rows_apart() -> Iterator[None]:
+    token = ROWS_APART.set(True)
+    try:
+        yield
+    finally:
+        ROWS_APART.reset(token)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.program import at, with_role
+from pyrofed.model.runs.rows import rows_apart
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.fingerprint import reproducible_point
 from pyrofed.model.validation.made_up import rows_of
@@ -21,6 +22,7 @@ RADII = (1e-2, 1e-12)
 
 
 @torch.no_grad()
+@rows_apart()
 def count_active(bound: Bound, report: Report) -> int:
     """The rows that add something to the log likelihood, or all rows if `ENOUGH` of them do."""
     rows = rows_of(bound, report.forms)

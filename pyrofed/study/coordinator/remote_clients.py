@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -42,13 +42,16 @@ from pyrofed.study.protocol.payloads import (
 )
 from pyrofed.study.protocol.sealed_counts import CensusRequest, SealedCounts, total_rows
 from pyrofed.study.protocol.sealing import sha256
+from pyrofed.study.protocol.tallies import ExitTally, ReachTally, Tally
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
+from pyrofed.survival.life_tables import CurveRequest
 
 #: The longest answer whose form is not known beforehand: a report, or an answer to a question.
 LONGEST_REPORT = 2**26
 #: An unmasked reply of a known form may take this many bytes for each number, and this many more.
 BYTES_PER_NUMBER, SLACK_BYTES = 16, 2**14
 CENSUS_TITLE = "the census"
+TALLY_TITLE = "a tally for `kaplan_meier`"
 
 
 class RemoteClients:
@@ -84,6 +87,8 @@ class RemoteClients:
         return dict(zip(self._exchanges.names.values(), answers, strict=True))
 
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
+        if isinstance(envelope.body, CurveRequest):
+            envelope = replace(envelope, body=self._with_tallies(envelope.body))
         request = envelope.body
         before = envelope.base_state(self.states) or (None,) * len(self)
         taking_part = range(len(self)) if chosen is None else chosen
@@ -148,19 +153,36 @@ class RemoteClients:
         if not has_census(self._terms, self.server.method):
             return
         questions = Questionnaire.of(list(self.set_up().values()), self.server.prior)
+        self._census = self._sealed_counts(CENSUS_TITLE, questions)
+        self.server = replace(self.server, rows=total_rows(self._census))
 
+    def _with_tallies(self, request: CurveRequest) -> CurveRequest:
+        require(
+            bool(self._census),
+            "`kaplan_meier` needs a study with a census: one that masks all replies among all its "
+            "sites. They cannot otherwise tell which intervals have too few events.",
+        )
+        offered = _common_arguments(list(self.set_up().values()))
+        for name in filter(None, astuple(request.columns)):
+            require(name in offered, f"The study has no column {name!r}, only {list(offered)}.")
+        reach = self._sealed_counts(TALLY_TITLE, ReachTally(request.columns.time))
+        exits = self._sealed_counts(TALLY_TITLE, ExitTally(request.columns, reach))
+        return replace(request, tallies=(reach, exits))
+
+    def _sealed_counts(
+        self, title: str, questions: Questionnaire | Tally
+    ) -> tuple[SealedCounts, ...]:
         def payloads(turn: int, salts: dict[int, str]) -> Mapping[int, bytes]:
             return dict.fromkeys(self._sites, pack(CensusRequest(self._keys, questions, salts)))
 
         asked = dict.fromkeys(self._sites, sha256(encode(questions)))
-        outgoing = Outgoing(CENSUS_TITLE, asked, payloads, LONGEST_REPORT, _checked_counts, True)
-        self._census = tuple(self._ask_until_salted(outgoing))
-        self.server = replace(self.server, rows=total_rows(self._census))
+        outgoing = Outgoing(title, asked, payloads, LONGEST_REPORT, _checked_counts, True)
+        return tuple(self._ask_until_salted(outgoing))
 
     def _census_to_pass_on(self) -> tuple[SealedCounts, ...]:
-        """A site that has answered anything since the census has kept its total."""
+        """A site that has answered anything but tallies since the census has kept its total."""
         entries = self._exchanges.ledger.entries
-        serials = {e.first for e in entries.exchanges if e.title == CENSUS_TITLE}
+        serials = {e.first for e in entries.exchanges if e.title in (CENSUS_TITLE, TALLY_TITLE)}
         return self._census if any(k.serial in serials for k in entries.links.values()) else ()
 
     def _ask_until_salted(self, outgoing: Outgoing) -> list[Any]:

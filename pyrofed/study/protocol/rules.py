@@ -87,7 +87,11 @@ class Rules(Strict):
     rows_per_parameter: NonNegativeFloat = 3.0
     max_exchanges: NonNegativeInt = 30
     max_evaluations: NonNegativeInt = 200_000
-    questions: tuple[Literal["describe", "loo"], ...] = ("describe", "loo")
+    questions: tuple[Literal["describe", "loo", "kaplan_meier"], ...] = (
+        "describe",
+        "loo",
+        "kaplan_meier",
+    )
     min_cell: int = Field(default=5, ge=0, le=MOST_CELL)
     max_misfit: NonNegativeFloat = 10.0
     min_sites: PositiveInt = 3

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from pyrofed.errors import SiteError
 from pyrofed.io.records import encode, flatten, record, unflatten
 from pyrofed.study.protocol.pair_keys import PrivateKey
 from pyrofed.study.protocol.sealing import sha256
+from pyrofed.study.protocol.tallies import Tally
 
 #: Counts and their masks wrap around in this type.
 COUNT = np.dtype("<u4")
@@ -30,7 +32,7 @@ KEY_BYTES = 64
 class CensusRequest:
     #: The public keys of all the study's sites, in the order of their numbers.
     keys: tuple[str, ...]
-    questions: Questionnaire
+    questions: Questionnaire | Tally
     #: As in a `MaskedRequest`.
     salts: dict[int, str]
 
@@ -59,30 +61,32 @@ class CountSeal:
     terms: str
     request: CensusRequest
 
-    def seal(self, own: Census) -> SealedCounts:
+    def seal(self, own: Any) -> SealedCounts:
+        """``own`` has the form that the request's questions give, as do the totals."""
         counts = np.concatenate([t.numpy().ravel() for t in flatten(own)[1].values()]).astype(COUNT)
         secret = self._secret(self.site, "counts", KEY_BYTES)
         sealed = AESSIV(secret).encrypt(
             (counts + self._mask("counts", len(counts))).tobytes(), None
         )
         keys = (self._cipher(o).encrypt(secret, _bound_to(self.site, sealed)) for o in self._sites)
-        rows = np.array([int(own.rows)], COUNT) + self._mask("rows", 1)
+        rows = np.array([int(own.rows) if isinstance(own, Census) else 0], COUNT)
+        rows += self._mask("rows", 1)
         return SealedCounts(sealed, tuple(keys), int(rows[0]))
 
-    def total(self, answers: Sequence[SealedCounts]) -> Census:
+    def total(self, answers: Sequence[SealedCounts]) -> Any:
         try:
             masked = [self._opened(*pair) for pair in zip(self._sites, answers, strict=True)]
-            return _as_census(np.stack(masked).sum(0, COUNT), self.request.questions)
+            return _in_form(np.stack(masked).sum(0, COUNT), self.request.questions)
         except (InvalidTag, LookupError, TypeError, ValueError, AttributeError):
             raise SiteError(
                 "The counts that the coordinator has passed on are not those that the sites sent.",
                 "other-counts",
             ) from None
 
-    def own(self, answer: SealedCounts) -> Census:
+    def own(self, answer: SealedCounts) -> Any:
         """This site's counts, from the bytes that leave."""
         masked = self._opened(self.site, answer)
-        return _as_census(masked - self._mask("counts", len(masked)), self.request.questions)
+        return _in_form(masked - self._mask("counts", len(masked)), self.request.questions)
 
     @property
     def _sites(self) -> range:
@@ -114,11 +118,10 @@ def _bound_to(sender: int, counts: bytes) -> list[bytes]:
     return [f"{sender} {sha256(counts)}".encode()]
 
 
-def _as_census(counts: np.ndarray, questions: Questionnaire) -> Census:
+def _in_form(counts: np.ndarray, questions: Questionnaire | Tally) -> Any:
     outline, tensors = flatten(questions.form())
     sizes = [tensor.numel() for tensor in tensors.values()]
     if sum(sizes) != len(counts):
         raise ValueError("These are the answers to other questions.")
     parts = zip(tensors.items(), torch.from_numpy(counts.astype(int)).split(sizes), strict=True)
-    census: Census = unflatten(outline, {k: part.view(like.shape) for (k, like), part in parts})
-    return census
+    return unflatten(outline, {k: part.view(like.shape) for (k, like), part in parts})

@@ -42,6 +42,8 @@ class Safeguards:
     #: That of points which it has refused. It answers nothing more until its rules allow this, so
     #: that its refusals cannot be used to measure its own loss.
     misfit: float = 0.0
+    #: The last request for each tally of a curve. It needs them to open the totals.
+    tallies: tuple[CensusRequest, ...] = ()
 
 
 class Cells:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.disclosure.census import Census, Questionnaire
+from pyrofed.disclosure.census import Questionnaire
 from pyrofed.disclosure.precision import misfit
 from pyrofed.errors import MessageError, SiteError
 from pyrofed.federation.clients import Envelope
@@ -45,13 +45,16 @@ from pyrofed.study.protocol.payloads import (
 )
 from pyrofed.study.protocol.rules import Demand, Rules
 from pyrofed.study.protocol.sealed_counts import CensusRequest
+from pyrofed.study.protocol.tallies import Tally
 from pyrofed.study.protocol.terms import evaluations_needed
 from pyrofed.study.site.cells import Cells, Safeguards
+from pyrofed.study.site.curves import Opener, SiteCurves
 from pyrofed.study.site.masking import require_well_formed, require_well_formed_census
+from pyrofed.survival.life_tables import CurveRequest
 from pyrofed.training.minibatch.minibatches import Minibatches
 
 #: What a site may be asked beside the fit.
-QUESTIONS = (SumsRequest, SquaresRequest, LooRequest)
+QUESTIONS = (CurveRequest, SumsRequest, SquaresRequest, LooRequest)
 
 
 class SiteComputation:
@@ -105,7 +108,10 @@ class SiteComputation:
             require_shape(all(self.report.factors[name] is not None for name in envelope.factors))
             return envelope.body.evaluations(self._server)
 
-    def counts(self, questions: Questionnaire) -> Census:
+    def counts(self, questions: Questionnaire | Tally, opened: Opener) -> Any:
+        if isinstance(questions, Tally):
+            self._rules.allow_question(CurveRequest.question)
+            return self._curves(opened).counts(questions)
         with _as_failure():
             require_shape(questions.covers(self.cells.questions))
         return self.cells.answer(questions)
@@ -133,7 +139,11 @@ class SiteComputation:
         return Demand(rows, rows // batches, report.shared.dim, exchanges, needed, self.exposure)
 
     def answer(
-        self, envelope: Envelope, masked: MaskedRequest | None, safeguards: Safeguards
+        self,
+        envelope: Envelope,
+        masked: MaskedRequest | None,
+        safeguards: Safeguards,
+        opened: Opener,
     ) -> tuple[Any, Total]:
         """The site's message, and what it adds to a total, if its rules allow that sum."""
         request = envelope.body
@@ -148,6 +158,11 @@ class SiteComputation:
             self._offer_columns(request, masked, discretion)
         elif not safeguards.is_exempt:
             self.cells.allow_sums(pooled)
+        if isinstance(request, CurveRequest):
+            with _as_failure():  # other sites' rows hide an event only in a total over all
+                require_shape(pooled is not None and len(request.tallies) == 2)
+            party = self.clients.party
+            party.columns = dict.fromkeys(party.clients, self._curves(opened).agreed(request))
         message, reply = self.reply(envelope)
         if isinstance(reply.value, DrawsReply):
             self._rules.allow_misfit(self._misfit(reply.value.losses))
@@ -187,6 +202,9 @@ class SiteComputation:
                 require_shape(set(request.columns) <= set(offered.names))
         party = self.clients.party
         party.columns = dict.fromkeys(party.clients, offered)
+
+    def _curves(self, opened: Opener) -> SiteCurves:
+        return SiteCurves(self._by_row(), self._rules.min_cell, opened)
 
     def _by_row(self) -> dict[str, Any]:
         rows = rows_of(self._bound, self.report.forms)

@@ -23,6 +23,7 @@ from pyrofed.study.protocol.payloads import require_shape
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealed_counts import CensusRequest, CountSeal
 from pyrofed.study.protocol.sealing import sha256
+from pyrofed.study.protocol.tallies import Tally
 from pyrofed.support.logs import log
 
 
@@ -144,6 +145,9 @@ def require_well_formed(request: MaskedRequest, site: int) -> None:
 def require_well_formed_census(request: CensusRequest, site: int) -> None:
     _require_keys(request.keys, site)
     asked = request.questions
+    if isinstance(asked, Tally):
+        require_shape(type(request.salts) is dict)
+        return
     require_shape(
         isinstance(asked, Questionnaire)
         and type(request.salts) is dict

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from pyrofed.study.protocol.payloads import KEY_REQUEST, pack, unpack
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealed_counts import CensusRequest, SealedCounts
 from pyrofed.study.protocol.sealing import Kind, Message
+from pyrofed.study.protocol.tallies import Tally
 from pyrofed.study.site.cells import Counted, Safeguards
 from pyrofed.study.site.compute import SiteComputation, read_request
 from pyrofed.study.site.masking import Masker, MaskState
@@ -253,19 +254,34 @@ class Responder:
         self._masker.check_keys(state.masks, request.keys)
         salt = state.masks.salt if state.safeguards.salt is None else state.safeguards.salt
         masks = replace(state.masks, keys=request.keys)
-        safeguards = replace(state.safeguards, salt=salt, request=request)
+        safeguards = replace(state.safeguards, salt=salt)
+        asked = request.questions
+        if isinstance(asked, Tally):
+            others = (old for old in safeguards.tallies if old.questions != asked)
+            safeguards = replace(safeguards, tallies=(*others, request))
+        else:
+            safeguards = replace(safeguards, request=request)
         state = replace(state, masks=masks, safeguards=safeguards)
         if request.salts.get(self._masker.site, "") != salt:
             return state, NewSalt(salt)
-        counts = self._computation.counts(request.questions)
+        counts = self._computation.counts(asked, partial(self._opened, state))
         return state, self._masker.count_seal(masks, request).seal(counts)
+
+    def _opened(self, state: SiteState, tally: Tally, answers: tuple[SealedCounts, ...]) -> Any:
+        """The total of a tally that this site has answered."""
+        for request in state.safeguards.tallies:
+            if request.questions == tally:
+                return self._masker.count_seal(state.masks, request).total(answers)
+        raise SiteError("The coordinator asks for a curve without its tallies.", "other-counts")
 
     def _with_census(self, state: SiteState, answers: tuple[SealedCounts, ...]) -> SiteState:
         safeguards = state.safeguards
         if not answers or safeguards.request is None or safeguards.pooled is not None:
             return state
         seal = self._masker.count_seal(state.masks, safeguards.request)
-        pooled = Counted(safeguards.request.questions, seal.total(answers))
+        questions = safeguards.request.questions
+        assert not isinstance(questions, Tally)
+        pooled = Counted(questions, seal.total(answers))
         return replace(state, safeguards=replace(safeguards, pooled=pooled))
 
     def _computed(
@@ -276,7 +292,9 @@ class Responder:
         exchanges, evaluations = state.exchanges + 1, state.evaluations + points
         self._rules.allow(exchanges, evaluations)
         computation.clients.states = state.clients
-        message, reply = computation.answer(envelope, masked, state.safeguards)
+        message, reply = computation.answer(
+            envelope, masked, state.safeguards, partial(self._opened, state)
+        )
         masks = state.masks.after(envelope)
         if masked is not None:
             # Sites that take part in turns have states of different lineage.
