@@ -19,6 +19,7 @@ from pyrofed.errors import (
     StudyError,
 )
 from pyrofed.fitting.fit import fit
+from pyrofed.formulas.model import Formula, formula
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.fedcef.compressors import (
     Compressor,
@@ -61,6 +62,7 @@ __all__ = [
     "Estimate",
     "FedCEF",
     "FileError",
+    "Formula",
     "GroupLasso",
     "Labels",
     "Levels",
@@ -91,6 +93,7 @@ __all__ = [
     "datasets",
     "describe",
     "fit",
+    "formula",
     "kaplan_meier",
     "load",
     "partition",

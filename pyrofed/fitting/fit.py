@@ -18,6 +18,7 @@ from pyrofed.federation.ranks import Ranks
 from pyrofed.federation.spread import Share, Spread
 from pyrofed.fitting.ending import Ending, conclude
 from pyrofed.fitting.run import Run
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
@@ -71,7 +72,7 @@ def fit(
     """Fit a Pyro model to all clients' data, without pooling it.
 
     Args:
-        model: An ordinary Pyro model of one client's data.
+        model: An ordinary Pyro model of one client's data, or a `formula`.
         clients: A mapping from name to data, a sequence, or a pandas ``groupby``. Data is a
             mapping of the model's keyword arguments, a tuple of positional ones, a DataFrame
             whose columns carry the arguments' names, a function that loads one of those, or a
@@ -109,6 +110,12 @@ def fit(
         require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
         if rounds is not None:
             require_count("rounds", rounds)
+        if isinstance(model, Formula):
+            model, clients = _completed(model, clients, is_spread=ranks is not None)
+            local = [
+                *dict.fromkeys([*([local] if isinstance(local, str) else local), *model.local])
+            ]
+            coupled_rows = coupled_rows or model.coupled_rows
         if isinstance(clients, Study):
             require(checkpoint is None, "A study keeps its own checkpoint: leave that out.")
             with isolated(seed):
@@ -135,6 +142,17 @@ def fit(
             # The constants may hold any object, and every rank has them.
             ranks.end((_with_constants(result._record, {}), ending))
     return conclude(result, ending)
+
+
+def _completed(model: Formula, clients: Any, is_spread: bool) -> tuple[Formula, Any]:
+    """A formula with all its levels and scales, and the clients to fit it to."""
+    if isinstance(clients, Study):
+        require(model.lacking is None, f"A study cannot look at its sites' rows: {model.lacking}.")
+        return model, clients
+    # A rank need not load the others' clients if there is nothing to learn or to count.
+    if is_spread and model.lacking is None and model.missing == "refuse":
+        return model, clients
+    return model.meet(Roster(clients))
 
 
 def _coordinate(

@@ -49,8 +49,8 @@ class Context:
 
     @property
     def factors(self) -> tuple[str, ...]:
-        """The observed sites that are really priors."""
-        return self.prior.specification.factors
+        """The observed sites that are neither predicted nor scored."""
+        return self.prior.not_outcomes
 
     def bind_clients(
         self, clients: Any, like: Mapping[str, Bound] | None = None
@@ -93,6 +93,8 @@ class Context:
 
     def reported_local(self, client: Bound, local: Values) -> Values:
         """The same for a client's `local_draws`, without those that a reparametriser made."""
+        if self.prior.formula is not None:
+            return self.prior.formula.report_local(local)
         named = {name: values for name, values in local.items() if self.program.is_local(name)}
         if not local or not self.prior.deterministics.local:
             return named

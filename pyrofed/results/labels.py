@@ -42,6 +42,8 @@ NONE = -1
 
 def coefficient_labels(prior: Prior) -> Labels:
     """The labels of every latent or deterministic site that follows a DataFrame's columns."""
+    if prior.formula is not None:
+        return prior.formula.labels
     labels: Labels = {}
     forms = prior.specification.forms
     for key, names in made_up.columns_of(forms).items():

@@ -135,7 +135,7 @@ class Posterior(Result):
                 export = export_data(context, *self._rows(data, given), settings)
             else:
                 export = export_clients(context, clients, self._labels, settings)
-        posterior = {n: Variable(values, plate_axes(sites[n])) for n, values in shared.items()}
+        posterior = {n: Variable(values, plate_axes(sites.get(n))) for n, values in shared.items()}
         groups = export.groups | {"posterior": posterior | export.groups.get("posterior", {})}
         return to_arviz(groups, self._labels | export.labels, self.notes + export.notes)
 

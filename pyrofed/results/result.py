@@ -17,7 +17,7 @@ from pyrofed.errors import require, require_count
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import sum_trees
 from pyrofed.model.forward.simulation import Simulation
-from pyrofed.model.inputs.data import Bound
+from pyrofed.model.inputs.data import Bound, Model, named_clients
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.results.checks.scoring import RowScores, Score, score_rows
@@ -25,7 +25,7 @@ from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.labels import Labels, coefficient_labels
-from pyrofed.results.predictions.new_data import bind_new
+from pyrofed.results.predictions.new_data import beside, bind_new
 from pyrofed.results.predictions.prediction import (
     Ensemble,
     as_written,
@@ -67,6 +67,11 @@ class Result(ABC):
         return dict(self._record.evaluators)
 
     @property
+    def model(self) -> Model:
+        """The model. A formula has the levels, scales and priors that it was fitted with."""
+        return self._prior.model
+
+    @property
     def provenance(self) -> Provenance:
         """Where it came from: the release, date, seed, model file and columns."""
         return self._record.provenance
@@ -76,6 +81,8 @@ class Result(ABC):
         """What a reader of this result's figures must know."""
         fitted = self._record
         notes = [] if fitted.converged else [f"Not converged: {fitted.stopped}."]
+        if self._prior.formula is not None:
+            notes += self._prior.formula.notes
         if fitted.temperature != 1:
             notes.append(f"Tempered: the log likelihood is divided by {fitted.temperature:g}.")
         return notes
@@ -149,15 +156,26 @@ class Result(ABC):
         return simulation, predicted_sites(context, simulation)
 
     def _new_data(self, data: Any, given: Any) -> tuple[Bound, Bound | None]:
+        if given is not None:
+            data, given = self._paired(data, given)
         known = None if given is None else self._given(given)
         model = None if known is None else known.model
         return bind_new(self._prior, "the prediction", data, model, complete=False), known
+
+    def _paired(self, data: Any, given: Any) -> tuple[Any, Any]:
+        """Two sets of one client's rows, whose groups must have the same numbers."""
+        owner = "the client given"
+        return beside(self._prior, owner, data, given), beside(self._prior, owner, given, data)
 
     def _given(self, data: Any) -> Bound:
         return bind_new(self._prior, "the client given", data)
 
     def _conditioned(self, context: Context, clients: Any, given: Any) -> Iterator[Simulation]:
         """Each client's simulation, with its outcomes kept."""
+        if given is not None and given is not clients and self._prior.formula is not None:
+            clients, given = named_clients(clients), named_clients(given)
+            for name in clients.keys() & given.keys():
+                clients[name], given[name] = self._paired(clients[name], given[name])
         known = {} if given is None else context.bind_clients(given)
         bound = context.bind_clients(clients, like=known)
         require(
@@ -183,7 +201,7 @@ class Result(ABC):
 
     @property
     def _factors(self) -> tuple[str, ...]:
-        return self._record.specification.factors
+        return self._prior.not_outcomes
 
     @property
     def _dtype(self) -> torch.dtype:

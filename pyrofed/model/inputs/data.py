@@ -24,6 +24,7 @@ from pyrofed.model.inputs.columns import (
 from pyrofed.model.inputs.precision import WideIntegers
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.inputs.signature import NESTED, Model, Signature, layers, root
+from pyrofed.model.inputs.tabular import tabular
 
 #: Argument name → value. Positional arguments are named "0", "1" and so on, and the entries
 #: of a dict argument "data/x", "data/y", so that their rows are found like any others.
@@ -189,8 +190,16 @@ class Binder:
         return bound if model is self._common.model else replace(bound, common=self._common)
 
 
-def bind(owner: str, model: Model, data: Any, constants: Arguments, order: Order) -> Bound:
-    """Check one client's data against the model's signature, and copy it to float64 tensors."""
+def bind(
+    owner: str, model: Model, data: Any, constants: Arguments, order: Order, new: bool = False
+) -> Bound:
+    """Check one client's data against the model's signature, and copy it to float64 tensors.
+
+    ``new`` rows are to be predicted.
+    """
+    reader = tabular(model)
+    if reader is not None:
+        data = reader.arguments(data, owner, new)
     signature = Signature.of(model)
     dtypes = set()
     arguments = {}
@@ -211,6 +220,8 @@ def bind(owner: str, model: Model, data: Any, constants: Arguments, order: Order
         arguments[key] = torch.tensor(value, dtype=torch.float64) if is_number else value
     _check_signature(owner, signature, arguments, constants, isinstance(data, pd.DataFrame))
     columns = dict(pair for key, value in given.items() for pair in column_names(key, value))
+    if reader is not None:
+        columns |= reader.column_names
     return Bound(owner, model, arguments, constants, frozenset(dtypes), columns)
 
 

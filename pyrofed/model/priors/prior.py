@@ -17,6 +17,7 @@ from pyrofed.gaussians.noise import normals
 from pyrofed.io.records import T
 from pyrofed.model.inputs.data import Arguments, accepts
 from pyrofed.model.inputs.signature import Model
+from pyrofed.model.inputs.tabular import tabular
 from pyrofed.model.priors.agreement import agree_on_specification
 from pyrofed.model.priors.deterministic import Deterministics
 from pyrofed.model.priors.specification import DryRun, Specification
@@ -58,6 +59,8 @@ class Prior:
 
     def __init__(self, model: Model, specification: Specification) -> None:
         self.model = model
+        #: The model, if it is a formula. That names what it reports.
+        self.formula = tabular(model)
         self.specification = specification
         self.program = specification.program.unsummed
         self.shared = specification.shared
@@ -68,6 +71,14 @@ class Prior:
         self.deterministics = Deterministics(self._run)
         #: What other parts have worked out from this prior, so that they do it only once.
         self.derived: dict[str, Any] = {}
+
+    @property
+    def not_outcomes(self) -> tuple[str, ...]:
+        """The observed sites that are really priors, or that model a covariate."""
+        return (
+            *self.specification.factors,
+            *(self.formula.covariate_sites if self.formula else ()),
+        )
 
     @cached_property
     def reported(self) -> list[str]:
@@ -118,7 +129,8 @@ class Prior:
 
     def constrain(self, theta: Tensor) -> dict[str, Tensor]:
         """Reported site → (draws, *shape). It runs the model: a support may depend on a latent."""
-        return self._read(theta, lambda sites: {name: sites[name].value for name in self.reported})
+        values = self._read(theta, lambda sites: {n: sites[n].value for n in self.reported})
+        return values if self.formula is None else self.formula.report(values)
 
     def change_variables(self, theta: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """For each shared latent, its values (draws, *shape) and its log Jacobians (draws,)."""

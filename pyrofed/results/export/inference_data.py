@@ -25,8 +25,10 @@ class Variable:
 Group = dict[str, Variable]
 
 
-def plate_axes(site: ModelSite) -> dict[int, str]:
-    """An axis of the site's value → the plate that runs along it."""
+def plate_axes(site: ModelSite | None) -> dict[int, str]:
+    """An axis of the site's value → the plate that runs along it. A formula's rows are no sites."""
+    if site is None:
+        return {}
     shape = site.value.shape
     event_dims = len(site.message["fn"].event_shape)
     if internals.is_deterministic(site.message) and event_dims == len(shape):

@@ -115,7 +115,7 @@ class ClientGroups:
             return {}
         sites = self.context.simulation(self.given, self.local, conditioned=True).sites
         values = self.context.reported_local(self.given, self.local)
-        return {n: self._variable(v, sites[n]) for n, v in values.items()}
+        return {n: self._variable(v, sites.get(n)) for n, v in values.items()}
 
     def predictions(self) -> Group:
         names = predicted_sites(self.context, self._simulation)
@@ -150,7 +150,7 @@ class ClientGroups:
         """From this one seed, `local` and the log likelihood draw the same local sites."""
         return isolated(self.settings.seed, torch.get_default_device())
 
-    def _variable(self, values: Tensor, site: ModelSite) -> Variable:
+    def _variable(self, values: Tensor, site: ModelSite | None) -> Variable:
         values = values.to(self.settings.dtype) if values.is_floating_point() else values
         return Variable(values, plate_axes(site))
 

@@ -10,6 +10,7 @@ from pyrofed.errors import DataError
 from pyrofed.model.inputs.columns import require_same_columns
 from pyrofed.model.inputs.data import Bound, Client, Model, Order, accepts, bind, enclosed, required
 from pyrofed.model.inputs.signature import layers
+from pyrofed.model.inputs.tabular import Beside, tabular
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import at_centre, with_role
 from pyrofed.model.runs.sites import Role
@@ -26,6 +27,10 @@ def bind_new(
     model = client.model or model or prior.model
     constants = prior.specification.constants
     data = client.data
+    if tabular(model) is not None:
+        bound = bind(owner, model, data, constants, Order(), new=not complete)
+        check_not_empty(bound)
+        return bound
     data = enclosed(model, data, constants)
     if isinstance(data, Mapping):  # models that are stacked may each use a part of it
         data = {key: value for key, value in data.items() if accepts(model, str(key))}
@@ -47,6 +52,14 @@ def bind_new(
             _check_covariates(prior, bound)
     check_codes([bound], prior.program)
     return bound
+
+
+def beside(prior: Prior, owner: str, data: Any, other: Any) -> Any:
+    """A client's data, such that a formula numbers its groups as it does those of ``other``."""
+    if tabular(prior.model) is None:
+        return data
+    own, known = ((d if isinstance(d, Client) else Client(d)).loaded(owner) for d in (data, other))
+    return replace(own, data=Beside(own.data, known.data))
 
 
 def _check_shapes(prior: Prior, bound: Bound) -> None:

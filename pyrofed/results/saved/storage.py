@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.distributions.transforms import Transform
 
 from pyrofed.errors import FileError, ModelError, SettingsError
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.files import Format
 from pyrofed.io.model_source import imported_tree, loaded_source, prepare_digest
@@ -31,13 +33,15 @@ SWEPT_VALUES = 512
 SWEPT_NUMBERS = 2**16
 
 
-@record("SavedResult", renamed={"fitted": "findings"})
+@record("SavedResult", renamed={"fitted": "findings"}, added=["formula"])
 class SavedResult:
     fitted: FitRecord
     #: Site → its log densities on made-up arguments, at a few fixed points.
     fingerprint: dict[str, Tensor]
     #: The same while one argument at a time runs over a wide range. Format 1 has none.
     sweeps: dict[str, Tensor] | None = None
+    #: A formula as JSON, with the levels and scales of the fit, and its notes.
+    formula: str | None = None
 
 
 def write_result(path: FilePath, prior: Prior, fitted: FitRecord) -> None:
@@ -49,13 +53,19 @@ def write_result(path: FilePath, prior: Prior, fitted: FitRecord) -> None:
                 f"Constant {name!r} is a {type(value).__name__}, which only pickle could save. "
                 "Use numbers, text and tensors, or bind it to the model with `functools.partial`."
             ) from None
-    RESULT.write(path, SavedResult(fitted, fingerprint(prior), sweeps(prior)))
+    model = prior.model
+    formula = json.dumps([model.as_data(), model.notes]) if isinstance(model, Formula) else None
+    RESULT.write(path, SavedResult(fitted, fingerprint(prior), sweeps(prior), formula))
 
 
-def read_result(path: FilePath, model: Model) -> tuple[Prior, FitRecord]:
+def read_result(path: FilePath, model: Model | None) -> tuple[Prior, FitRecord]:
     saved: SavedResult = RESULT.read(path)
     specification = saved.fitted.specification
     other = f"{str(path)!r} was fitted with another model"
+    if saved.formula is not None:
+        model = _saved_formula(saved.formula, model, other)
+    if model is None:
+        raise SettingsError(f"{str(path)!r} was not fitted with a formula, so pass its model too.")
     if odd := [key for key in specification.forms if not key.isdigit() and not accepts(model, key)]:
         raise FileError(f"{other}: this one has no argument {odd[0]!r}.")
     try:
@@ -74,6 +84,14 @@ def read_result(path: FilePath, model: Model) -> tuple[Prior, FitRecord]:
             f"Use the {origin.model_file} of {origin.date}, whose SHA-256 is {origin.model_sha256}."
         )
     return prior, saved.fitted
+
+
+def _saved_formula(stored: str, model: Model | None, other: str) -> Model:
+    """The formula as it was fitted. One that the user gives must agree with it."""
+    fitted = Formula.from_data(*json.loads(stored))
+    if model is not None and (difference := fitted.difference_from(model)):
+        raise FileError(f"{other}: {fitted!r}, {difference}.")
+    return fitted
 
 
 def _has_other_prepare(model: Model, fitted: Provenance) -> bool:

@@ -1,0 +1,1 @@
+"""Regression formulas as Pyro models. Start with `model.py`."""
