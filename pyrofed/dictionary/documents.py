@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pyrofed.dictionary.entries import Binary, Columns, Entry, Labels, Levels, Number
-from pyrofed.errors import SettingsError, require
+from pyrofed.errors import FileError, SettingsError, require
+from pyrofed.io.atomic import FilePath
 
 _KINDS: dict[str, type[Entry]] = {
     "binary": Binary,
@@ -38,6 +41,17 @@ def columns_from_data(data: Any, source: str = "the dictionary") -> dict[str, En
         except SettingsError as error:
             raise SettingsError(f"Column {name!r} in {source}: {error}") from None
     return columns
+
+
+def read_columns(path: FilePath) -> dict[str, Entry]:
+    """From a TOML file with a table for each column."""
+    try:
+        data = tomllib.loads(Path(path).expanduser().read_text("utf-8-sig"))
+    except OSError as error:
+        raise FileError(f"Cannot read the dictionary {path}: {error.strerror}.") from None
+    except (UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise FileError(f"The dictionary {path} is not TOML in UTF-8: {error}.") from None
+    return columns_from_data(data, str(path))
 
 
 def _as_data(entry: Entry) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def scan_table(
     def read(cells: Cells) -> dict[int, Column]:
         conventions = Conventions(cells, options, frozenset(wanted))
         return {
-            k: interpret_declared(conventions, k, entries[name])
+            k: interpret_declared(conventions, k, entries[name], header_key(name) in texts)
             if name in entries
             else _column(conventions, k, header_key(name) in texts)
             for k, name in chosen.items()

@@ -140,3 +140,14 @@ def test_dataframes_are_coded_without_a_model_file():
     expected = pd.DataFrame({"sex": [1, 0], "y": [0.0, 1.0]}, index=[3, 5])
     pd.testing.assert_frame_equal(clients["Lyon"], expected)
     pd.testing.assert_frame_equal(pyrofed.apply_dictionary(CLEAN.loc[[3, 5]], columns), expected)
+
+
+def test_a_mark_of_a_gap_is_not_taken_for_a_level_in_another_case(tmp_path):
+    with pytest.raises(TableError, match="'hospital' has no value in row 5"):
+        read(tmp_path, CSV.replace("Lyon", "NA"), MODEL.replace('"NA"', '"Na"'))
+
+
+def test_two_spellings_of_a_group_are_refused(tmp_path):
+    model = "import pyrofed\ncolumns = {'hospital': pyrofed.Labels()}\ndef model(hospital): ..."
+    with pytest.raises(TableError, match="'OSLO' in row 2 and 'Oslo' in row 4"):
+        read(tmp_path, CSV.replace("Oslo", "OSLO", 1), model)
