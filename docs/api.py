@@ -13,12 +13,13 @@ from pyrofed.results.checks.leave_one_out import Loo
 from pyrofed.results.checks.scoring import Score
 from pyrofed.results.guides import FittedGaussian
 from pyrofed.results.predictions.prediction import Ensemble
+from pyrofed.survival.curves import Curves
 from pyrofed.survival.estimator import KaplanMeier
 
 PAGE = Path(__file__).with_suffix(".md")
 PREFACE = "# API reference\n\n`make docs` writes this page from the docstrings."
 #: Users meet these only as what a call returns.
-RETURNED = (Ensemble, FittedGaussian, KaplanMeier, Loo, Score)
+RETURNED = (Curves, Ensemble, FittedGaussian, KaplanMeier, Loo, Score)
 #: The heading of the classes in a package, other than methods and errors.
 TOPICS = {
     "dictionary": "The data dictionary",

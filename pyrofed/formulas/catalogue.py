@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pyrofed.errors import require
 from pyrofed.formulas import families
+from pyrofed.formulas.cox import Cox
 from pyrofed.formulas.family import Family
 
 FAMILIES: list[type[Family]] = [
@@ -17,6 +18,7 @@ FAMILIES: list[type[Family]] = [
     families.Beta,
     families.Ordinal,
     families.Categorical,
+    Cox,
 ]
 #: As brms and Bambi spell them.
 OTHER_NAMES = {

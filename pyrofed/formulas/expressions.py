@@ -49,6 +49,8 @@ def parts(node: Node) -> Iterator[Node]:
             require(len(inner) == 1 and not options, f"Cannot read {node}: write {function}(x).")
         case Call(function) if function in _OF_TERMS:
             raise SettingsError(f"{node} cannot be used here.")
+        case Call("Surv" | "strata"):
+            raise SettingsError(f"{node} cannot be used here. It belongs to the family 'cox'.")
         case Call(function):
             known = ", ".join(sorted([*FUNCTIONS, *_OF_TERMS], key=str.lower))
             raise SettingsError(f"A formula has no function {function!r}. It has {known}.")

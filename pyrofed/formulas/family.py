@@ -63,6 +63,11 @@ class Family(ABC):
         """The quantities whose `Spread` it needs, in `Variables.spreads`."""
         return []
 
+    @classmethod
+    def needed(cls, terms: Terms) -> list[str]:
+        """The columns on the left side that a prediction needs too, such as a time."""
+        return []
+
     def scale(self) -> Scale:
         return Scale()
 
@@ -73,6 +78,10 @@ class Family(ABC):
     def choose_priors(self, priors: Priors, level: float) -> None:
         defaults = self.default_priors(level)
         self._priors = {name: priors.choose(name, prior) for name, prior in defaults.items()}
+
+    def conditions(self, values: Values, refuse: Refuse) -> dict[str, Tensor]:
+        """Those of its arguments that new rows have too."""
+        return {}
 
     def arguments(self, values: Values, refuse: Refuse) -> dict[str, Tensor]:
         """From a client's columns. It is not called for new rows that lack the outcome."""

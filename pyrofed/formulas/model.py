@@ -18,7 +18,7 @@ from pyrofed.dictionary.entries import Columns, Entry, checked_columns
 from pyrofed.errors import DataError, SettingsError, require
 from pyrofed.formulas.catalogue import family_named
 from pyrofed.formulas.design import ONES
-from pyrofed.formulas.family import refusal
+from pyrofed.formulas.family import Family, refusal
 from pyrofed.formulas.priors import Law, Priors
 from pyrofed.formulas.regression import Regression
 from pyrofed.formulas.specification import Specification, values_of
@@ -44,7 +44,7 @@ def formula(
         text: The outcome and the terms, as in lme4 and brms. It can name only columns and a fixed
             list of functions, and is never run as code.
         family: "gaussian", "student", "bernoulli", "binomial", "poisson", "negative_binomial",
-            "gamma", "beta", "ordinal" or "categorical".
+            "gamma", "beta", "ordinal", "categorical" or "cox".
         columns: The data dictionary. What it leaves open comes from all clients' rows, which a
             study cannot look at.
         priors: A parameter or a term → its prior, as a Pyro distribution or as text such as
@@ -141,6 +141,10 @@ class Formula(TabularModel):
         return self._specification.family
 
     @property
+    def kind(self) -> Family:
+        return self._regression.family
+
+    @property
     def link(self) -> str:
         """ "identity", "log" or "logit"."""
         return self._specification.kind.link
@@ -206,7 +210,7 @@ class Formula(TabularModel):
         }
         tables = {}
         for name in roster.clients:
-            table = _table((clients.get(name) or roster.loaded(name)).data, f"client {name!r}")
+            table = as_table((clients.get(name) or roster.loaded(name)).data, f"client {name!r}")
             tables[name] = table if name in clients else table.loc[:, table.columns.isin(wanted)]
         specification, coded = self._specification.learnt(tables)
         note_gaps(coded)
@@ -231,12 +235,12 @@ class Formula(TabularModel):
                 and none is left out.
         """
         regression = self._regression
-        others = [_table(table.other, owner)] if isinstance(table, Beside) else []
+        others = [as_table(table.other, owner)] if isinstance(table, Beside) else []
         table = table.rows if isinstance(table, Beside) else table
         if isinstance(table, _Checked):
             table, coded = table.table, table.coded
         else:
-            table = _table(table, owner)
+            table = as_table(table, owner)
             coded = (
                 self._coded_anew(table, owner) if new else self._specification.coded(table, owner)
             )
@@ -248,6 +252,7 @@ class Formula(TabularModel):
         refuse = refusal(owner, lambda place: _row_name(table, np.flatnonzero(coded.kept)[place]))
         with torch.no_grad():
             arguments = regression.arguments(values, [table, *others], coded.kept, refuse)
+            arguments |= regression.family.conditions(values, refuse)
             if {*columns_in([terms.outcome])} <= coded.values.keys():
                 arguments |= regression.family.arguments(values, refuse)
         return arguments
@@ -257,6 +262,7 @@ class Formula(TabularModel):
         terms = specification.terms
         trials = {name: node for name, node in terms.additions.items() if name != "weights"}
         needed = replace(terms, outcome=ONES, additions=trials).columns
+        needed += specification.kind.needed(terms)
         imputed = specification.impute or ()
         for name in needed:
             if name not in imputed and (name not in table or table[name].isna().to_numpy().any()):
@@ -288,7 +294,7 @@ def _is_lazy(roster: Roster, name: str) -> bool:
     return callable(roster.clients[name].data)
 
 
-def _table(data: Any, owner: str) -> pd.DataFrame:
+def as_table(data: Any, owner: str) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame):
         return data
     if not isinstance(data, Mapping):

@@ -64,6 +64,11 @@ class Regression:
         ]
         self.groups = [e for own in self._effects for e in own if isinstance(e, GroupEffects)]
         self.family.choose_priors(priors, self.coefficients.level)
+        require(
+            not (imputed and self.family.coupled_rows),
+            "Under `strata` a row's likelihood depends on the other rows, so its gaps cannot be "
+            'imputed. Choose missing="drop", or leave out `strata` for a shared baseline.',
+        )
         self.imputation = Imputation(terms, imputed, variables, priors) if imputed else None
         priors.require_all_used()
         require(bool(priors.table), "The formula has nothing to estimate.")

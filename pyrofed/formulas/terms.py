@@ -127,6 +127,7 @@ class _Reader:
                     additions.append(call)
                 case (Call(function) as call,) if function in self._special_names:
                     specials.append(call)
+                    self._factors |= set(names_in(call)) - {CLIENT}
                 case _:
                     fixed.append(term)
         added = {call.function: settings_of(call, "x")["x"] for call in additions}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -28,6 +29,8 @@ from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
 from pyrofed.results.result import Result
 from pyrofed.results.summaries import noted, summarise
+from pyrofed.results.survival_curves import Patients, cox_family, survival_curves
+from pyrofed.survival.curves import Curves
 
 LOO_DRAWS = 2000
 SUMMARY_DRAWS = 20_000
@@ -91,6 +94,31 @@ class Posterior(Result):
                 for simulation in self._conditioned(context, clients, clients)
             )
             return check_table(sums, statistics or {})
+
+    def survival(
+        self,
+        patients: Any = None,
+        times: Sequence[float] | None = None,
+        given: Any = None,
+        prob: float = 0.95,
+        draws: int = 2000,
+        seed: int = 0,
+    ) -> Curves:
+        """Survival curves under a Cox formula: the posterior median, with a band.
+
+        Args:
+            patients: A DataFrame or a mapping of the covariates, with one row for each curve.
+            times: Where to give the curves. The default runs through all the follow-up.
+            given: A client's own rows, for the curves at that client. A formula with ``strata``
+                needs them. Otherwise the curves are those at a new client.
+            prob: The chance that the band covers, at each time alone.
+            draws: The number of posterior draws.
+            seed: The same seed gives the same curves.
+        """
+        rows = Patients.of(cox_family(self._prior), patients)
+        with self._scope(seed):
+            new, known = self._new_data(rows.with_time, given)
+            return survival_curves(self._context(draws, seed), rows, new, known, times, prob)
 
     def influence(self, clients: Any) -> pd.DataFrame:
         """How much each fitted client at hand moves the answer, from one Newton step.

@@ -20,7 +20,7 @@ from torch.distributions.utils import broadcast_all
 from pyrofed.errors import require
 
 #: The hazard is constant within each of so many pieces, so that its integral is exact.
-PIECES = 400
+PIECES = 200
 #: The coefficient of the polynomial of degree k has a prior sd of this over k.
 PRIOR_SCALE = 2.0
 

@@ -22,6 +22,8 @@ from pyrofed.results.context import Context
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.variational import noise_for
+from pyrofed.survival.baseline import FollowUp
+from pyrofed.survival.cox import PartialLikelihood
 
 Statistics = Mapping[str, Callable[[Tensor], Tensor]]
 
@@ -34,6 +36,11 @@ def replicate_sums(
     site = choose_outcome(simulation, context.factors, site)
     require_comparable(context, simulation, site)
     outcome = observed[site]
+    require(
+        not isinstance(outcome.unwrapped()[0], FollowUp | PartialLikelihood),
+        "Censored times cannot be replicated, since the model does not say when follow-up would "
+        "have ended. Compare its survival curves with `kaplan_meier` instead.",
+    )
     kept = seen(observed[site])
 
     def figures(y: Tensor) -> list[Tensor]:
