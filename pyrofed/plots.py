@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,13 +9,25 @@ import numpy as np
 import torch
 
 from pyrofed.errors import require
-from pyrofed.model.inputs.data import named_clients
 from pyrofed.results.checks.scoring import Score
+from pyrofed.results.drawing import (
+    Intervals,
+    as_ratios,
+    axes_for,
+    draw_bands,
+    draw_intervals,
+    legend_of_intervals,
+    named_things,
+    plain,
+    widths,
+    with_legend,
+)
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.labels import Labels
 from pyrofed.results.posterior import Posterior
+from pyrofed.results.ratios import log_ratio_sites
 from pyrofed.results.result import Result
-from pyrofed.results.summaries import scalars
+from pyrofed.results.summaries import quantile_levels, scalars
 from pyrofed.support.extras import import_extra
 
 if TYPE_CHECKING:
@@ -25,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "calibration",
     "convergence",
+    "curve",
     "forest",
     "predictive_band",
     "progress",
@@ -32,12 +44,8 @@ __all__ = [
     "traffic",
 ]
 
-#: The levels of a 90% interval, a 50% interval and the median.
-LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
-INTERVALS = "median, with 50% and 90% intervals"
 #: What `progress` can draw against, and the label of that axis.
 AGAINST = {"round": "round", "bytes": "sent both ways", "bytes_up": "sent by the clients"}
-MAX_INTERVALS = 300
 #: Fits of more rounds are drawn without markers.
 MAX_MARKERS = 30
 
@@ -57,8 +65,8 @@ def progress(
         ax: The axes to draw on.
     """
     require(against in AGAINST, f"`against` must be one of {list(AGAINST)}, not {against!r}.")
-    ax = _axes(ax)
-    named = _named(results)
+    ax = axes_for(ax)
+    named = named_things(results)
     marker = "o" if all(result.rounds <= MAX_MARKERS for result in named.values()) else None
     for label, result in named.items():
         history = result.history
@@ -72,8 +80,8 @@ def progress(
         ax.locator_params("x", integer=True)
     else:
         ax.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter("B"))
-    ax.set(xlabel=AGAINST[against], ylabel=_plain(column))
-    return _with_legend(ax)
+    ax.set(xlabel=AGAINST[against], ylabel=plain(column))
+    return with_legend(ax)
 
 
 def convergence(results: Result | Mapping[str, Result], ax: Axes | None = None) -> Axes:
@@ -85,7 +93,7 @@ def convergence(results: Result | Mapping[str, Result], ax: Axes | None = None) 
 
 def traffic(result: Result, ax: Axes | None = None) -> Axes:
     """The kilobytes of each exchange, over all clients."""
-    ax = _axes(ax)
+    ax = axes_for(ax)
     history = result.history
     for shift, column, label in (
         (-0.2, "bytes_down", "to clients"),
@@ -101,61 +109,110 @@ def traffic(result: Result, ax: Axes | None = None) -> Axes:
         ylabel="kB, over all clients",
         ylim=(history[["bytes_down", "bytes_up"]].min(axis=None) / 3000, None),
     )
-    return _with_legend(ax)
+    return with_legend(ax)
 
 
 def forest(
     posteriors: Posterior | Mapping[str, Any],
     sites: Sequence[str] | str | None = None,
     ax: Axes | None = None,
+    *,
+    prob: float = 0.9,
+    exp: bool = False,
 ) -> Axes:
-    """Medians with 50% and 90% intervals of shared sites.
+    """Medians and intervals of shared sites.
 
     Args:
         posteriors: A posterior, or a mapping from label to several. Each of several may instead
             be draws, as site → (n, *shape), such as those of Pyro's `MCMC.get_samples()`.
-        sites: The sites to draw. None draws all but a posterior's deterministic sites.
+        sites: The sites to draw, or single rows of `summary` such as ``"beta[age]"``. None draws
+            all but a posterior's deterministic sites.
         ax: The axes to draw on.
+        prob: That of the thin interval. The thick one is the middle half, or half of this.
+        exp: Whether to draw ratios, on a logarithmic axis. Unless ``sites`` says otherwise, only
+            the coefficients are then drawn.
     """
+    levels = quantile_levels(prob)
+    sources = named_things(posteriors)
+    first = next((source for source in sources.values() if isinstance(source, Posterior)), None)
     series = {}
-    # Draws from elsewhere take the first posterior's names of columns, and so share its rows.
-    fitted = (source for source in _named(posteriors).values() if isinstance(source, Posterior))
-    usual = next((posterior._labels for posterior in fitted), {})
-    for label, source in _named(posteriors).items():
+    for label, source in sources.items():
         require(not isinstance(source, Estimate), "An `Estimate` has no intervals to draw.")
         require(
             isinstance(source, Posterior | Mapping),
             "`posteriors` must be a posterior, or a mapping from label to posterior or draws.",
         )
-        draws = source.sample(4000) if isinstance(source, Posterior) else source
-        chosen = source._prior.reported if isinstance(source, Posterior) and not sites else sites
-        labels = source._labels if isinstance(source, Posterior) else usual
-        series[label] = _quantiles({site: draws[site] for site in _known(chosen, draws)}, labels)
+        is_posterior = isinstance(source, Posterior)
+        draws = source.sample(4000) if is_posterior else source
+        # Draws from elsewhere take the first posterior's names of columns, and so share its rows.
+        like = source if is_posterior else first
+        chosen = sites or None
+        if chosen is None and like is not None and (is_posterior or exp):
+            chosen = [site for site in _usual_sites(like, exp) if site in draws]
+        rows = _quantiles(draws, chosen, {} if like is None else like._labels, levels)
+        series[label] = {name: np.exp(q) if exp else q for name, q in rows.items()}
     names = {name for rows in series.values() for name in rows}
+    require(bool(names), "There is no coefficient to draw. Name some as `sites`.")
+    title = "ratio: " * exp
     if len(names) == 1 < len(series):
         # One scalar needs no legend: each posterior gets a row.
         (name,) = names
-        ax = _intervals({"": {label: rows[name] for label, rows in series.items()}}, ax)
-        ax.set_xlabel(f"{_plain(name)}: {INTERVALS}")
-    else:
-        ax = _intervals(series, ax)
-        ax.set_xlabel(INTERVALS)
+        series = {"": {label: rows[name] for label, rows in series.items()}}
+        title = f"{name}, as a ratio: " if exp else f"{name}: "
+    ax = draw_intervals(series, ax)
+    ax.set_xlabel(plain(title + legend_of_intervals(levels)))
+    if exp:
+        as_ratios(ax)
     return ax
 
 
 def site_effects(
-    posterior: Posterior, clients: Any, site: str, index: int | None = None, ax: Axes | None = None
+    posterior: Posterior,
+    clients: Any,
+    site: str,
+    index: int | None = None,
+    ax: Axes | None = None,
+    *,
+    prob: float = 0.9,
+    exp: bool = False,
 ) -> Axes:
-    """Each client's value of a local site, in order. ``index`` picks an element of a vector."""
-    by_client: dict[str, np.ndarray] = {}
-    for name, client in named_clients(clients).items():
-        draws = posterior.sample(1000, given=client)
-        values = draws[_known(site, draws)[0]]
-        by_client |= _quantiles({name: values if index is None else values[:, index]}, {})
-    ax = _intervals({"": dict(sorted(by_client.items(), key=lambda item: item[1][2]))}, ax)
+    """Each client's value of a local site, in order. See `Posterior.site_effects`."""
+    levels = quantile_levels(prob)
+    quantiles = posterior.site_effects(clients, site, index, prob, exp).iloc[:, 2:]
+    in_order = quantiles.sort_values("50%")
+    ax = draw_intervals({"": dict(zip(in_order.index, in_order.to_numpy(), strict=True))}, ax)
     element = site if index is None else f"{site}[{index}]"
-    ax.set_xlabel(_plain(f"{element}: {INTERVALS}"))
+    ax.set_xlabel(plain(f"{element}{', as a ratio' * exp}: {legend_of_intervals(levels)}"))
+    if exp:
+        as_ratios(ax)
     return ax
+
+
+def curve(x: Any, draws: Any, ax: Axes | None = None, *, prob: float = 0.9) -> Axes:
+    """The median and bands of a curve, such as one from `Posterior.average`.
+
+    Args:
+        x: The values at which the curve was taken.
+        draws: (draws, values), or a mapping from label to several such.
+        ax: The axes to draw on.
+        prob: That of the light band. The dark one is the middle half, or half of this.
+    """
+    levels = quantile_levels(prob)
+    ax = axes_for(ax)
+    position = np.asarray(x)
+    for label, own in named_things(draws).items():
+        values = torch.as_tensor(own).detach().double().cpu().numpy()
+        require(
+            position.ndim == 1 and values.shape[1:] == position.shape,
+            f"`x` has the shape {position.shape}, so `draws` needs (draws, {position.size}), and "
+            f"not {values.shape}.",
+        )
+        order = position.argsort()
+        bands = np.quantile(values[:, order], levels, axis=0)
+        (line,) = ax.plot(position[order], bands[2], label=label)
+        draw_bands(ax, position[order], bands, line.get_color())
+    ax.set_title(legend_of_intervals(levels), fontsize="medium", loc="left")
+    return with_legend(ax)
 
 
 def predictive_band(
@@ -165,12 +222,15 @@ def predictive_band(
     site: str | None = None,
     given: Any = None,
     ax: Axes | None = None,
+    *,
+    prob: float = 0.9,
 ) -> Axes:
-    """The predictive mean, with 50% and 90% bands, of an outcome or a deterministic site.
+    """The predictive mean of an outcome or a deterministic site, with bands of 50% and ``prob``.
 
     ``x`` names a column of ``data``, or is the position of each row on the horizontal axis.
     """
-    ax = _axes(ax)
+    levels = quantile_levels(prob)
+    ax = axes_for(ax)
     predictions = result.predict(data, given=given)
     outcomes = [] if site else list(result.ensemble(data, 1, given))
     site = _known(site or outcomes or None, predictions)[-1]
@@ -183,20 +243,11 @@ def predictive_band(
         "Both need one number a row.",
     )
     order = position.argsort()
-    bands = np.quantile(values[:, order], LEVELS, axis=0)
+    bands = np.quantile(values[:, order], levels, axis=0)
     (line,) = ax.plot(position[order], values.mean(0)[order], label="mean")
-    for low, high, alpha, label in ((1, 3, 0.35, "50%"), (0, 4, 0.15, "90%")):
-        ax.fill_between(
-            position[order],
-            bands[low],
-            bands[high],
-            color=line.get_color(),
-            alpha=alpha,
-            linewidth=0,
-            label=label,
-        )
-    ax.set(xlabel=_plain(x) if isinstance(x, str) else "", ylabel=_plain(site))
-    return _with_legend(ax)
+    draw_bands(ax, position[order], bands, line.get_color(), widths(levels))
+    ax.set(xlabel=plain(x) if isinstance(x, str) else "", ylabel=plain(site))
+    return with_legend(ax)
 
 
 def calibration(scores: Score | Mapping[str, Score], ax: Axes | None = None) -> Axes:
@@ -204,9 +255,9 @@ def calibration(scores: Score | Mapping[str, Score], ax: Axes | None = None) -> 
 
     A bin with under 1% of the observations is left out, since it would be nearly all error bar.
     """
-    ax = _axes(ax)
+    ax = axes_for(ax)
     ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
-    for label, score in _named(scores).items():
+    for label, score in named_things(scores).items():
         bins = score.calibration
         predicted, observed, count = bins[bins["count"] >= bins["count"].sum() / 100].to_numpy().T
         error = 2 * np.sqrt(predicted * (1 - predicted) / count)
@@ -214,34 +265,7 @@ def calibration(scores: Score | Mapping[str, Score], ax: Axes | None = None) -> 
     ax.set(
         xlabel="predicted frequency", ylabel="observed frequency", xlim=(0, 1), ylim=(-0.02, 1.02)
     )
-    return _with_legend(ax)
-
-
-def _axes(ax: Axes | None, height: float = 3.6) -> Axes:
-    if ax is None:
-        pyplot = import_extra("matplotlib.pyplot", "plot")
-        ax = pyplot.subplots(figsize=(6, height), layout="constrained")[1]
-        ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _plain(text: str) -> str:
-    """Users' names are text, not mathematics."""
-    return re.sub(r"(?<!\\)\$", r"\\$", text)
-
-
-def _named(things: Any) -> dict[str, Any]:
-    named = things if isinstance(things, Mapping) else {"": things}
-    # A legend would drop a label that starts with an underscore.
-    return {
-        " " * str(name).startswith("_") + _plain(str(name)): thing for name, thing in named.items()
-    }
-
-
-def _with_legend(ax: Axes) -> Axes:
-    if ax.get_legend_handles_labels()[1]:
-        ax.legend(frameon=False)
-    return ax
+    return with_legend(ax)
 
 
 def _known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[str]:
@@ -251,29 +275,23 @@ def _known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[
     return names
 
 
-def _quantiles(draws: Mapping[str, Any], labels: Labels) -> dict[str, np.ndarray]:
-    tensors = {site: torch.as_tensor(values).detach() for site, values in draws.items()}
-    names, values = scalars(tensors, labels)
-    return dict(zip(names, np.quantile(values, LEVELS, axis=0).T, strict=True))
+def _usual_sites(posterior: Posterior, exp: bool) -> list[str]:
+    with posterior._scope():
+        return log_ratio_sites(posterior._prior) if exp else posterior._prior.reported
 
 
-def _intervals(series: Mapping[str, Mapping[str, np.ndarray]], ax: Axes | None) -> Axes:
-    names = list(dict.fromkeys(name for rows in series.values() for name in rows))
-    require(
-        len(names) <= MAX_INTERVALS,
-        f"{len(names)} intervals are too many to draw; the limit is {MAX_INTERVALS}.",
-    )
-    ax = _axes(ax, 1 + len(names) * (0.1 + 0.1 * len(series)))
-    for number, (label, rows) in enumerate(series.items()):
-        y = np.array([names.index(name) for name in rows]) + 0.7 * (
-            (number + 0.5) / len(series) - 0.5
-        )
-        levels = np.array(list(rows.values())).T
-        (dots,) = ax.plot(levels[2], y, "o", markersize=5, markerfacecolor="white", label=label)
-        ax.hlines(y, levels[0], levels[4], dots.get_color(), linewidth=1, zorder=1)
-        ax.hlines(y, levels[1], levels[3], dots.get_color(), linewidth=3, zorder=1)
-    ax.set_yticks(range(len(names)), map(_plain, names))
-    ax.set_ylim(len(names) - 0.5, -0.5)
-    ax.grid(axis="x", color="0.92")
-    ax.set_axisbelow(True)
-    return _with_legend(ax)
+def _quantiles(
+    draws: Mapping[str, Any],
+    chosen: Sequence[str] | str | None,
+    labels: Labels,
+    levels: Sequence[float],
+) -> Intervals:
+    """Of the chosen sites, or single rows of them."""
+    rows: dict[str, np.ndarray] = {}
+    for name in list(draws) if chosen is None else [chosen] if isinstance(chosen, str) else chosen:
+        holders = (site for site in draws if name.startswith(f"{site}["))
+        (site,) = _known(name if name in draws else next(holders, name), draws)
+        names, values = scalars({site: torch.as_tensor(draws[site]).detach()}, labels)
+        own = dict(zip(names, np.quantile(values, levels, axis=0).T, strict=True))
+        rows |= own if name == site else {row: own[row] for row in _known(name, own)}
+    return rows

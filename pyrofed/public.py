@@ -39,6 +39,7 @@ from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.saved.loading import load
+from pyrofed.results.table1.question import table1
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.site.site import Site
@@ -100,4 +101,5 @@ __all__ = [
     "plots",
     "stack",
     "survival",
+    "table1",
 ]

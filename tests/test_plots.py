@@ -78,3 +78,28 @@ def test_calibration_shows_the_scores_table(posterior, ax):
         plots.calibration(score, ax).lines[1].get_ydata().astype(float),
         score.calibration["observed"],
     )
+
+
+def test_a_forest_of_ratios_has_the_coefficients_at_the_width_asked_for(posterior, ax):
+    plots.forest(posterior, prob=0.95, exp=True, ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["slope"]
+    ends = np.exp(np.quantile(posterior.sample(4000)["slope"], [0.025, 0.975]))
+    np.testing.assert_allclose(ax.collections[0].get_segments()[0][:, 0], ends)
+    assert ax.get_xscale() == "log" and "50% and 95%" in ax.get_xlabel()
+    (figures,) = ax.child_axes[0].get_yticklabels()
+    assert figures.get_text().endswith("({:.2f} to {:.2f})".format(*ends))
+    with pytest.raises(pyrofed.SettingsError, match="`prob`"):
+        plots.forest(posterior, prob=95, ax=ax)
+
+
+def test_a_forest_takes_single_rows(ax):
+    draws = {"b": np.arange(303.0).reshape(101, 3)}
+    plots.forest({"": draws}, ["b[2]", "b[0]"], ax)
+    assert list(ax.lines[0].get_xdata()) == [152, 150]
+
+
+def test_a_curve_has_its_median_and_bands_in_the_order_of_x(ax):
+    draws = np.arange(101.0)[:, None] * [2, 1]
+    plots.curve([7, 5], {"a": draws}, ax, prob=0.8)
+    assert ax.lines[0].get_xydata().tolist() == [[5, 50], [7, 100]]
+    assert set(ax.collections[1].get_paths()[0].vertices[:, 1].round()) == {10, 90, 20, 180}

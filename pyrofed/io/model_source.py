@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -18,6 +18,8 @@ class ModelSource:
     name: str
     sha256: str
     tree: ast.Module
+    #: The entries of its data dictionary, unless a `prepare` stands between them and the model.
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 #: id(model) → the model and its file. Holding the model keeps its id from being used again.

@@ -54,6 +54,8 @@ class Party:
     columns: Mapping[str, Any] = field(default_factory=dict)
     #: The terms to leave out, because the server counts them in its prior.
     factors: tuple[str, ...] = ()
+    #: The rule of a study's site, for a question that applies it to the site's own rows.
+    min_cell: int = 0
 
     def __len__(self) -> int:
         return len(self.clients or self.columns)

@@ -54,13 +54,7 @@ class Columns:
         fewest: int = 0,
         discretion: Mapping[str, Discretion] | None = None,
     ) -> None:
-        if isinstance(data, Tensor | np.ndarray | pd.Series):
-            data = (data,)
-        if isinstance(data, tuple):
-            data = dict(enumerate(data))
-        if not isinstance(data, Mapping | pd.DataFrame):
-            raise DataError(f"The data of client {client!r} is not a DataFrame, mapping or tuple.")
-        self._all = {name: c for key, value in data.items() for name, c in _split(str(key), value)}
+        self._all = split_columns(client, data)
         present = {name: column.dropna() for name, column in self._all.items()}
         self._discretion = dict.fromkeys(self._all, Discretion()) | dict(discretion or {})
         self._numbers = {
@@ -97,6 +91,17 @@ class Columns:
             for name, mean in zip(names, means.tolist(), strict=True)
         ]
         return torch.tensor(sums, dtype=torch.float64)
+
+
+def split_columns(client: str, data: Any) -> dict[str, pd.Series]:
+    """A client's data in any form, with a column for each of a matrix's."""
+    if isinstance(data, Tensor | np.ndarray | pd.Series):
+        data = (data,)
+    if isinstance(data, tuple):
+        data = dict(enumerate(data))
+    if not isinstance(data, Mapping | pd.DataFrame):
+        raise DataError(f"The data of client {client!r} is not a DataFrame, mapping or tuple.")
+    return {name: c for key, value in data.items() for name, c in _split(str(key), value)}
 
 
 def _is_summed(values: pd.Series, fewest: int) -> bool:

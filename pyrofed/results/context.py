@@ -142,6 +142,10 @@ class Context:
             check_parameters(site, data)
         return simulation
 
+    def with_own_latents(self, data: Bound, local: Values) -> Simulation:
+        """Of the very rows from which ``local`` was drawn, so their per-row latents stay too."""
+        return self._simulation(data, local, conditioned=True)
+
     def _simulation(self, data: Bound, local: Values, conditioned: bool) -> Simulation:
         def known(draws: Tensor) -> Values:
             return self.shared(draws) | {name: values[draws] for name, values in local.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -16,10 +16,14 @@ from pyrofed.gaussians.families import FullGaussian
 from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.io.records import sum_trees
 from pyrofed.methods.correction.diagnostics import Corrected
-from pyrofed.model.inputs.data import Bound
+from pyrofed.model.inputs.data import Bound, Model, listed_clients, prepare_constants
+from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior
+from pyrofed.results.averages.average import AverageRequest, averages_of
+from pyrofed.results.averages.settings import grid_of
+from pyrofed.results.averages.site_effects import SiteEffectsRequest, effects_table
 from pyrofed.results.checks.checking import Statistics, check_table, influence_table, replicate_sums
-from pyrofed.results.checks.leave_one_out import ClientScores, LeaveOneOut, Loo, leave_rows_out
+from pyrofed.results.checks.leave_one_out import ClientScores, Loo, LooRequest, leave_rows_out
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.estimate import Estimate
@@ -27,12 +31,17 @@ from pyrofed.results.export.inference_data import Variable, plate_axes, to_arviz
 from pyrofed.results.export.row_groups import Settings, export_clients, export_data
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
+from pyrofed.results.posterior_questions import PosteriorQuestion
+from pyrofed.results.ratios import Exp, chosen_sites, exponentiated, note_on_ratios
 from pyrofed.results.result import Result
-from pyrofed.results.summaries import noted, summarise
+from pyrofed.results.sensitivity.other_prior import other_prior
+from pyrofed.results.sensitivity.reweighting import reweighted
+from pyrofed.results.summaries import noted, quantile_levels, require_probability, summarise
 from pyrofed.results.survival_curves import Patients, cox_family, survival_curves
 from pyrofed.survival.curves import Curves
 
 LOO_DRAWS = 2000
+AVERAGE_DRAWS = 2000
 SUMMARY_DRAWS = 20_000
 #: A summary of a large model takes fewer draws, so as to hold no more numbers than this.
 SUMMARY_NUMBERS = 20_000_000
@@ -55,6 +64,94 @@ class Posterior(Result):
                 draws |= context.reported_local(client, context.local_draws(client))
             return self._in_dtype(draws)
 
+    def average(
+        self,
+        clients: Any,
+        at: Mapping[str, Any] | None = None,
+        draws: int = AVERAGE_DRAWS,
+        seed: int = 0,
+        distributed: bool = False,
+    ) -> dict[str, Tensor]:
+        """Outcome → for each draw, its expectation averaged over all the clients' rows.
+
+        Calls with the same ``draws`` and ``seed`` use the same draws, so their difference or ratio
+        is a contrast. Each client's local sites are drawn given its real rows. A categorical
+        outcome has a last axis, with the probability of each class. Only sums leave a client.
+
+        Args:
+            clients: The fitted clients.
+            at: Column → the value that it gets in every row. A list of values gives a curve: the
+                result then has an axis for each list, after that of the draws.
+            draws: The number of posterior draws.
+            seed: The same seed gives the same draws, which are those of `sample`.
+            distributed: As for `loo`.
+        """
+        with self._scope(seed):
+            context = self._context(draws, seed)
+            request = AverageRequest(context.theta, int(seed), grid_of(at, self._prior))
+        total = ask(PosteriorQuestion(context, request, seed), clients, distributed)
+        return self._in_dtype(averages_of(total, request.at))
+
+    def site_effects(
+        self,
+        clients: Any,
+        site: str,
+        index: int | None = None,
+        prob: float = 0.9,
+        exp: bool = False,
+        draws: int = AVERAGE_DRAWS,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Each client's value of a local site: its mean, its sd, and quantiles.
+
+        These are each client's own figures, so a study's sites give them only if their rule
+        ``questions`` has "site_effects".
+
+        Args:
+            clients: The fitted clients.
+            site: A local site, or a deterministic one that follows from those.
+            index: The element, if the site is a vector.
+            prob: That of the outer interval. The inner one is the middle half, or half of this.
+            exp: Whether to exponentiate the draws.
+            draws: The number of posterior draws.
+            seed: The same seed gives the same figures.
+        """
+        levels = quantile_levels(prob)
+        is_study = isinstance(clients, Remote)
+        names = tuple(self._record.evaluators if is_study else listed_clients(clients))
+        with self._scope(seed):
+            context = self._context(draws, seed)
+            request = SiteEffectsRequest(
+                context.theta, int(seed), names, site, index, bool(exp), torch.tensor(levels)
+            )
+            if is_study:  # a slip in a name would otherwise stop every site
+                request.require_known(self._prior)
+        total = ask(PosteriorQuestion(context, request, seed), clients, distributed=False)
+        return noted(effects_table(request, total), self.notes)
+
+    def with_prior(self, model: Model, constants: Mapping[str, Any] | None = None) -> Posterior:
+        """The posterior under a model that differs only in the prior of its shared sites.
+
+        The draws are weighted by the ratio of the two priors, so no client is asked anything.
+
+        Args:
+            model: The model with the other prior.
+            constants: New values for some of the fit's `constants`.
+
+        Raises:
+            ModelError: The models differ in more than that prior.
+            SettingsError: The answer would be inaccurate, as when the new prior moves the
+                posterior far. The new model then needs a fit of its own.
+        """
+        require(callable(model), f"`model` must be callable, not a {type(model).__name__}.")
+        require(
+            not self.approximate,
+            f"Only a verified posterior can be reweighted. {' '.join(self.notes)}",
+        )
+        with self._scope():
+            prior = other_prior(self._prior, model, prepare_constants(constants))
+            return Posterior(prior, reweighted(self._prior, self._record, prior))
+
     def loo(
         self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0, distributed: bool = False
     ) -> Loo:
@@ -64,8 +161,9 @@ class Posterior(Result):
         must make this call.
         """
         with self._scope(seed):
-            question = LeaveOneOut(self._context(draws, seed), self._record.temperature, seed)
-        loo = ask(question, clients, distributed).of_model(0)
+            context = self._context(draws, seed)
+            request = LooRequest(context.theta, self._record.temperature)
+        loo = ask(PosteriorQuestion(context, request, seed), clients, distributed).of_model(0)
         warn_if_unreliable(loo)
         return loo
 
@@ -172,13 +270,18 @@ class Posterior(Result):
             return None, None if given is None else self._given(given)
         return self._new_data(data, given)
 
-    def summary(self, prob: float = 0.9) -> pd.DataFrame:
+    def summary(self, prob: float = 0.9, exp: Exp = False) -> pd.DataFrame:
         """The mean, the standard deviation and a central interval of each scalar of `sample`.
 
         ``mcse`` is the Monte Carlo error of the mean, and ``ess`` the number of independent draws
         that would have that error. Neither counts what `notes` warns of.
+
+        Args:
+            prob: The interval's probability.
+            exp: True exponentiates the draws of the coefficients, for odds, rate or hazard
+                ratios. Scales, cutpoints and the like stay as they are. It may name sites instead.
         """
-        require(0 < prob < 1, f"`prob` must lie between 0 and 1, not {prob!r}.")
+        require_probability(prob)
         q = self._record.gaussian
         count = max(200, min(SUMMARY_DRAWS, SUMMARY_NUMBERS // q.dim))
         with self._scope():
@@ -188,13 +291,16 @@ class Posterior(Result):
                 if weighted
                 else q.draws(balanced_normals(count, q.dim, 0))
             )
-            chain = self._chains(count)
-            table = summarise(self._prior.constrain(theta), prob, self._labels, chain)
+            parts = [self._prior.constrain(theta)]
             if size := self._prior.deterministics.size:
                 some = theta[: max(200, SUMMARY_NUMBERS // (4 * size))]
-                derived = self._prior.deterministics.values(some)
-                table = pd.concat([table, summarise(derived, prob, self._labels, chain)])
-            return noted(table, self.notes)
+                parts.append(self._prior.deterministics.values(some))
+            sites = [name for part in parts for name in part]
+            chosen = chosen_sites(exp, self._prior, sites)
+            chain = self._chains(count)
+            tables = [summarise(exponentiated(p, chosen), prob, self._labels, chain) for p in parts]
+            notes = [note_on_ratios(chosen, sites)] if exp else []
+            return noted(pd.concat(tables), notes + self.notes)
 
     def _chains(self, count: int) -> Tensor:
         """Where each of the summary's draws comes from. Those of the Gaussian are independent."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import itertools
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrofed.errors import require
 from pyrofed.results.labels import Labels
 from pyrofed.solvers.monte_carlo import standard_errors
 
@@ -40,6 +42,18 @@ def noted(table: pd.DataFrame, notes: Sequence[str]) -> pd.DataFrame:
 
 def paragraphs(lines: Sequence[str]) -> str:
     return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+
+
+def require_probability(prob: float) -> None:
+    is_valid = isinstance(prob, Real) and 0 < prob < 1
+    require(is_valid, f"`prob` must lie between 0 and 1, not {prob!r}.")
+
+
+def quantile_levels(prob: float) -> tuple[float, ...]:
+    """The ends of a central interval, those of a narrower one within it, and the median."""
+    require_probability(prob)
+    inner = 0.5 if prob > 0.5 else prob / 2
+    return tuple((1 + width) / 2 for width in (-prob, -inner, 0, inner, prob))
 
 
 def scalars(draws: Mapping[str, Tensor], labels: Labels) -> tuple[list[str], np.ndarray]:

@@ -87,7 +87,9 @@ class ModelFile:
             value = get(name, (str, list, tuple, set), "a list of names") or ()
             return (value,) if isinstance(value, str) else tuple(sorted(map(str, value)))
 
-        remember_source(names["model"], ModelSource(path.name, own_hash, tree))
+        dictionary = _dictionary(path, names)
+        columns = dict(dictionary.columns) if dictionary and not names.get("prepare") else {}
+        remember_source(names["model"], ModelSource(path.name, own_hash, tree, columns))
         return cls(
             path,
             own_hash,
@@ -98,7 +100,7 @@ class ModelFile:
             names.get("method"),
             texts("per_client"),
             spelled_words(tree),
-            _dictionary(path, names),
+            dictionary,
         )
 
     def read(self, path: FilePath, options: TableOptions = _DEFAULTS) -> Any:

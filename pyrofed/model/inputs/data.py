@@ -137,7 +137,8 @@ def listed_clients(clients: Any) -> dict[str, Client]:
         clients = dict(enumerate(clients))
     require(
         not isinstance(clients, Remote),
-        "This call needs the rows at hand. A study's sites answer `fit`, `describe` and `loo`.",
+        "This call needs the rows at hand. A study's sites answer `fit`, `describe` and `loo`, "
+        "as well as `table1`, `kaplan_meier`, `average` and `site_effects`.",
     )
     require(
         isinstance(clients, Mapping),

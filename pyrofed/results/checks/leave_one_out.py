@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from pyrofed.errors import DataError, ModelError
-from pyrofed.federation.questions import Question
 from pyrofed.io.records import map_tensors, record
-from pyrofed.methods.protocol import Party, Request, Server, require_due
+from pyrofed.methods.protocol import Party, Server
 from pyrofed.model.forward.observations import count_rows, counted
 from pyrofed.model.forward.pointwise import pointwise
 from pyrofed.model.forward.weights import as_count
-from pyrofed.model.inputs.data import Bound, Client
-from pyrofed.model.priors.prior import Prior
+from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import CHUNK
 from pyrofed.model.runs.program import with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.packing import Packed
 from pyrofed.results.context import Context
+from pyrofed.results.posterior_questions import DrawsRequest
 from pyrofed.solvers.psis import PARETO_LIMIT, smooth
 
 
@@ -110,22 +109,15 @@ class ClientScores:
 
 
 @record("AskLoo")
-class LooRequest(Request):
-    #: Draws of the unconstrained shared sites, (draws, dim).
+class LooRequest(DrawsRequest):
     theta: Tensor
     temperature: float
 
     question: ClassVar[str] = "loo"
 
     def answer(self, party: Party, state: None) -> tuple[None, list[LooTotals]]:
-        assert party.prior is not None
-        prior = party.prior
         clients = list(party.clients.values())
-        # A study's site, which sees no other, may count fewer terms as priors than the fit did.
-        if party.factors != prior.specification.factors:
-            prior = Prior(prior.model, replace(prior.specification, factors=party.factors))
-        context = Context(prior, len(self.theta), self.theta.__getitem__)
-        scores = leave_rows_out(context, clients, self.temperature)
+        scores = leave_rows_out(self.context(party), clients, self.temperature)
         pairs = zip(clients, scores, strict=True)
         return None, [ClientScores(client.owner, [own]).totals() for client, own in pairs]
 
@@ -135,27 +127,6 @@ class LooRequest(Request):
     def reply_form(self, server: Server) -> LooTotals:
         one = torch.zeros(1)
         return LooTotals(one[0], one, one[None], one, one)
-
-    def evaluations(self, server: Server) -> int:
-        require_due(self.theta.dim() == 2 and self.theta.shape[1] == server.dim)
-        return len(self.theta)
-
-
-class LeaveOneOut(Question):
-    """Its outcome is the `LooTotals` of one result."""
-
-    def __init__(self, context: Context, temperature: float, seed: int) -> None:
-        self._context = context
-        self._request = LooRequest(context.theta, temperature)
-        self.about = context.prior
-        self.seed = seed
-        self.device = context.theta.device
-
-    def first_request(self) -> LooRequest:
-        return self._request
-
-    def party(self, clients: dict[str, Client]) -> Party:
-        return Party(self._context.bind_clients(clients), prior=self.about)
 
 
 def log_likelihoods(context: Context, clients: list[Bound]) -> list[tuple[Tensor, Tensor]]:

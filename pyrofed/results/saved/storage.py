@@ -77,7 +77,7 @@ def read_result(path: FilePath, model: Model | None) -> tuple[Prior, FitRecord]:
         site = differing_site(sweeps(prior), saved.sweeps)
     if site is not None:
         raise FileError(f"{other}: site {site!r} differs.")
-    if _has_other_prepare(model, saved.fitted.provenance):
+    if has_other_prepare(model, saved.fitted.provenance):
         origin = saved.fitted.provenance
         raise FileError(
             f"{other} file: its `prepare` differs, so the same table would mean something else. "
@@ -94,7 +94,7 @@ def _saved_formula(stored: str, model: Model | None, other: str) -> Model:
     return fitted
 
 
-def _has_other_prepare(model: Model, fitted: Provenance) -> bool:
+def has_other_prepare(model: Model, fitted: Provenance) -> bool:
     """A model that comes without a file has no `prepare` to compare."""
     source = loaded_source(layers(model))
     tree = source.tree if source else imported_tree(layers(model))

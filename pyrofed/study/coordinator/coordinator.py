@@ -22,6 +22,7 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.report import Report
 from pyrofed.results.saved.storage import differing_site, fingerprint
+from pyrofed.results.sensitivity.other_prior import stands_in_for
 from pyrofed.study.coordinator.exchanges import Exchanges
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.remote_clients import RemoteClients
@@ -70,10 +71,15 @@ class Coordinator:
             with isolated(plan.seed):
                 sites.server = self._agree(sites.set_up_replies, plan, exchanges)
                 own = sites.server.prior
-                if model is not self.model:
-                    _require_same_model(model, own)
-                if fitted is not None:
-                    _require_same_terms(fitted, own)
+                try:
+                    if model is not self.model:
+                        _require_same_model(model, own)
+                    if fitted is not None:
+                        _require_same_terms(fitted, own)
+                except ModelError:
+                    # Sites compute only the likelihood, which a result of `with_prior` shares.
+                    if fitted is None or not stands_in_for(fitted, own):
+                        raise
                 sites.take_census()
             yield sites
 

@@ -19,6 +19,8 @@ from pyrofed.methods.protocol import Server
 from pyrofed.model.runs.scope import isolated, released
 from pyrofed.model.validation.made_up import Form
 from pyrofed.model.validation.report import Report
+from pyrofed.results.table1.discretion import TableTally
+from pyrofed.results.table1.question import TableRequest
 from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
 from pyrofed.study.coordinator.ledger import SET_UP_TITLE
 from pyrofed.study.coordinator.set_up_replies import checked_key, checked_set_up_reply
@@ -51,7 +53,7 @@ LONGEST_REPORT = 2**26
 #: An unmasked reply of a known form may take this many bytes for each number, and this many more.
 BYTES_PER_NUMBER, SLACK_BYTES = 16, 2**14
 CENSUS_TITLE = "the census"
-TALLY_TITLE = "a tally for `kaplan_meier`"
+TALLY_TITLE = "a tally"
 
 
 class RemoteClients:
@@ -89,6 +91,9 @@ class RemoteClients:
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
         if isinstance(envelope.body, CurveRequest):
             envelope = replace(envelope, body=self._with_tallies(envelope.body))
+        if isinstance(envelope.body, TableRequest) and self._census:
+            tally = self._sealed_counts(TALLY_TITLE, TableTally.for_table(envelope.body.shape))
+            envelope = replace(envelope, body=replace(envelope.body, tally=tally))
         request = envelope.body
         before = envelope.base_state(self.states) or (None,) * len(self)
         taking_part = range(len(self)) if chosen is None else chosen

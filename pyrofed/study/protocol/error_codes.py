@@ -22,6 +22,7 @@ ERROR_CODES = {
     "unmasked-not-allowed": "its rule `unmasked` does not let such replies leave without a mask",
     "other-keys": "the sites' keys are not those that it knows, or its rule `fingerprint` pins",
     "rare-cell": "a sum would rest on fewer rows than its rule `min_cell` allows",
+    "few-rows-in-question": "its answer would turn on fewer rows than its rule `min_cell` allows",
     "other-counts": "it was not passed the counts that the sites sent",
     "far-points": "the points that it was sent fit worse than its rule `max_misfit` allows",
     "question-not-allowed": "its rules do not allow this question",

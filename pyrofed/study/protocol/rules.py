@@ -23,6 +23,9 @@ from pyrofed.study.protocol.error_codes import (
 from pyrofed.support.limits import MOST_CELL
 
 Unmasked = Literal["compressed", "all"]
+QuestionName = Literal[
+    "describe", "loo", "kaplan_meier", "table1", "average", "table1_by_site", "site_effects"
+]
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class Rules(Strict):
         max_exchanges: The most requests that it answers, the set-up and questions included.
         max_evaluations: The most values of the shared parameters, over all requests, at which the
             coordinator may have its likelihood evaluated.
-        questions: What it answers beside the fit.
+        questions: What it answers beside the fit. "table1_by_site" and "site_effects" give the
+            site's own figures, and so are not in the default.
         min_cell: The fewest rows, in the whole study, on which a trait, a level, an interaction or
             an outcome may rest. It can be up to 30, and 0 allows any.
         max_misfit: It gives no losses at a set of points that typically fit its rows worse than
@@ -87,11 +91,7 @@ class Rules(Strict):
     rows_per_parameter: NonNegativeFloat = 3.0
     max_exchanges: NonNegativeInt = 30
     max_evaluations: NonNegativeInt = 200_000
-    questions: tuple[Literal["describe", "loo", "kaplan_meier"], ...] = (
-        "describe",
-        "loo",
-        "kaplan_meier",
-    )
+    questions: tuple[QuestionName, ...] = ("describe", "loo", "kaplan_meier", "table1", "average")
     min_cell: int = Field(default=5, ge=0, le=MOST_CELL)
     max_misfit: NonNegativeFloat = 10.0
     min_sites: PositiveInt = 3
@@ -218,9 +218,10 @@ class Rules(Strict):
 
     def allow_question(self, question: str) -> None:
         if question not in self.questions:
+            wider = json.dumps([*self.questions, question])
             raise SiteError(
                 f"The coordinator asks for {question!r}, which is not among the `questions` in "
-                "this site's rules.",
+                f"this site's rules. To consent, put this in them:\nquestions = {wider}",
                 "question-not-allowed",
             )
 

@@ -1,4 +1,4 @@
-"""The two tallies from which the sites work out a curve's intervals.
+"""The tallies from which the sites work out a curve's intervals, or what a table may show.
 
 They travel as the census does, so that only the sites can add them up.
 """
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import record
+from pyrofed.results.table1.discretion import TableTally
 from pyrofed.support.limits import MOST_CELL
 from pyrofed.survival.follow_up import CurveColumns
 from pyrofed.survival.intervals import CELLS, GROUPS, STEPS
@@ -36,4 +37,4 @@ class ExitTally:
         return {"exits": torch.zeros(GROUPS, 2, CELLS + 1)}
 
 
-Tally = ReachTally | ExitTally
+Tally = ReachTally | ExitTally | TableTally

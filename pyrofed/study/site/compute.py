@@ -26,13 +26,19 @@ from pyrofed.io.records import encode, map_tensors
 from pyrofed.methods.correction.requests import DrawsReply
 from pyrofed.methods.protocol import Party, Request
 from pyrofed.model.inputs.data import Model, bind_clients
+from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.active_rows import count_active
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.model.validation.report import Report
+from pyrofed.results.averages.average import AverageRequest
+from pyrofed.results.averages.site_effects import SiteEffectsRequest
 from pyrofed.results.checks.leave_one_out import LooRequest
 from pyrofed.results.columns import Columns, Discretion
 from pyrofed.results.describing import SquaresRequest, SumsRequest
+from pyrofed.results.table1.discretion import TableTally
+from pyrofed.results.table1.question import TableRequest
+from pyrofed.results.table1.variables import ModelColumns
 from pyrofed.study.protocol.checksums import checksums
 from pyrofed.study.protocol.exposure import exposure_of, has_census, is_masked
 from pyrofed.study.protocol.invitation import Terms
@@ -49,12 +55,21 @@ from pyrofed.study.protocol.tallies import Tally
 from pyrofed.study.protocol.terms import evaluations_needed
 from pyrofed.study.site.cells import Cells, Safeguards
 from pyrofed.study.site.curves import Opener, SiteCurves
+from pyrofed.study.site.descriptive_tables import SiteTables
 from pyrofed.study.site.masking import require_well_formed, require_well_formed_census
 from pyrofed.survival.life_tables import CurveRequest
 from pyrofed.training.minibatch.minibatches import Minibatches
 
 #: What a site may be asked beside the fit.
-QUESTIONS = (CurveRequest, SumsRequest, SquaresRequest, LooRequest)
+QUESTIONS = (
+    CurveRequest,
+    SumsRequest,
+    SquaresRequest,
+    LooRequest,
+    TableRequest,
+    AverageRequest,
+    SiteEffectsRequest,
+)
 
 
 class SiteComputation:
@@ -83,6 +98,8 @@ class SiteComputation:
             # Another site's model may be the one that has the other local sites.
             self._server = replace(plan, local=report.matched).server(model, {name: report})
         prior = party.prior = self._server.prior
+        party.min_cell = rules.min_cell
+        self._tables = SiteTables(name, terms.sites, self._bound, ModelColumns.of(prior))
         # An observed site that made-up arguments do not give may be named after a row.
         public = {n: v for n, v in report.factors.items() if v is not None or n in prior.sites}
         self.report = replace(report, factors=public)
@@ -109,6 +126,9 @@ class SiteComputation:
             return envelope.body.evaluations(self._server)
 
     def counts(self, questions: Questionnaire | Tally, opened: Opener) -> Any:
+        if isinstance(questions, TableTally):
+            self._rules.allow_question("table1")
+            return self._tables.counts(questions)
         if isinstance(questions, Tally):
             self._rules.allow_question(CurveRequest.question)
             return self._curves(opened).counts(questions)
@@ -163,6 +183,11 @@ class SiteComputation:
                 require_shape(pooled is not None and len(request.tallies) == 2)
             party = self.clients.party
             party.columns = dict.fromkeys(party.clients, self._curves(opened).agreed(request))
+        if isinstance(request, TableRequest):
+            rows = self._tables.agreed(request, self._rules.min_cell, opened if pooled else None)
+            self.clients.party.columns = dict.fromkeys(self.clients.party.clients, rows)
+        if isinstance(request, AverageRequest | SiteEffectsRequest):
+            self._rules.allow_misfit(self._worst_misfit(request))
         message, reply = self.reply(envelope)
         if isinstance(reply.value, DrawsReply):
             self._rules.allow_misfit(self._misfit(reply.value.losses))
@@ -187,6 +212,17 @@ class SiteComputation:
         party = self.clients.party
         centre = party.likelihood.losses().values(self._server.prior.centre[None, None])
         return misfit(losses * party.method.temperature, float(centre), self.report.rows)
+
+    def _worst_misfit(self, request: AverageRequest | SiteEffectsRequest) -> float:
+        """Each draw gives a figure of its own, so none may be one that sets a few rows apart."""
+        party = self.clients.party
+        likelihood = party.likelihood
+        if not isinstance(likelihood, Likelihood):
+            likelihood = request.context(party).likelihood([self._bound])
+        points = torch.cat([self._server.prior.centre[None], request.theta])
+        (losses,) = likelihood.losses().values(points[None])
+        worst = losses[1:].nan_to_num(-math.inf, -math.inf).max()
+        return misfit(worst[None], float(losses[0]), self.report.rows)
 
     def _offer_columns(
         self, request: Request, masked: MaskedRequest | None, discretion: dict[str, Discretion]

@@ -21,7 +21,7 @@ from pyrofed.survival.life_tables import AgreedCurve, CurveRequest
 
 OWNER = "this site"
 #: It gives the total of all the sites' sealed answers to a tally.
-Opener = Callable[[Tally, Any], dict[str, Tensor]]
+Opener = Callable[[Tally, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SiteCurves:
     min_cell: int
     opened: Opener
 
-    def counts(self, tally: Tally) -> dict[str, Tensor]:
+    def counts(self, tally: ReachTally | ExitTally) -> dict[str, Tensor]:
         """As in the census, a site counts no further than any rule can need."""
         if isinstance(tally, ReachTally):
             times = times_in(OWNER, self.columns, tally.time)

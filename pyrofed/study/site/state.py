@@ -272,7 +272,7 @@ class Responder:
         for request in state.safeguards.tallies:
             if request.questions == tally:
                 return self._masker.count_seal(state.masks, request).total(answers)
-        raise SiteError("The coordinator asks for a curve without its tallies.", "other-counts")
+        raise SiteError("The coordinator asks a question without its tallies.", "other-counts")
 
     def _with_census(self, state: SiteState, answers: tuple[SealedCounts, ...]) -> SiteState:
         safeguards = state.safeguards

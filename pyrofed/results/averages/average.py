@@ -1,0 +1,97 @@
+"""`Posterior.average`: an outcome's expectation over all clients' rows, from their sums."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pyrofed.errors import DataError, ModelError
+from pyrofed.io.records import record
+from pyrofed.methods.protocol import Party, Server, require_due
+from pyrofed.model.forward.simulation import Simulation, Values
+from pyrofed.model.inputs.data import Bound
+from pyrofed.results.averages.expectations import Expectations
+from pyrofed.results.averages.safeguards import GuardedSums
+from pyrofed.results.averages.settings import Grid, each_setting, grid_shape, place_of
+from pyrofed.results.context import Context
+from pyrofed.results.posterior_questions import DrawsRequest, own_local_draws
+
+#: Outcome → its sums (draws, settings, ...), and the weight of the rows in them.
+Sums = dict[str, tuple[Tensor, Tensor]]
+
+
+@record("AskAverage")
+class AverageRequest(DrawsRequest):
+    theta: Tensor
+    seed: int
+    at: Grid
+
+    question: ClassVar[str] = "average"
+
+    def answer(self, party: Party, state: None) -> tuple[None, list[Sums]]:
+        context = self.context(party)
+        if context.prior.specification.coupled_rows:
+            raise ModelError("With coupled rows, a row has no expectation of its own to average.")
+        replies = [
+            self._sums(context, name, bound, party.min_cell)
+            for name, bound in party.clients.items()
+        ]
+        shapes: dict[str, torch.Size] = {}
+        for name, (sums, _) in (item for reply in replies for item in reply.items()):
+            if shapes.setdefault(name, sums.shape) != sums.shape:
+                raise DataError(f"Apart from its rows, {name!r} differs in shape between clients.")
+        return None, replies
+
+    def _sums(self, context: Context, name: str, bound: Bound, min_cell: int) -> Sums:
+        own = Expectations(context, bound, own_local_draws(context, name, bound, self.seed))
+
+        def exact(simulation: Simulation) -> Values:
+            parts = list(map(own.sums, own.by_row(simulation)))
+            return {name: torch.cat([part[name] for part in parts]) for name in own.outcomes}
+
+        sums = GuardedSums(own, min_cell).sums if min_cell > 1 else exact
+        settings = each_setting(bound, self.at, context.prior.specification.forms)
+        by_setting = [sums(own.simulation(changed)) for changed in settings]
+        return {
+            name: (
+                torch.stack([part[name] for part in by_setting], 1),
+                outcome.weights_like(by_setting[0][name]).sum(0),
+            )
+            for name, outcome in own.outcomes.items()
+        }
+
+    def expand(self, method: Any, message: Sums) -> Sums:
+        for name, (sums, weights) in message.items():
+            require_due(type(name) is str and sums.shape[:2] == (len(self.theta), self._settings))
+            require_due(weights.dim() == sums.dim() - 2)
+        return message
+
+    def reply_form(self, server: Server) -> None:
+        return None
+
+    def evaluations(self, server: Server) -> int:
+        for name, values in self.at.items():
+            place_of(name, server.prior.specification.forms)
+            require_due(values.dim() <= 1 and values.numel() > 0)
+        return super().evaluations(server) * self._settings
+
+    @property
+    def _settings(self) -> int:
+        return math.prod(grid_shape(self.at))
+
+
+def averages_of(total: Sums, grid: Grid) -> Values:
+    """Outcome → (draws, an axis for each list in ``at``, the outcome's own axes)."""
+    averages = {}
+    for name, (sums, weights) in total.items():
+        values = sums / weights
+        if not values.isfinite().all():
+            raise ModelError(
+                f"The outcome {name!r} has no finite average. Its family may have no mean, the "
+                "values in `at` may overflow, or a row may lack a value that the mean needs."
+            )
+        averages[name] = values.view(len(values), *grid_shape(grid), *values.shape[2:])
+    return averages

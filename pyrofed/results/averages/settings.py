@@ -1,0 +1,133 @@
+"""The argument ``at``: columns that are set to one value in every row."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrofed.dictionary.entries import Columns, Entry, Labels
+from pyrofed.errors import DataError, SettingsError, require
+from pyrofed.io.model_source import loaded_source
+from pyrofed.model.forward.observations import is_factor
+from pyrofed.model.inputs.data import Bound, Model
+from pyrofed.model.inputs.signature import layers
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.sites import ModelSite, Role
+from pyrofed.model.validation.made_up import Form
+
+#: Column → its value, or a vector of the values that it takes in turn.
+Grid = dict[str, Tensor]
+#: An argument, and for a matrix the place of the column in each of its rows.
+Place = tuple[str, tuple[int, ...]]
+
+
+def grid_of(at: Mapping[str, Any] | None, prior: Prior) -> Grid:
+    """The user's ``at``, checked and as numbers."""
+    require(
+        at is None or isinstance(at, Mapping),
+        "`at` must be a mapping from a column to its value, or to a list of values.",
+    )
+    forms = prior.specification.forms
+    declared = declared_columns(prior.model)
+    outcomes = [name for name, site in prior.sites.items() if _is_outcome(site)]
+    grid = {}
+    for name, given in (at or {}).items():
+        key, _ = place_of(name, forms)
+        require([name] != outcomes, f"{name!r} is the outcome, which `at` cannot set.")
+        entry = declared.get(name)
+        values = _numbers(name, given if entry is None else _codes(name, given, entry))
+        require(
+            forms[key].kind != "bool" or bool(((values == 0) | (values == 1)).all()),
+            f"Column {name!r} holds truth values, so `at` must give it True or False.",
+        )
+        grid[name] = values
+    return grid
+
+
+def _is_outcome(site: ModelSite) -> bool:
+    return site.role is Role.OBSERVED and not is_factor(site)
+
+
+def declared_columns(model: Model) -> Columns:
+    """The entries of the columns that reach a model as the data dictionary codes them."""
+    source = loaded_source(layers(model))
+    return {} if source is None else source.columns
+
+
+def _codes(name: str, given: Any, entry: Entry) -> np.ndarray:
+    require(
+        not isinstance(entry, Labels),
+        f"The groups in {name!r} differ between clients, so `at` cannot set it.",
+    )
+    cells = np.array(given.cpu() if torch.is_tensor(given) else given, object)
+    codes = entry.codes(pd.Series(cells.ravel()).infer_objects())
+    require(
+        bool(np.isfinite(codes).all()), f"In `at`, {name!r} must be {entry.allowed}, not {given!r}."
+    )
+    return codes.reshape(cells.shape)
+
+
+def _numbers(name: str, given: Any) -> Tensor:
+    problem = f"`at` must give {name!r} a finite number, or a list of them, not {given!r}."
+    try:
+        values = torch.tensor(np.array(given.cpu() if torch.is_tensor(given) else given, float))
+    except (TypeError, ValueError):
+        raise SettingsError(problem) from None
+    require(values.dim() <= 1 and values.numel() > 0 and bool(values.isfinite().all()), problem)
+    return values
+
+
+def place_of(name: str, forms: Mapping[str, Any]) -> Place:
+    places = column_places(forms)
+    require(
+        name in places,
+        f"`at` names {name!r}, but the model's columns are {list(places)[:30]}.",
+    )
+    return places[name]
+
+
+def column_places(forms: Mapping[str, Any]) -> dict[str, Place]:
+    """Arguments with one number for each row or client, and the columns of matrices."""
+    places: dict[str, Place] = {}
+    for key, form in forms.items():
+        if not isinstance(form, Form) or form.kind not in ("float", "int", "bool"):
+            continue
+        if form.shape in ((), (None,)):
+            places[key] = key, ()
+        elif len(form.shape) == 2 and form.shape[0] is None:
+            names = form.columns or [f"{key}[{index}]" for index in range(form.shape[1] or 0)]
+            for index, name in enumerate(names):
+                places.setdefault(name, (key, (index,)))
+    return places
+
+
+def grid_shape(grid: Grid) -> tuple[int, ...]:
+    return tuple(len(values) for values in grid.values() if values.dim())
+
+
+def each_setting(bound: Bound, grid: Grid, forms: Mapping[str, Any]) -> Iterator[Bound]:
+    """The client with its columns set to each combination, the last column changing fastest."""
+    places = [place_of(name, forms) for name in grid]
+    for values in itertools.product(*(values.flatten() for values in grid.values())):
+        changed = bound
+        for name, place, value in zip(grid, places, values, strict=True):
+            changed = _with_column(changed, name, place, value)
+        yield changed
+
+
+def _with_column(bound: Bound, name: str, place: Place, value: Tensor) -> Bound:
+    key, index = place
+    if key not in bound.tensors:
+        raise DataError(f"`at` sets {name!r}, which the data of {bound.owner} lacks.")
+    argument = bound.tensors[key]
+    # Ages that came as whole numbers can still be set to 62.5.
+    fits = bool(value.to(argument.dtype) == value)
+    changed = argument.to(argument.dtype if fits else torch.float64, copy=True)
+    changed[(..., index[0]) if index else ...] = value
+    return bound.given({key: changed})

@@ -1,0 +1,1 @@
+"""A posterior under another prior, without the clients."""
