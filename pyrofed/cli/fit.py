@@ -7,14 +7,27 @@ from typing import Annotated
 
 import typer
 
+from pyrofed.cli.formula_options import (
+    ColumnsOption,
+    FamilyOption,
+    ImputeOption,
+    ModelArgument,
+    OnMissingOption,
+    PriorOption,
+    advising_options,
+    choose_model,
+    is_formula,
+)
 from pyrofed.cli.interrupts import exiting_afterwards
 from pyrofed.cli.methods import MethodOption, choose_method
-from pyrofed.cli.output import check_destination, report
+from pyrofed.cli.output import check_destination, check_summary, report, summary_options
 from pyrofed.cli.shared_options import (
     CoupledRowsOption,
     DeviceOption,
+    ExpOption,
     JsonOption,
     LocalOption,
+    ProbOption,
     RoundsOption,
     SeedOption,
 )
@@ -29,9 +42,7 @@ def register(app: typer.Typer) -> None:
 @with_table_options
 @exiting_afterwards()
 def fit(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL.py", help="Defines `model`, and perhaps `prepare`.")
-    ],
+    model: ModelArgument,
     data: Annotated[
         list[Path],
         typer.Argument(
@@ -46,6 +57,8 @@ def fit(
     local: LocalOption = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the result.")] = None,
     as_json: JsonOption = False,
+    exp: ExpOption = False,
+    prob: ProbOption = None,
     method: MethodOption = None,
     rounds: RoundsOption = None,
     seed: SeedOption = 0,
@@ -54,24 +67,32 @@ def fit(
     ] = None,
     coupled_rows: CoupledRowsOption = False,
     device: DeviceOption = None,
+    family: FamilyOption = None,
+    columns: ColumnsOption = None,
+    prior: PriorOption = None,
+    on_missing: OnMissingOption = None,
+    impute: ImputeOption = None,
     *,
     options: TableOptions,
 ) -> None:
     """Fit a model to tables on this machine, as if each client kept its own rows.
 
-    MODEL.py defines `model`, whose arguments are filled from the columns of the same name, or by
-    its `prepare(table)`. DATA is one file with --by, or one for each client.
+    MODEL is a formula, or a Python file that defines `model`, whose arguments are filled from the
+    columns of the same name or by its `prepare(table)`. DATA is one file with --by, or one for
+    each client.
     """
-    check_destination(out, [model, *data])
+    files = [] if is_formula(model) else [Path(model)]
+    check_destination(out, [*files, *data, *filter(None, [columns])])
+    shown = summary_options(exp, prob)
     if by is None and len(data) == 1:
         typer.echo(f"Note: without --by, all the rows of {data[0]} are one client's.", err=True)
     # Whatever the model file prints must not spoil the JSON.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), advising_options():
         import pyrofed
-        from pyrofed.tables.model_file import ModelFile
 
-        file = ModelFile.load(model)
+        file = choose_model(model, family, columns, prior, on_missing, impute)
         settings = choose_method(method, file.method)
+        check_summary(shown, settings)
         result = pyrofed.fit(
             file.model,
             file.read_clients(data, by, options),
@@ -85,4 +106,4 @@ def fit(
             coupled_rows=coupled_rows,
             device=device,
         )
-    report(result, out, as_json)
+    report(result, out, as_json, shown)

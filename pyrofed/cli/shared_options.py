@@ -19,6 +19,13 @@ DeviceOption = Annotated[str | None, typer.Option(metavar="NAME", help="Such as 
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print each scalar's mean and sd as JSON.")
 ]
+ExpOption = Annotated[
+    bool, typer.Option("--exp", help="Show the coefficients as odds, rate or hazard ratios.")
+]
+ProbOption = Annotated[
+    float | None,
+    typer.Option("--prob", metavar="P", help="The intervals' probability. The default is 0.9."),
+]
 ExchangeOption = Annotated[
     str | None,
     typer.Option(

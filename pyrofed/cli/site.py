@@ -16,8 +16,13 @@ def _file(name: str, text: str) -> Any:
 
 
 InvitationFile = Annotated[Path, _file("INVITATION", "The file that the coordinator sent.")]
-OwnModel = Annotated[Path, _file("MODEL.py", "This site's own copy, which it has read.")]
-OwnRows = Annotated[Path, _file("DATA", "This site's rows, as for `pyrofed fit`.")]
+OwnFiles = Annotated[
+    list[Path],
+    _file(
+        "[MODEL.py] DATA",
+        "This site's own copy of the model file, unless the study is of a formula, and its rows.",
+    ),
+]
 RulesOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="This site's limits, in TOML.")
 ]
@@ -32,8 +37,7 @@ def register(app: typer.Typer) -> None:
 @with_table_options
 def rehearse(
     invitation: InvitationFile,
-    model: OwnModel,
-    data: OwnRows,
+    files: OwnFiles,
     rules: RulesOption = None,
     device: DeviceOption = None,
     *,
@@ -43,7 +47,7 @@ def rehearse(
     from pyrofed.study.site.site import Site
 
     rehearsal = Site(
-        invitation, model, data, rules=rules, options=options, device=device
+        invitation, *_model_and_data(files), rules=rules, options=options, device=device
     ).rehearse()
     typer.echo(rehearsal)
     if rehearsal.refusal is not None:
@@ -53,8 +57,7 @@ def rehearse(
 @with_table_options
 def site(
     invitation: InvitationFile,
-    model: OwnModel,
-    data: OwnRows,
+    files: OwnFiles,
     once: Annotated[
         bool, typer.Option("--once", help="Answer the request that is there, and exit.")
     ] = False,
@@ -76,14 +79,19 @@ def site(
 
     Site(
         invitation,
-        model,
-        data,
+        *_model_and_data(files),
         rules=rules,
         folder=state,
         options=options,
         review=_confirm if review else None,
         device=device,
     ).run(once=once, exchange=exchange)
+
+
+def _model_and_data(files: list[Path]) -> tuple[Path | None, Path]:
+    if len(files) > 2:
+        raise typer.BadParameter("give one file of rows, after the model file if there is one.")
+    return files[0] if len(files) == 2 else None, files[-1]
 
 
 def _confirm(reply: str) -> bool:

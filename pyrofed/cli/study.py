@@ -3,18 +3,29 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
+from pyrofed.cli.formula_options import (
+    ColumnsOption,
+    FamilyOption,
+    ImputeOption,
+    ModelArgument,
+    OnMissingOption,
+    PriorOption,
+    choose_model,
+)
 from pyrofed.cli.interrupts import exiting_at_once
 from pyrofed.cli.methods import MethodOption, choose_method
-from pyrofed.cli.output import check_destination, report
+from pyrofed.cli.output import check_destination, check_summary, report, summary_options
 from pyrofed.cli.shared_options import (
     CoupledRowsOption,
     ExchangeOption,
+    ExpOption,
     JsonOption,
     LocalOption,
+    ProbOption,
     RoundsOption,
     SeedOption,
 )
@@ -35,7 +46,7 @@ def register(app: typer.Typer) -> None:
 @study.command()
 def init(
     folder: Folder,
-    model: Annotated[Path, typer.Argument(metavar="MODEL.py", help="Each site needs a copy.")],
+    model: ModelArgument,
     sites: Annotated[list[str], typer.Argument(metavar="NAME...", help="The sites' names.")],
     exchange: Annotated[
         str | None,
@@ -55,15 +66,22 @@ def init(
     unmasked: Annotated[
         bool, typer.Option("--unmasked", help="Read each site's own replies, if its rules allow.")
     ] = False,
+    family: FamilyOption = None,
+    columns: ColumnsOption = None,
+    prior: PriorOption = None,
+    on_missing: OnMissingOption = None,
+    impute: ImputeOption = None,
 ) -> None:
-    """Fix a study's terms, and write one invitation for each site."""
-    from pyrofed.study.coordinator.study import Study
-    from pyrofed.tables.model_file import ModelFile
+    """Fix a study's terms, and write one invitation for each site.
 
-    file = ModelFile.load(model)
+    The invitations carry a formula, which needs --columns. Of a model file, each site needs a copy.
+    """
+    from pyrofed.study.coordinator.study import Study
+
+    file = choose_model(model, family, columns, prior, on_missing, impute)
     created = Study.create(
         folder,
-        model,
+        cast(Any, file.model) if file.is_data else file.path,
         sites,
         exchange=exchange,
         method=choose_method(method, file.method),
@@ -74,7 +92,8 @@ def init(
         coupled_rows=coupled_rows,
         masked=not unmasked,
     )
-    typer.echo(f"Send each site {model.name} and its invitation, which holds a secret key:")
+    also = "" if file.is_data else f"{file.path.name} and "
+    typer.echo(f"Send each site {also}its invitation, which holds a secret key:")
     for name, path in created.invitations.items():
         typer.echo(f"  {name!r}: {path}")
     place = created.folder.enrolment.exchange
@@ -100,16 +119,20 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Save a copy of the result.")
     ] = None,
     as_json: JsonOption = False,
+    exp: ExpOption = False,
+    prob: ProbOption = None,
     exchange: ExchangeOption = None,
 ) -> None:
     """Coordinate the fit. Stop it at any moment: the same command takes it up again."""
     check_destination(out, folder.glob("*"))
+    shown = summary_options(exp, prob)
     # Whatever the model file prints must not spoil the JSON.
     with redirect_stdout(sys.stderr), exiting_at_once():
         from pyrofed.fitting.fit import fit
         from pyrofed.study.coordinator.study import Study
 
         opened = Study(folder, timeout=0 if once else timeout, exchange=exchange)
+        check_summary(shown, opened.coordinator.plan().method)
         try:
             result = fit(opened.model, opened, rounds=rounds, progress=sys.stderr.isatty())
         except AwaitingSites as error:
@@ -118,7 +141,7 @@ def run(
                 if name in error.sites:
                     typer.echo(f"  {name!r} needs {path}", err=True)
             raise typer.Exit(0 if once else AWAITING) from None
-    report(result, out, as_json)
+    report(result, out, as_json, shown)
     if not keep_open:
         opened.close()
 

@@ -10,7 +10,8 @@ from typing import Any, TypedDict, Unpack, overload
 
 import torch
 
-from pyrofed.errors import require, require_count
+from pyrofed.dictionary.coding import MissingValuesWarning
+from pyrofed.errors import require, require_count, warn
 from pyrofed.federation.clients import Clients
 from pyrofed.federation.groups import Groups
 from pyrofed.federation.plan import Plan
@@ -169,6 +170,15 @@ def _coordinate(
     folder = coordinator.folder
     scope = partial(isolated, plan.seed, device)
     with coordinator.sites(model) as sites:
+        left_out = sites.note_on_rows()
+        if isinstance(model, Formula):
+            data = model.as_data()
+            imputed = (
+                data["impute"] and f"Missing values are imputed in {', '.join(data['impute'])}."
+            )
+            model = Formula.from_data(data, filter(None, [left_out, imputed]))
+        if left_out:
+            warn(left_out, MissingValuesWarning)
         run = Run(model, sites, plan, scope, folder.checkpoint)
         result, ending = run.finish(rounds or study.terms.rounds, progress, callback)
         if not ending.interrupted:

@@ -65,8 +65,8 @@ def _hand_over(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
 def _answer(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
     """Be the site, for the length of one message."""
     require(
-        {"invitation", "model", "data"} <= set(config),
-        "--node-config must give `exchange`, or else `invitation`, `model` and `data`.",
+        {"invitation", "data"} <= set(config),
+        "--node-config must give `exchange`, or else `invitation`, `data` and any `model`.",
     )
     invitation = Invitation.read(config["invitation"])
     if invitation.terms.study != incoming.study:
@@ -78,7 +78,7 @@ def _answer(incoming: NodeRequest, config: Mapping[str, Any]) -> NodeReply:
 
     site = Site(
         config["invitation"],
-        config["model"],
+        config.get("model"),
         config["data"],
         rules=config.get("rules"),
         folder=config.get("state"),

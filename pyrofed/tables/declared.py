@@ -120,6 +120,7 @@ class DeclaredFeeder(Feeder):
         coded = dictionary.code(splits)
         check_scales(self.dictionary.columns, coded)
         note_gaps(coded)
+        self.left_out = sum(own.dropped for own in coded.values())
         if self.prepare:
             clients = self._prepared(self.prepare, splits, coded)
         else:

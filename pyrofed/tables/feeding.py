@@ -41,6 +41,8 @@ class Feeder:
         self.wanted = (*prepare.words, *parameters) if prepare else parameters
         #: A model that takes only ``**kwargs`` gets every column.
         self.takes_all = signature.takes_any and not self.parameters
+        #: How many rows a dictionary has left out as incomplete.
+        self.left_out = 0
 
     def read(self, path: FilePath, options: TableOptions) -> Any:
         return self._one_client(self._scan(path, options), options.repeated_rows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import json
 import sys
 import types
 from codecs import BOM_UTF8
@@ -16,18 +17,22 @@ import pandas as pd
 
 from pyrofed.dictionary.entries import Entry, checked_columns
 from pyrofed.errors import FileError, ModelError, PyrofedError
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.model_source import ModelSource, remember_source
 from pyrofed.model.inputs.signature import Signature
 from pyrofed.support.extras import check_install
 from pyrofed.tables.declared import DeclaredFeeder, Dictionary
 from pyrofed.tables.feeding import Feeder
+from pyrofed.tables.formula_tables import FormulaFeeder
 from pyrofed.tables.messages import describe_failure
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.prepare.words import spelled_words
 
 _DEFAULTS = TableOptions()
+_IN_FORMULA = 'Give the formula missing="{}"'
+_IN_FILE = 'Write missing = "{}" in the model file'
 
 
 def file_hash(path: FilePath) -> str:
@@ -49,7 +54,7 @@ def _matches(content: bytes, sha256: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """What a model file defines. docs/tables.md describes each name."""
+    """What a model file defines, or a formula in its place. docs/tables.md describes each name."""
 
     path: Path
     #: Of its bytes, with Unix line ends, one of them at the end, and no byte-order mark.
@@ -65,6 +70,16 @@ class ModelFile:
     words: tuple[str, ...] = ()
     #: The file's `columns` and its choice for `missing` values.
     dictionary: Dictionary | None = None
+    #: Whether this is a formula that came as data. There is then no file at ``path``.
+    is_data: bool = False
+    #: How this user would make another choice for a formula's gaps, with {} for the choice.
+    how: str = _IN_FORMULA
+
+    @classmethod
+    def of_formula(cls, model: Formula, how: str = _IN_FORMULA) -> ModelFile:
+        text = json.dumps(model.as_data(), sort_keys=True)
+        sha256 = hashlib.sha256(text.encode()).hexdigest()
+        return cls(Path("the formula"), sha256, model, is_data=True, how=how)
 
     @classmethod
     def load(cls, path: FilePath, sha256: str | None = None) -> ModelFile:
@@ -77,6 +92,9 @@ class ModelFile:
         tree, names = _run(path, content, own_hash)
         if "model" not in names:
             raise ModelError(f"{path} must define a function named `model`.")
+
+        if isinstance(names["model"], Formula) and "prepare" in names:
+            raise ModelError(f"{path} has a formula, which takes its columns without `prepare`.")
 
         def get(name: str, kind: Any, what: str) -> Any:
             if names.get(name) is not None and not isinstance(names[name], kind):
@@ -122,7 +140,18 @@ class ModelFile:
         """
         return self._feeder().client(table, source, repeated_rows)
 
+    def at_site(
+        self, data: FilePath | pd.DataFrame, source: str, options: TableOptions
+    ) -> tuple[Any, int]:
+        """A site's data, and how many of its rows a dictionary has left out as incomplete."""
+        feeder = self._feeder()
+        if isinstance(data, pd.DataFrame):
+            return feeder.client(data, source, options.repeated_rows), feeder.left_out
+        return feeder.read(data, options), feeder.left_out
+
     def _feeder(self) -> Feeder:
+        if isinstance(self.model, Formula):
+            return FormulaFeeder(self.path, self.model, self.how)
         signature = Signature.of(self.model)
         parameters = tuple(name for name in signature.names if name not in self.constants)
         prepare = None
@@ -141,7 +170,7 @@ def _dictionary(path: Path, names: Mapping[str, Any]) -> Dictionary | None:
     return Dictionary(
         checked_columns(columns, f"`columns` in {path}"),
         names.get("missing", "refuse"),
-        'Write missing = "{}" in the model file',
+        _IN_FILE,
     )
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
+from formula_study_tools import FormulaTrial, hospitals, model
 from study_tools import LASSO, NAMES, Trial, assert_same_posterior, tables
 
 import pyrofed
@@ -183,3 +184,12 @@ def test_a_site_that_is_offline_at_the_end_is_named(tmp_path):
 def test_the_studys_folder_must_be_named_in_full():
     with pytest.raises(pyrofed.SettingsError, match="study="):
         server.app(Grid({}), context(run={"study": ""}))
+
+
+def test_nodes_need_no_model_file_for_a_formula(tmp_path):
+    data = hospitals(60)
+    trial = FormulaTrial.of(tmp_path, model(), data)
+    keys = "invitation", "data", "state"
+    files = ((*trial.files(n), trial.state(n)) for n in range(3))
+    grid = Grid({n: dict(zip(keys, map(str, own), strict=True)) for n, own in enumerate(files, 1)})
+    assert_same_posterior(serve(grid, trial), pyrofed.fit(model(), data, progress=False))

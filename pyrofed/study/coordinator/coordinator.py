@@ -14,6 +14,7 @@ import torch
 
 from pyrofed.errors import DataError, ModelError, PyrofedError, require
 from pyrofed.federation.plan import Plan
+from pyrofed.formulas.model import Formula
 from pyrofed.io.records import encode, map_tensors
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.protocol import Server
@@ -65,6 +66,7 @@ class Coordinator:
     @contextmanager
     def sites(self, model: Model, fitted: Prior | None = None) -> Iterator[RemoteClients]:
         """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
+        _require_same_formula(model, self.model)
         plan = self.plan()
         with self.exchanges() as exchanges:
             sites = RemoteClients(exchanges, self.folder.enrolment.terms)
@@ -106,9 +108,20 @@ def _require_same_arguments(reports: dict[str, Report]) -> None:
             )
 
 
+def _require_same_formula(model: Model, own: Model) -> None:
+    """Formulas of other columns can have the same sites. Priors are compared as for any model."""
+    if model is own or not (isinstance(model, Formula) or isinstance(own, Formula)):
+        return
+    if not (isinstance(model, Formula) and isinstance(own, Formula)):
+        raise ModelError("This is not the study's model. Use `study.model`.")
+    given, invited = (Formula.from_data(f.as_data() | {"priors": {}}) for f in (model, own))
+    if difference := invited.difference_from(given):
+        raise ModelError(f"The study is of {own!r}, {difference}. Use `study.model`.")
+
+
 def _require_same_model(model: Model, own: Prior) -> None:
     """Sites run the study's file. With another model the result would predict wrongly."""
-    problem = "This is not the model in the study's model file. Use `study.model`."
+    problem = "This is not the model in the study's model file or invitations. Use `study.model`."
     try:
         given = Prior(model, own.specification)
     except ModelError as error:

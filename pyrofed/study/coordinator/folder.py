@@ -26,7 +26,7 @@ class StudyFolder:
     def create(
         cls,
         path: FilePath,
-        model: bytes,
+        model: bytes | None,
         exchange: FilePath | None,
         terms: Terms,
     ) -> None:
@@ -37,7 +37,8 @@ class StudyFolder:
             for i, n in enumerate(terms.sites, 1)
         ]
         _make(folder, shared)
-        write_atomically(folder / "model.py", model, "model file")
+        if model is not None:
+            write_atomically(folder / "model.py", model, "model file")
         Ledger.create(folder, [site.number for site in sites], terms.digest)
         for site in sites:
             invitation = Invitation(site=site, exchange=shared, terms=terms)

@@ -42,7 +42,12 @@ from pyrofed.study.protocol.payloads import (
     require_shape,
     unpack,
 )
-from pyrofed.study.protocol.sealed_counts import CensusRequest, SealedCounts, total_rows
+from pyrofed.study.protocol.sealed_counts import (
+    CensusRequest,
+    SealedCounts,
+    total_left_out,
+    total_rows,
+)
 from pyrofed.study.protocol.sealing import sha256
 from pyrofed.study.protocol.tallies import ExitTally, ReachTally, Tally
 from pyrofed.support.limits import MAX_MESSAGE_BYTES
@@ -161,6 +166,18 @@ class RemoteClients:
         self._census = self._sealed_counts(CENSUS_TITLE, questions)
         self.server = replace(self.server, rows=total_rows(self._census))
 
+    def note_on_rows(self) -> str | None:
+        """How many rows the sites have left out as incomplete, as far as the census tells."""
+        least, most = total_left_out(self._census)
+        if not most:
+            return None
+        if least == most:
+            return f"Left out {least:,} of {least + self.server.rows:,} rows as incomplete."
+        return (
+            f"Left out {least:,} to {most:,} rows as incomplete. A site with fewer than its "
+            "`min_cell` does not say how many."
+        )
+
     def _with_tallies(self, request: CurveRequest) -> CurveRequest:
         require(
             bool(self._census),
@@ -241,6 +258,7 @@ def _is_new_salt(answer: Any) -> bool:
 def _checked_counts(answer: Any) -> SealedCounts | NewSalt:
     if not _is_new_salt(answer):
         require_shape(isinstance(answer, SealedCounts) and type(answer.rows) is int)
+        require_shape([type(count) for count in answer.left_out] == [int, int])
         require_shape(all(type(part) is bytes for part in (answer.counts, *answer.keys)))
     return answer
 

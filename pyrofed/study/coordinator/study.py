@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from pyrofed.errors import ModelError, require, require_count
 from pyrofed.federation.clients import Clients
 from pyrofed.federation.plan import Plan
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.stages import Method
@@ -58,7 +60,7 @@ class Study(Remote):
     def create(
         cls,
         folder: FilePath,
-        model: FilePath,
+        model: FilePath | Formula,
         sites: Iterable[str],
         *,
         exchange: FilePath | None = None,
@@ -76,7 +78,8 @@ class Study(Remote):
 
         Args:
             folder: A new folder, for the coordinator alone. It holds every site's key.
-            model: The model file. Each site needs a copy with the same content.
+            model: A `formula` whose columns are all declared, which the invitations then carry.
+                Or a model file, of which each site needs a copy with the same content.
             sites: The sites' names.
             exchange: The folder, or the ``s3://`` or ``sftp://`` address, through which messages
                 pass. The default is a folder beside ``folder``.
@@ -97,7 +100,18 @@ class Study(Remote):
                 require_count(name, count)
         require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
         names = checked_names(sites)
-        file = ModelFile.load(model)
+        file = ModelFile.of_formula(model) if isinstance(model, Formula) else _loaded(model)
+        if isinstance(formula := file.model, Formula):
+            require(
+                formula.lacking is None,
+                f"A study cannot look at its sites' rows: {formula.lacking}.",
+            )
+            require(
+                not (local or constants or file.local or file.constants),
+                "A formula knows its local sites, and takes no `local` or `constants`.",
+            )
+            local = formula.local
+            coupled_rows = coupled_rows or formula.coupled_rows
         with isolated(seed):
             plan = Plan.checked(
                 method or file.method or BayesADMM(),
@@ -108,7 +122,7 @@ class Study(Remote):
             )
             check_constants([file.model], plan.constants)
             terms = make_terms(file, plan, rounds, exchanges, names, masked)
-        StudyFolder.create(folder, _standing_alone(file), exchange, terms)
+        StudyFolder.create(folder, None if file.is_data else _standing_alone(file), exchange, terms)
         return cls(folder, timeout=timeout)
 
     @property
@@ -118,7 +132,7 @@ class Study(Remote):
 
     @property
     def model(self) -> Model:
-        """The model, from the study's own copy of the model file."""
+        """The study's formula, or the model in its own copy of the model file."""
         return self.coordinator.model
 
     def status(self) -> Status:
@@ -136,6 +150,14 @@ class Study(Remote):
     def reach(self, about: Prior | None = None) -> AbstractContextManager[Clients]:
         """The sites, ready for a question. `describe` and `Posterior.loo` call this."""
         return self.coordinator.sites(self.model if about is None else about.model, about)
+
+
+def _loaded(path: FilePath) -> ModelFile:
+    require(
+        isinstance(path, str | PathLike),
+        "A study's `model` must be a `formula`, or the path of a model file that sites can read.",
+    )
+    return ModelFile.load(path)
 
 
 def _standing_alone(file: ModelFile) -> bytes:

@@ -28,6 +28,7 @@ class Terms(Strict):
     """They are the same for every site, and never change."""
 
     study: Hex128
+    #: Of the model file, or of the formula.
     model_sha256: Hex256
     needs: StudyNeeds
     #: The budget of rounds. None runs to convergence.
@@ -39,6 +40,8 @@ class Terms(Strict):
     sites: tuple[str, ...] = ()
     #: False if the coordinator is to read each site's own replies.
     masked: bool = True
+    #: A formula and its dictionary, as data. Such a study has no model file.
+    formula: dict[str, Any] | None = None
 
     @property
     def digest(self) -> str:

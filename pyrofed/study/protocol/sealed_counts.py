@@ -2,7 +2,7 @@
 
 The coordinator passes every site's counts on with its next request. It can neither read nor alter
 them, so it never learns a cell's count, and each site can apply its own rule to the true total.
-The coordinator learns only the total of the rows.
+The coordinator learns only the totals of the rows and of those left out.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from pyrofed.study.protocol.tallies import Tally
 
 #: Counts and their masks wrap around in this type.
 COUNT = np.dtype("<u4")
+_WRAP = 2 ** (8 * COUNT.itemsize)
 KEY_BYTES = 64
 
 
@@ -45,10 +46,17 @@ class SealedCounts:
     keys: tuple[bytes, ...]
     #: The site's number of rows, masked but not sealed.
     rows: int
+    #: The same for the least and the most that it may have left out as incomplete.
+    left_out: tuple[int, ...]
 
 
 def total_rows(answers: Sequence[SealedCounts]) -> int:
-    return sum(answer.rows for answer in answers) % 2 ** (8 * COUNT.itemsize)
+    return sum(answer.rows for answer in answers) % _WRAP
+
+
+def total_left_out(answers: Sequence[SealedCounts]) -> tuple[int, int]:
+    least, most = (sum(answer.left_out[end] for answer in answers) % _WRAP for end in (0, 1))
+    return least, most
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ class CountSeal:
     terms: str
     request: CensusRequest
 
-    def seal(self, own: Any) -> SealedCounts:
+    def seal(self, own: Any, left_out: tuple[int, int] = (0, 0)) -> SealedCounts:
         """``own`` has the form that the request's questions give, as do the totals."""
         counts = np.concatenate([t.numpy().ravel() for t in flatten(own)[1].values()]).astype(COUNT)
         secret = self._secret(self.site, "counts", KEY_BYTES)
@@ -71,7 +79,8 @@ class CountSeal:
         keys = (self._cipher(o).encrypt(secret, _bound_to(self.site, sealed)) for o in self._sites)
         rows = np.array([int(own.rows) if isinstance(own, Census) else 0], COUNT)
         rows += self._mask("rows", 1)
-        return SealedCounts(sealed, tuple(keys), int(rows[0]))
+        bounds = np.array(left_out, COUNT) + self._mask("rows left out", 2)
+        return SealedCounts(sealed, tuple(keys), int(rows[0]), tuple(bounds.tolist()))
 
     def total(self, answers: Sequence[SealedCounts]) -> Any:
         try:

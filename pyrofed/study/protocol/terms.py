@@ -9,8 +9,9 @@ import secrets
 import safetensors.torch
 import torch
 
-from pyrofed.errors import FileError, SettingsError, SiteError
+from pyrofed.errors import FileError, SettingsError, SiteError, require
 from pyrofed.federation.plan import Plan
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import flatten, unflatten
 from pyrofed.methods import catalogue  # noqa: F401 (it declares what a study may have to decode)
@@ -60,11 +61,22 @@ def make_terms(
         tensors=base64.b64encode(safetensors.torch.save(tensors)).decode() if tensors else "",
         sites=sites,
         masked=masked,
+        formula=file.model.as_data() if file.is_data and isinstance(file.model, Formula) else None,
     )
 
 
-def load_model(path: FilePath, terms: Terms) -> ModelFile:
-    """Run a model file, but only if it is the study's."""
+def require_model_choice(path: FilePath | None, terms: Terms) -> None:
+    if terms.formula is None:
+        require(path is not None, "This study needs its model file, before the file of rows.")
+    else:
+        require(path is None, "This study's invitation holds its formula: name no model file.")
+
+
+def load_model(path: FilePath | None, terms: Terms) -> ModelFile:
+    """The invitation's formula. Or else run the model file, but only if it is the study's."""
+    if terms.formula is not None:
+        return _formula(terms)
+    assert path is not None
     if not has_hash(path, terms.model_sha256):
         raise SiteError(
             f"{str(path)!r} is not the study's model file: its SHA-256 is {file_hash(path)}, and "
@@ -72,6 +84,15 @@ def load_model(path: FilePath, terms: Terms) -> ModelFile:
             "other-model",
         )
     return ModelFile.load(path, terms.model_sha256)
+
+
+def _formula(terms: Terms) -> ModelFile:
+    try:
+        model = Formula.from_data(terms.formula)
+        require(model.lacking is None, f"The coordinator must {model.lacking}.")
+    except SettingsError as error:
+        raise SiteError(f"The invitation's formula cannot be used. {error}", "bad-model") from None
+    return ModelFile.of_formula(model, 'Ask the coordinator for a study with missing="{}"')
 
 
 def read_plan(terms: Terms, device: torch.device | str | None = None) -> Plan:
@@ -110,6 +131,7 @@ def _least_parameters(model: Model, plan: Plan) -> int:
     columns = dict.fromkeys(optional, made_up.Form("float", (None,)))
     stand_in = made_up.variants(server, made_up.forms_for(server, columns))[0]
     sites = program.run(stand_in, at_centre, partial=True)
-    # Sites would find this out too, but only after the invitations had gone out.
-    check_spelling(program, sites)
+    if not isinstance(model, Formula):
+        # Sites would find this out too, but only after the invitations had gone out.
+        check_spelling(program, sites)
     return Layout.of(free_values(sites, Role.SHARED)).dim

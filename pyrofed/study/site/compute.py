@@ -82,7 +82,9 @@ class SiteComputation:
         plan: Plan,
         rules: Rules,
         device: torch.device | str | None,
+        left_out: int = 0,
     ) -> None:
+        self.left_out = left_out
         self.terms = terms
         self.plan = plan
         self.exposure = exposure_of(terms, plan.method)
@@ -113,6 +115,12 @@ class SiteComputation:
         """Where there is a census, the number of rows leaves with that, under a mask."""
         is_withheld = has_census(self.terms, self.plan.method)
         return replace(self.report, rows=0) if is_withheld else self.report
+
+    @property
+    def sent_left_out(self) -> tuple[int, int]:
+        """The least and the most rows that it admits to have left out as incomplete."""
+        least = self._rules.min_cell
+        return (1, least - 1) if 0 < self.left_out < least else (self.left_out, self.left_out)
 
     def checksums(self) -> tuple[str, ...]:
         return checksums(self.terms.study, list(self._by_row().values()))

@@ -12,19 +12,21 @@ import numpy as np
 from torch import Tensor
 
 from pyrofed.errors import FileError
+from pyrofed.formulas.model import Formula
 from pyrofed.io.records import as_stored, tensors_in
 from pyrofed.study.protocol.error_codes import Notice
-from pyrofed.study.protocol.invitation import Invitation
+from pyrofed.study.protocol.invitation import Invitation, Terms
 from pyrofed.study.protocol.masks import MaskedReply, MaskedRequest, Masks
 from pyrofed.study.protocol.pair_keys import fingerprint
 from pyrofed.study.protocol.payloads import KEY_REQUEST, unpack
 from pyrofed.study.protocol.sealed_counts import CensusRequest, CountSeal, SealedCounts
 from pyrofed.study.protocol.sealing import Direction, Kind, Message
-from pyrofed.study.protocol.terms import read_plan
+from pyrofed.study.protocol.terms import load_model, read_plan
 from pyrofed.study.site.state import SITE_STATE, STATE_FILE
 
 #: A longer tensor is shown by its ends, unless everything is asked for.
 SHOWN_NUMBERS = 100
+NAME_WIDTH = 19
 WITHOUT_REQUEST = "unknown without its request. The site's `sent` folder has the two side by side"
 
 
@@ -41,14 +43,32 @@ def describe_invitation(invitation: Invitation) -> str:
         "All sites": ", ".join(map(repr, terms.sites)) or "not stated",
         "Masks": "on all but compressed rounds" if terms.masked else "none",
         "Exchange folder": repr(invitation.exchange),
-        "Model's SHA-256": terms.model_sha256,
+        **_model_facts(terms),
         **{name.replace("_", " ").capitalize(): _call(value) for name, value in plan.items()},
         "Rounds": terms.rounds or "until it converges",
         "Exchanges needed": f"up to {needs.exchanges:,}",
         "Shared parameters": parameters,
         "Evaluations": f"up to {needs.evaluations:,}, or more with more parameters",
     }
-    return "\n".join(f"{name + ':':<19}{value}" for name, value in facts.items())
+    return "\n".join(f"{name + ':':<{NAME_WIDTH}}{value}" for name, value in facts.items())
+
+
+def _model_facts(terms: Terms) -> dict[str, str]:
+    """A formula as the site would run it. Quoting keeps its text from steering a terminal."""
+    if terms.formula is None:
+        return {"Model's SHA-256": terms.model_sha256}
+    model = load_model(None, terms).model
+    assert isinstance(model, Formula)
+    data = model.as_data()
+    columns = (f"{name!r}: {entry!r}" for name, entry in model.columns.items())
+    imputed = f", in {', '.join(map(repr, data['impute']))}" if data["impute"] else ""
+    return {
+        "Formula": repr(model.text),
+        "Family": model.family,
+        "Columns": f"\n{'':<{NAME_WIDTH}}".join(columns),
+        "Missing values": model.missing + imputed,
+        "Priors": repr(data["priors"]) if data["priors"] else "the defaults",
+    }
 
 
 def _call(outline: Any) -> str:

@@ -69,6 +69,8 @@ def _leaving(computation: SiteComputation, is_pooled: bool, with_checksums: bool
     if is_pooled:
         heading = "In the census these counts would leave, masked, and sealed for the sites alone:"
         parts[heading] = {"counts": computation.cells.own.total}
+        heading = "With them, masked, would go the least and the most rows left out as incomplete:"
+        parts[heading] = {"left_out": computation.sent_left_out}
     envelope = computation.first_envelope()
     reader = "masked" if computation.is_masked(envelope) else "for the coordinator to read"
     reply = computation.reply(envelope)[1].value

@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from pyrofed.errors import MessageError, StudyError
+from pyrofed.errors import MessageError, StudyError, require
 from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath
 from pyrofed.study.coordinator.ledger import SET_UP_SERIAL
 from pyrofed.study.protocol.documents import sole_use
@@ -23,7 +23,7 @@ from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message
-from pyrofed.study.protocol.terms import load_model, read_plan
+from pyrofed.study.protocol.terms import load_model, read_plan, require_model_choice
 from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
@@ -44,7 +44,7 @@ class Site:
     Args:
         invitation: The file that the coordinator sent.
         model: The site's own copy of the model file. It is run only if its hash is the one in the
-            invitation.
+            invitation. A study of a formula has none: write ``Site(invitation, data)``.
         data: A file of the site's rows, or a DataFrame.
         rules: The site's limits, or a TOML file of them.
         folder: Where the site keeps its state and its log. The default is beside the invitation.
@@ -56,8 +56,8 @@ class Site:
     def __init__(
         self,
         invitation: FilePath,
-        model: FilePath,
-        data: FilePath | pd.DataFrame,
+        model: FilePath | pd.DataFrame | None = None,
+        data: FilePath | pd.DataFrame | None = None,
         *,
         rules: Rules | FilePath | None = None,
         folder: FilePath | None = None,
@@ -66,6 +66,10 @@ class Site:
         device: torch.device | str | None = None,
     ) -> None:
         self.invitation = Invitation.read(invitation)
+        if data is None:
+            model, data = None, model
+        require(data is not None, "A site needs its `data`.")
+        require_model_choice(model, self.invitation.terms)
         if not isinstance(rules, Rules):
             rules = Rules.read(rules) if rules else Rules()
         self.folder = Path(folder or usual_folder(invitation, self.invitation)).expanduser()
@@ -205,7 +209,7 @@ class Site:
 
 def _computation(
     invitation: Invitation,
-    model: FilePath,
+    model: FilePath | None,
     data: FilePath | pd.DataFrame,
     options: TableOptions,
     rules: Rules,
@@ -215,8 +219,5 @@ def _computation(
     plan = read_plan(invitation.terms, device)
     name = invitation.site.name
     file = replace(file, constants=plan.constants)  # these need no column
-    if isinstance(data, pd.DataFrame):
-        rows = file.client(data, f"site {name!r}", options.repeated_rows)
-    else:
-        rows = file.read(data, options)
-    return SiteComputation(file.model, name, rows, invitation.terms, plan, rules, device)
+    rows, left_out = file.at_site(data, f"site {name!r}", options)
+    return SiteComputation(file.model, name, rows, invitation.terms, plan, rules, device, left_out)

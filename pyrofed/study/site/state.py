@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrofed.disclosure.census import Census
 from pyrofed.errors import FileError, SiteError
 from pyrofed.federation.checkpoint import first_change
 from pyrofed.federation.clients import Envelope
@@ -265,7 +266,8 @@ class Responder:
         if request.salts.get(self._masker.site, "") != salt:
             return state, NewSalt(salt)
         counts = self._computation.counts(asked, partial(self._opened, state))
-        return state, self._masker.count_seal(masks, request).seal(counts)
+        left_out = self._computation.sent_left_out if isinstance(counts, Census) else (0, 0)
+        return state, self._masker.count_seal(masks, request).seal(counts, left_out)
 
     def _opened(self, state: SiteState, tally: Tally, answers: tuple[SealedCounts, ...]) -> Any:
         """The total of a tally that this site has answered."""
