@@ -104,6 +104,7 @@ def _counts(self: Family, outcome: Tensor, values: Values, refuse: Refuse) -> Te
 class Binomial(Family):
     name = "binomial"
     link = "logit"
+    counts = True
     additions = ("trials", "weights")
 
     def __init__(self, terms: Terms, variables: Variables) -> None:
@@ -126,6 +127,7 @@ class Binomial(Family):
 class Poisson(_Measured):
     name = "poisson"
     link = "log"
+    counts = True
     checked = _counts
 
     def distribution(self, predictor: Tensor, shared: Shared, data: Data) -> Any:

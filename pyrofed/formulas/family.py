@@ -34,6 +34,8 @@ class Family(ABC):
     #: Whether an undeclared outcome of numbers is read as levels, and whether their order matters.
     has_levels: ClassVar[bool] = False
     is_ordered: ClassVar[bool] = False
+    #: Whether the outcome is a count.
+    counts: ClassVar[bool] = False
     #: The functions on the right side that it reads for itself, in `Terms.specials`.
     specials: ClassVar[tuple[str, ...]] = ()
     additions: ClassVar[tuple[str, ...]] = ("weights",)

@@ -148,7 +148,12 @@ class Specification:
         outcomes = columns_in([terms.outcome])
         if self.kind.has_levels:
             factors |= {*outcomes}
-        inferred = complete_columns(tables, terms.columns, self.entries, factors)
+        # Counts and weights have no unit to compare, and may well differ with a client's size.
+        counts = columns_in([*terms.additions.values(), *[terms.outcome] * self.kind.counts])
+        compared = [name for name in terms.columns if name not in counts or name in terms.covariates]
+        inferred = dict.fromkeys(counts, Number()) | complete_columns(
+            tables, compared, self.entries, factors
+        )
         added = {name: entry for name, entry in inferred.items() if name not in self.entries}
         for name, entry in added.items():
             # New rows may lie outside what the fitted ones span.
