@@ -88,7 +88,7 @@ def penalised_spline(low: float, high: float, size: int) -> Basis:
     line = np.vander(np.arange(size), 2)
     weights -= line @ np.linalg.lstsq(splines @ line, splines @ weights, rcond=None)[0]
     weights /= np.sqrt(np.square(splines @ weights).sum(1).mean())
-    return Basis.of(BSpline(knots, weights, CUBIC), knots[CUBIC:-CUBIC])
+    return Basis.of(BSpline(knots, weights, CUBIC), knots[CUBIC:-CUBIC].tolist())
 
 
 def legendre(x: Tensor, low: float, high: float, degree: int) -> Tensor:

@@ -22,6 +22,11 @@ MAX_COLUMNS = 5000
 ONES = Literal(1)
 
 
+def require_few(count: int, most: int = MAX_COLUMNS) -> None:
+    """A site must be able to refuse a stranger's formula before it runs out of memory."""
+    require(count <= most, f"The formula has over {most:,} coefficients.")
+
+
 @dataclass(frozen=True)
 class Column:
     term: Term
@@ -74,7 +79,7 @@ class Design:
             is_redundant = bool(factors) and whole == factors and rest in spanned
             coded = tuple(variables.variable(node, node in whole) for node in term)
             width += math.prod(len(variable.atoms) for variable in coded)
-            require(width <= MAX_COLUMNS, f"The formula has over {MAX_COLUMNS:,} coefficients.")
+            require_few(width)
             blocks.append(Block(term, coded, int(is_redundant)))
             spanned |= {frozenset(term), frozenset(term) - whole}
         return cls(tuple(blocks))

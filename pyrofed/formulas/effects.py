@@ -19,14 +19,14 @@ from pyrofed.errors import require
 from pyrofed.formulas.bases import penalised_spline
 from pyrofed.formulas.centring import Centring
 from pyrofed.formulas.coefficients import STANDARD
-from pyrofed.formulas.design import Design
+from pyrofed.formulas.design import Design, require_few
 from pyrofed.formulas.expressions import Values
 from pyrofed.formulas.priors import WIDTH, Priors, Scale, law
 from pyrofed.formulas.syntax import Name
 from pyrofed.formulas.terms import Group, Smooth, columns_in
 from pyrofed.formulas.variables import Variables, require_range
 
-MAX_GROUPS = 100_000
+MAX_SLOPES = 50
 Arguments = Mapping[str, Any]
 
 
@@ -47,7 +47,10 @@ class Grouping:
         self._levels = [variables.levels(column) for column in group.by]
         #: Zero if each client has groups of its own.
         self._size = math.prod(map(len, self._levels))
-        require(self._size <= MAX_GROUPS, f"{group.name} has over {MAX_GROUPS:,} groups.")
+        width = len(self.design.columns)
+        require(width <= MAX_SLOPES, f"The groups of {group.name} have over {MAX_SLOPES} slopes.")
+        #: How many effects it has, as far as that is public.
+        self.size = max(1, self._size) * width
         self._has_slopes = group.terms != ((),)
         self._is_imputed = self.design.reads(imputed)
         self._index, self._count, self._slopes = (
@@ -81,8 +84,8 @@ class Grouping:
             index = (is_named.cumsum() - 1)[index.ravel()[: len(kept)][kept]]
             arguments = {self._index: torch.from_numpy(index), self._count: int(is_named.sum())}
         elif self.group.by:
-            codes = [values[Name(column)].long().numpy() for column in self.group.by]
-            index = np.ravel_multi_index(codes, tuple(map(len, self._levels)))
+            levels = [values[Name(column)].long().numpy() for column in self.group.by]
+            index = np.ravel_multi_index(levels, tuple(map(len, self._levels)))
             arguments = {self._index: torch.from_numpy(index)}
         if self._slopes in self.argument_names:
             arguments[self._slopes] = self.design.matrix(values)
@@ -195,6 +198,8 @@ class Curve:
             require(bool(levels), f"`by` in {name} must be a column with levels.")
             self.names = [f"{name}:{smooth.by}[{level}]" for level in levels]
             self._by = Name(smooth.by)
+        self.size = self.width * len(self.names)
+        require_few(self.size)
         read = [*columns_in([smooth.variable]), smooth.by]
         self.argument_names = [] if any(c in imputed for c in read) else [f"smooth_{key}"]
         self.column_names: dict[str, tuple[str, ...]] = {}

@@ -13,10 +13,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.dictionary.coding import Coded, code_columns, note_gaps
+from pyrofed.dictionary.coding import Coded, note_gaps
 from pyrofed.dictionary.entries import Columns, Entry, checked_columns
-from pyrofed.errors import DataError, SettingsError, require
+from pyrofed.errors import SettingsError, require
 from pyrofed.formulas.catalogue import family_named
+from pyrofed.formulas.client_rows import as_table, coded_anew, row_name
 from pyrofed.formulas.design import ONES
 from pyrofed.formulas.family import Family, refusal
 from pyrofed.formulas.priors import Law, Priors
@@ -24,7 +25,7 @@ from pyrofed.formulas.regression import Regression
 from pyrofed.formulas.specification import Specification, values_of
 from pyrofed.formulas.terms import columns_in
 from pyrofed.formulas.variables import Variables
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.data import Client, named_clients
 from pyrofed.model.inputs.roster import Roster
 from pyrofed.model.inputs.tabular import Beside, TabularModel
 
@@ -225,6 +226,19 @@ class Formula(TabularModel):
         }
         return Formula(specification, notes), checked
 
+    def count_gaps(self, clients: Any) -> None:
+        """Warn if `arguments` leaves out any of these clients' rows."""
+        if self.missing == "refuse":
+            return
+        coded = {
+            name: self._specification.coded(
+                as_table(c.data, f"client {name!r}"), f"client {name!r}"
+            )
+            for name, c in named_clients(clients).items()
+        }
+        if any(own.dropped for own in coded.values()):
+            note_gaps(coded)
+
     def arguments(self, table: Any, owner: str = "the table", new: bool = False) -> dict[str, Any]:
         """The model's keyword arguments for some rows, such as its design matrix.
 
@@ -242,41 +256,22 @@ class Formula(TabularModel):
         else:
             table = as_table(table, owner)
             coded = (
-                self._coded_anew(table, owner) if new else self._specification.coded(table, owner)
+                coded_anew(self._specification, table, owner)
+                if new
+                else self._specification.coded(table, owner)
             )
         values = dict(values_of(coded))
         terms = self._specification.terms
         weights = terms.additions.get("weights")
         if weights is not None and not {*columns_in([weights])} <= coded.values.keys():
             values[weights] = values[ONES]
-        refuse = refusal(owner, lambda place: _row_name(table, np.flatnonzero(coded.kept)[place]))
+        refuse = refusal(owner, lambda place: row_name(table, np.flatnonzero(coded.kept)[place]))
         with torch.no_grad():
             arguments = regression.arguments(values, [table, *others], coded.kept, refuse)
             arguments |= regression.family.conditions(values, refuse)
             if {*columns_in([terms.outcome])} <= coded.values.keys():
                 arguments |= regression.family.arguments(values, refuse)
         return arguments
-
-    def _coded_anew(self, table: pd.DataFrame, owner: str) -> Coded:
-        specification = self._specification
-        terms = specification.terms
-        trials = {name: node for name, node in terms.additions.items() if name != "weights"}
-        needed = replace(terms, outcome=ONES, additions=trials).columns
-        needed += specification.kind.needed(terms)
-        imputed = specification.impute or ()
-        for name in needed:
-            if name not in imputed and (name not in table or table[name].isna().to_numpy().any()):
-                lack = "has gaps" if name in table else "is not there"
-                raise DataError(f"Column {name!r} of {owner} {lack}, and the formula needs it.")
-        entries = {
-            name: entry
-            for name, entry in specification.entries.items()
-            if name in needed or (name in table and table[name].notna().to_numpy().all())
-        }
-        coded = code_columns(table, entries, "impute" if imputed else "refuse", owner)
-        if odd := [name for name in coded.gaps if name not in imputed]:
-            raise DataError(f"Column {odd[0]!r} of {owner} has gaps, and the formula needs it.")
-        return coded
 
     def report(self, shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._regression.report(shared)
@@ -292,25 +287,3 @@ class Formula(TabularModel):
 
 def _is_lazy(roster: Roster, name: str) -> bool:
     return callable(roster.clients[name].data)
-
-
-def as_table(data: Any, owner: str) -> pd.DataFrame:
-    if isinstance(data, pd.DataFrame):
-        return data
-    if not isinstance(data, Mapping):
-        raise DataError(
-            f"The data of {owner} is a {type(data).__name__}. A formula needs a DataFrame, or a "
-            "mapping from a column's name to its values."
-        )
-    columns = {k: v.detach().cpu().numpy() if torch.is_tensor(v) else v for k, v in data.items()}
-    try:
-        is_one_row = all(np.ndim(value) == 0 for value in columns.values())
-        return pd.DataFrame([columns] if is_one_row else columns)
-    except ValueError:
-        raise DataError(f"The columns of {owner} must be vectors of the same length.") from None
-
-
-def _row_name(table: pd.DataFrame, place: int) -> str:
-    """An index that is not of whole numbers may name patients."""
-    is_numbered = table.index.dtype.kind in "iu"
-    return f"row {table.index[place]}" if is_numbered else f"row {place} (from 0)"

@@ -16,14 +16,18 @@ from torch import Tensor
 
 from pyrofed.errors import require
 from pyrofed.formulas.coefficients import Coefficients
-from pyrofed.formulas.design import ONES, Design
+from pyrofed.formulas.design import ONES, Design, require_few
 from pyrofed.formulas.effects import Curve, GroupEffects, Grouping, SmoothEffects
 from pyrofed.formulas.expressions import Values
 from pyrofed.formulas.family import ROWS, Family, Refuse
 from pyrofed.formulas.imputation import Imputation
 from pyrofed.formulas.priors import Priors, Scale
+from pyrofed.formulas.syntax import Name
 from pyrofed.formulas.terms import Terms, columns_in
 from pyrofed.formulas.variables import Variables, quantity_of
+
+#: Of all groups and smooths together.
+MAX_EFFECTS = 500_000
 
 
 class Regression:
@@ -37,12 +41,14 @@ class Regression:
     ) -> None:
         self._terms = terms
         self._variables = variables
-        self._imputed = imputed
+        used = [*map(quantity_of, terms.variables), *terms.offsets, *terms.additions.values()]
+        self._quantities = list(dict.fromkeys(used))
         self.family = family(terms, variables)
         fixed = terms.fixed if family.has_intercept or () in terms.fixed else ((), *terms.fixed)
         design = Design.of(fixed, variables)
         scale = self._scale()
         prefixes = self.family.prefixes
+        require_few(len(design.columns) * len(prefixes))
         self.coefficients = Coefficients(
             design.columns, prefixes, scale, priors, family.has_intercept
         )
@@ -54,6 +60,7 @@ class Regression:
         groupings = [Grouping(g, key, variables, imputed) for key, g in enumerate(terms.groups)]
         curves = [Curve(s, key, variables, imputed) for key, s in enumerate(terms.smooths)]
         self._parts: list[Grouping | Curve] = [*groupings, *curves]
+        require_few(sum(part.size for part in self._parts) * len(prefixes), MAX_EFFECTS)
         #: For each linear predictor, its groups and smooths.
         self._effects: list[list[GroupEffects | SmoothEffects]] = [
             [
@@ -71,6 +78,10 @@ class Regression:
         )
         self.imputation = Imputation(terms, imputed, variables, priors) if imputed else None
         priors.require_all_used()
+        # What cannot be worked out for any row is refused before a client is asked.
+        zeros: Values = {Name(column): torch.zeros(1) for column in terms.columns}
+        for node in self._quantities:
+            variables.values(node, zeros)
         require(bool(priors.table), "The formula has nothing to estimate.")
         self.priors = priors.table
 
@@ -111,11 +122,10 @@ class Regression:
         """All but the family's. See `Grouping.arguments` for ``tables``."""
         terms = self._terms
         values = dict(values)
-        used = [*map(quantity_of, terms.variables), *terms.offsets, *terms.additions.values()]
-        for node in dict.fromkeys(used):
+        for node in self._quantities:
             if node not in values:
                 own = self._variables.values(node, values).expand_as(values[ONES])
-                gaps = [values[name].isnan() for name in values if str(name) in columns_in([node])]
+                gaps = [values[Name(name)].isnan() for name in columns_in([node])]
                 is_gap = torch.stack(gaps).any(0) if gaps else False
                 refuse(~(own.isfinite() | is_gap), f"{node} is not a finite number")
                 values[node] = own

@@ -50,6 +50,10 @@ class Specification:
             list(parts(node))
         for node in computed:
             require(bool(columns_in([node])), f"{node} names no column.")
+        require(
+            not self.impute or "weights" not in terms.additions,
+            "Weights cannot be combined with imputation. Repeat the rows, or drop incomplete ones.",
+        )
         for name in self.impute or ():
             require(
                 name in self.imputable,
@@ -150,7 +154,9 @@ class Specification:
             factors |= {*outcomes}
         # Counts and weights have no unit to compare, and may well differ with a client's size.
         counts = columns_in([*terms.additions.values(), *[terms.outcome] * self.kind.counts])
-        compared = [name for name in terms.columns if name not in counts or name in terms.covariates]
+        compared = [
+            name for name in terms.columns if name not in counts or name in terms.covariates
+        ]
         inferred = dict.fromkeys(counts, Number()) | complete_columns(
             tables, compared, self.entries, factors
         )

@@ -261,7 +261,7 @@ def _smooth(call: Call) -> Smooth:
     require(size in range(4, 101), f"`k` in {call} must be a whole number from 4 to 100.")
     by = given.get("by")
     require(by is None or isinstance(by, Name), f"`by` in {call} must be a column with levels.")
-    return Smooth(given["x"], int(size), by and str(by))
+    return Smooth(given["x"], int(size), None if by is None else str(by))
 
 
 def _check_columns(terms: Terms) -> None:

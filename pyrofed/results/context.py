@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -75,6 +76,15 @@ class Context:
         if not self._keeps_draws:
             return self.prior.change_variables(self.source(draws))[0]
         return {name: values[draws] for name, values in self._constrained.items()}
+
+    def outcomes_only(self, clients: list[Bound]) -> list[Bound]:
+        """These clients, without the terms by which a formula models its imputed covariates."""
+        formula = self.prior.formula
+        if formula is None or not formula.covariate_sites:
+            return clients
+        hide = partial(pyro.poutine.block, hide=list(formula.covariate_sites))
+        models = {id(client.model): hide(client.model) for client in clients}
+        return [replace(client, model=models[id(client.model)]) for client in clients]
 
     def likelihood(self, clients: list[Bound]) -> Likelihood:
         """The clients' likelihood, under the checks of a fit."""

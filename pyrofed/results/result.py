@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import require, require_count
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import sum_trees
 from pyrofed.model.forward.simulation import Simulation
@@ -133,6 +134,8 @@ class Result(ABC):
             draws: The number of posterior draws.
             seed: The same seed gives the same score.
         """
+        if isinstance(self._prior.formula, Formula):
+            self._prior.formula.count_gaps(clients)
         with self._scope(seed):
             scores = self._score_rows(clients, given, site, draws, seed)
             return sum_trees(client.totals() for client in scores).score()

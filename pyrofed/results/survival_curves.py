@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import DataError, require
+from pyrofed.formulas.client_rows import as_table
 from pyrofed.formulas.cox import Cox
-from pyrofed.formulas.model import Formula, as_table
+from pyrofed.formulas.model import Formula
 from pyrofed.formulas.terms import columns_in
 from pyrofed.model.forward.simulation import Values
 from pyrofed.model.inputs.data import Bound

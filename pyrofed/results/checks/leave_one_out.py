@@ -159,6 +159,7 @@ def _by_part(
         raise ModelError(
             "With coupled rows, one row cannot be left out. Use `score` on held-out data."
         )
+    clients = context.outcomes_only(clients)
     likelihood = context.likelihood(clients)
     for part, forest in zip(likelihood.parts, likelihood.forests, strict=True):
         rows = count_rows(part.batch.members[0], context.prior.specification.forms)

@@ -1,0 +1,1 @@
+"""Formulas against the same models written by hand, and against Bambi on the pooled rows."""
