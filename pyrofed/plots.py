@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pyrofed.errors import require
+from pyrofed.results.averages.site_effects import is_coefficient
 from pyrofed.results.checks.scoring import Score
 from pyrofed.results.drawing import (
     Intervals,
@@ -48,6 +49,7 @@ __all__ = [
 AGAINST = {"round": "round", "bytes": "sent both ways", "bytes_up": "sent by the clients"}
 #: Fits of more rounds are drawn without markers.
 MAX_MARKERS = 30
+OVERALL = "mean over clients"
 
 
 def progress(
@@ -176,11 +178,22 @@ def site_effects(
     prob: float = 0.9,
     exp: bool = False,
 ) -> Axes:
-    """Each client's value of a local site, in order. See `Posterior.site_effects`."""
+    """Each client's value of a local site, in order. See `Posterior.site_effects`.
+
+    For a coefficient of a formula, a last row and a dashed line show the mean over clients.
+    """
     levels = quantile_levels(prob)
     quantiles = posterior.site_effects(clients, site, index, prob, exp).iloc[:, 2:]
     in_order = quantiles.sort_values("50%")
-    ax = draw_intervals({"": dict(zip(in_order.index, in_order.to_numpy(), strict=True))}, ax)
+    rows = dict(zip(in_order.index, in_order.to_numpy(), strict=True))
+    overall = None
+    if is_coefficient(site, posterior._prior):
+        overall = _quantiles(posterior.sample(4000), site, {}, levels)[site]
+        overall = rows[OVERALL] = np.exp(overall) if exp else overall
+    ax = draw_intervals({"": rows}, ax)
+    if overall is not None:
+        ax.axvline(overall[2], color="0.5", linewidth=0.8, linestyle="--", zorder=0.9)
+        ax.get_yticklabels()[-1].set_fontweight("bold")
     element = site if index is None else f"{site}[{index}]"
     ax.set_xlabel(plain(f"{element}{', as a ratio' * exp}: {legend_of_intervals(levels)}"))
     if exp:
@@ -276,8 +289,12 @@ def _known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[
 
 
 def _usual_sites(posterior: Posterior, exp: bool) -> list[str]:
+    """Baseline odds are no ratio, and would stretch the axis."""
+    prior = posterior._prior
     with posterior._scope():
-        return log_ratio_sites(posterior._prior) if exp else posterior._prior.reported
+        if exp:
+            return [name for name in log_ratio_sites(prior) if not name.endswith("Intercept")]
+        return list(prior.constrain(prior.centre[None]))
 
 
 def _quantiles(

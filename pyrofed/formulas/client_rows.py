@@ -38,12 +38,15 @@ def row_name(table: pd.DataFrame, place: int) -> str:
     return f"row {table.index[place]}" if is_numbered else f"row {place} (from 0)"
 
 
-def coded_anew(specification: Specification, table: pd.DataFrame, owner: str) -> Coded:
-    """Rows to predict. None is left out, and the outcome is kept only if they all have it."""
+def predictors_of(specification: Specification) -> list[str]:
     terms = specification.terms
     trials = {name: node for name, node in terms.additions.items() if name != "weights"}
-    needed = replace(terms, outcome=ONES, additions=trials).columns
-    needed += specification.kind.needed(terms)
+    return replace(terms, outcome=ONES, additions=trials).columns + specification.kind.needed(terms)
+
+
+def coded_anew(specification: Specification, table: pd.DataFrame, owner: str) -> Coded:
+    """Rows to predict. None is left out, and the outcome is kept only if they all have it."""
+    needed = predictors_of(specification)
     imputed = specification.impute or ()
     for name in needed:
         if name not in imputed and (name not in table or table[name].isna().to_numpy().any()):

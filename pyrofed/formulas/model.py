@@ -17,7 +17,7 @@ from pyrofed.dictionary.coding import Coded, note_gaps
 from pyrofed.dictionary.entries import Columns, Entry, checked_columns
 from pyrofed.errors import SettingsError, require
 from pyrofed.formulas.catalogue import family_named
-from pyrofed.formulas.client_rows import as_table, coded_anew, row_name
+from pyrofed.formulas.client_rows import as_table, coded_anew, predictors_of, row_name
 from pyrofed.formulas.design import ONES
 from pyrofed.formulas.family import Family, refusal
 from pyrofed.formulas.priors import Law, Priors
@@ -185,7 +185,13 @@ class Formula(TabularModel):
         columns, pooled = known.columns | own.columns, known.pooled | own.pooled
         return Formula(replace(own, columns=columns, impute=impute, pooled=pooled), other.notes)
 
-    def difference_from(self, model: Any) -> str | None:
+    def with_priors(self, priors: Mapping[str, Any]) -> Formula:
+        """This formula, with these priors beside or in place of those that it was given."""
+        laws = {str(name): Law.read(prior, name) for name, prior in priors.items()}
+        known = self._specification
+        return Formula(replace(known, priors={**known.priors, **laws}), self.notes)
+
+    def difference_from(self, model: Any, priors: bool = True) -> str | None:
         """In words. What ``model`` leaves open does not count."""
         if not isinstance(model, Formula):
             return "which is a formula"
@@ -194,7 +200,7 @@ class Formula(TabularModel):
             "terms": own.terms == other.terms,
             "family": own.family == other.family,
             "columns": all(own.entries.get(n) == entry for n, entry in other.entries.items()),
-            "priors": own.priors == other.priors,
+            "priors": own.priors == other.priors or not priors,
             "missing values": own.missing == other.missing and other.impute in (None, own.impute),
         }
         return next((f"which differs in its {part}" for part in is_same if not is_same[part]), None)
@@ -272,6 +278,23 @@ class Formula(TabularModel):
             if {*columns_in([terms.outcome])} <= coded.values.keys():
                 arguments |= regression.family.arguments(values, refuse)
         return arguments
+
+    def coded(self, table: Any, owner: str) -> Coded:
+        """A client's checked columns, in the rows that a fit uses."""
+        return self._specification.coded(as_table(table, owner), owner)
+
+    def arguments_at(self, table: Any, owner: str, codes: Mapping[str, float]) -> dict[str, Any]:
+        """Those that predict the rows of a fit, with some `predictors` set to one code each."""
+        coded = self.coded(table, owner)
+        values = {name: coded.values[name] for name in self.predictors}
+        values |= {name: np.full_like(values[name], code) for name, code in codes.items()}
+        changed = _Checked(as_table(table, owner), replace(coded, values=values))
+        return self.arguments(changed, owner)
+
+    @property
+    def predictors(self) -> list[str]:
+        """The columns that a prediction needs."""
+        return predictors_of(self._specification)
 
     def report(self, shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._regression.report(shared)

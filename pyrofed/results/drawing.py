@@ -41,9 +41,9 @@ def named_things(things: Any) -> dict[str, Any]:
     }
 
 
-def with_legend(ax: Axes) -> Axes:
+def with_legend(ax: Axes, **place: Any) -> Axes:
     if ax.get_legend_handles_labels()[1]:
-        ax.legend(frameon=False)
+        ax.legend(frameon=False, **place)
     return ax
 
 
@@ -65,7 +65,8 @@ def draw_intervals(series: Mapping[str, Intervals], ax: Axes | None) -> Axes:
         f"{len(names)} intervals are too many to draw; the limit is {MAX_INTERVALS}.",
     )
     is_lone = len(series) == 1
-    ax = axes_for(ax, 1 + len(names) * (0.15 + 0.1 * len(series)), 7 if is_lone else 6)
+    height = (1 if is_lone else 1.3) + len(names) * (0.15 + 0.1 * len(series))
+    ax = axes_for(ax, height, 7 if is_lone else 6)
     for number, (label, rows) in enumerate(series.items()):
         y = np.array([names.index(name) for name in rows]) + 0.7 * (
             (number + 0.5) / len(series) - 0.5
@@ -83,7 +84,8 @@ def draw_intervals(series: Mapping[str, Intervals], ax: Axes | None) -> Axes:
         figures.spines["right"].set_visible(False)
     ax.grid(axis="x", color="0.92")
     ax.set_axisbelow(True)
-    return with_legend(ax)
+    # Inside the axes, a legend would cover some interval.
+    return with_legend(ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0)
 
 
 def _in_words(quantiles: np.ndarray) -> str:
@@ -108,7 +110,8 @@ def as_ratios(ax: Axes) -> None:
     if high < 4 * low:
         ax.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     elif high < 1000 * low:
-        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        steps = (1, 1.5, 2, 3, 5, 7) if high < 15 * low else (1, 2, 5)
+        ax.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_locator(ticker.NullLocator())
 

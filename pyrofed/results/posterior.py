@@ -19,7 +19,7 @@ from pyrofed.methods.correction.diagnostics import Corrected
 from pyrofed.model.inputs.data import Bound, Model, listed_clients, prepare_constants
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior
-from pyrofed.results.averages.average import AverageRequest, averages_of
+from pyrofed.results.averages.average import AverageRequest, averages_of, require_separate_rows
 from pyrofed.results.averages.settings import grid_of
 from pyrofed.results.averages.site_effects import SiteEffectsRequest, effects_table
 from pyrofed.results.checks.checking import Statistics, check_table, influence_table, replicate_sums
@@ -86,6 +86,7 @@ class Posterior(Result):
             seed: The same seed gives the same draws, which are those of `sample`.
             distributed: As for `loo`.
         """
+        require_separate_rows(self._prior)
         with self._scope(seed):
             context = self._context(draws, seed)
             request = AverageRequest(context.theta, int(seed), grid_of(at, self._prior))
@@ -109,7 +110,8 @@ class Posterior(Result):
 
         Args:
             clients: The fitted clients.
-            site: A local site, or a deterministic one that follows from those.
+            site: A local site, or a deterministic one that follows from those. For a formula, a
+                coefficient that varies by client, or the deviation from it, as ``"age|client"``.
             index: The element, if the site is a vector.
             prob: That of the outer interval. The inner one is the middle half, or half of this.
             exp: Whether to exponentiate the draws.
@@ -129,13 +131,15 @@ class Posterior(Result):
         total = ask(PosteriorQuestion(context, request, seed), clients, distributed=False)
         return noted(effects_table(request, total), self.notes)
 
-    def with_prior(self, model: Model, constants: Mapping[str, Any] | None = None) -> Posterior:
+    def with_prior(
+        self, model: Model | Mapping[str, Any], constants: Mapping[str, Any] | None = None
+    ) -> Posterior:
         """The posterior under a model that differs only in the prior of its shared sites.
 
         The draws are weighted by the ratio of the two priors, so no client is asked anything.
 
         Args:
-            model: The model with the other prior.
+            model: The model with the other prior. For a formula, new `priors` will do.
             constants: New values for some of the fit's `constants`.
 
         Raises:
@@ -143,7 +147,6 @@ class Posterior(Result):
             SettingsError: The answer would be inaccurate, as when the new prior moves the
                 posterior far. The new model then needs a fit of its own.
         """
-        require(callable(model), f"`model` must be callable, not a {type(model).__name__}.")
         require(
             not self.approximate,
             f"Only a verified posterior can be reweighted. {' '.join(self.notes)}",

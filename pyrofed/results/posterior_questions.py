@@ -49,7 +49,8 @@ class PosteriorQuestion(Question):
         return self._request
 
     def party(self, clients: dict[str, Client]) -> Party:
-        return Party(self._context.bind_clients(clients), prior=self.about)
+        tables = {name: client.data for name, client in clients.items()}
+        return Party(self._context.bind_clients(clients), prior=self.about, columns=tables)
 
 
 def own_local_draws(context: Context, name: str, bound: Bound, seed: int) -> Values:

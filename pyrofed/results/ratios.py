@@ -13,6 +13,7 @@ from pyrofed.gaussians.noise import normals
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.supports import base_support, declared_support
+from pyrofed.results.averages.settings import formula_of
 
 #: True for the log ratios, or the names of the sites to exponentiate.
 Exp = bool | str | Sequence[str]
@@ -39,8 +40,9 @@ def exponentiated(draws: Mapping[str, Tensor], chosen: Collection[str]) -> dict[
 
 def note_on_ratios(chosen: Collection[str], sites: Collection[str]) -> str:
     others = [name for name in sites if name not in chosen]
-    done = f"Exponentiated: {', '.join(chosen) or 'nothing'}."
-    return f"{done} As fitted: {', '.join(others)}." if others else done
+    if len(chosen) <= len(others):
+        return f"Exponentiated: {', '.join(chosen) or 'nothing'}."
+    return f"Exponentiated: all but {', '.join(others)}." if others else "Exponentiated."
 
 
 def log_ratio_sites(prior: Prior) -> list[str]:
@@ -49,6 +51,13 @@ def log_ratio_sites(prior: Prior) -> list[str]:
     That leaves out scales, probabilities, correlations and ordered cutpoints. A deterministic
     site is on the scale that the model's author chose, and may be a ratio already.
     """
+    if formula := formula_of(prior.model):
+        require(
+            formula.link != "identity" or formula.outcome.startswith("log("),
+            f"The coefficients of a {formula.family} formula are differences, and no log ratios. "
+            "Leave out `exp`, or name the rows that it is for.",
+        )
+        return formula.coefficients
     # A reparametriser hides a site's support, so its range is read off values far apart.
     far = prior.constrain(prior.centre + 10 * normals((64, prior.shared.dim), seed=0))
     return [

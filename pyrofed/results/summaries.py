@@ -29,6 +29,12 @@ class NotedFrame(pd.DataFrame):
         text = super().to_string(*args, **kwargs)
         return text and "\n".join([text, *self.attrs.get("notes", ())])
 
+    def __repr__(self) -> str:
+        """With all its columns. In a narrow terminal, pandas would leave out the intervals."""
+        return self.to_string(
+            max_rows=pd.get_option("display.max_rows"), min_rows=pd.get_option("display.min_rows")
+        )
+
     def _repr_html_(self) -> str | None:
         table = super()._repr_html_()
         return table and table + paragraphs(self.attrs.get("notes", ()))

@@ -45,7 +45,7 @@ def test_a_normal_coefficient_becomes_a_lognormal_ratio(posterior):
 def test_scales_correlations_cutpoints_and_deterministic_sites_stay(posterior):
     plain, ratios = posterior.summary(), posterior.summary(exp=True)
     assert list(plain.index[plain["mean"] != ratios["mean"]]) == ["slope", "bounded", "shifted"]
-    assert "Exponentiated: slope, bounded, shifted. As fitted: sigma, tau" in ratios.to_string()
+    assert "Exponentiated: slope, bounded, shifted." in ratios.to_string()
 
 
 def test_sites_can_be_named(posterior):

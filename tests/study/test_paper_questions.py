@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from formula_study_tools import COLUMNS, FormulaTrial, hospitals, model
 from problems import fit
 from scipy.special import expit
 from study_tools import NAMES, Trial, by_hand
@@ -168,11 +169,33 @@ def test_an_average_is_that_of_one_process_but_for_rounding(study, posterior, cl
         assert 0 < (actual - expected).abs().max() < 3 / 256 / 180
 
 
-def test_values_that_would_make_a_threshold_of_the_model_are_refused(study, posterior, monkeypatch):
-    monkeypatch.setattr("pyrofed.results.averages.settings.declared_columns", lambda model: {})
+def test_values_that_would_make_a_threshold_of_the_model_are_refused(tmp_path):
+    source = MODEL.replace('    "arm": pyrofed.Levels("control", "treated"),\n', "")
+    coded = {
+        name: rows.assign(arm=1.0 * (rows["arm"] == "treated")) for name, rows in tables().items()
+    }
+    trial = Trial.create(tmp_path, source, coded)
+    study = trial.direct()
+    posterior = trial.in_process(constants={"scale": 2.0})
     with pytest.raises(SiteError, match="few-rows-in-question"):
         posterior.average(study, {"arm": 1e4}, 100)
     assert posterior.average(study, {"risk": [-6, 6]}, 100)["died"].shape == (100, 2)
+
+
+def test_a_study_of_a_formula_answers_as_one_process_does(tmp_path):
+    data = hospitals(60)
+    formula = model("died ~ arm * age + (1 | client)")
+    trial = FormulaTrial.of(tmp_path, formula, data)
+    study = trial.direct(trial.sites(rules=OWN_FIGURES))
+    assert table1(study, "arm").equals(table1(data, "arm", list(formula.columns), columns=COLUMNS))
+    posterior = fit(formula, data).with_prior({"age": "Normal(0, 0.1)"})
+    at = {"arm": "both", "age": [50, 70]}
+    actual, expected = (posterior.average(c, at, 100)["died"] for c in (study, data))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-7)  # a site's rows are alike
+    actual, expected = (posterior.site_effects(c, "Intercept", draws=100) for c in (study, data))
+    pd.testing.assert_frame_equal(actual, expected)
+    with pytest.raises(SettingsError, match=r"no local site 'age\|client'"):
+        posterior.site_effects(study, "age")
 
 
 def test_one_patients_effect_is_refused_however_it_is_asked_for(tmp_path):

@@ -12,10 +12,10 @@ from pyrofed.errors import DataError, ModelError
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Party, Server, require_due
 from pyrofed.model.forward.simulation import Simulation, Values
-from pyrofed.model.inputs.data import Bound
+from pyrofed.model.priors.prior import Prior
 from pyrofed.results.averages.expectations import Expectations
 from pyrofed.results.averages.safeguards import GuardedSums
-from pyrofed.results.averages.settings import Grid, each_setting, grid_shape, place_of
+from pyrofed.results.averages.settings import Grid, each_setting, grid_shape, require_settable
 from pyrofed.results.context import Context
 from pyrofed.results.posterior_questions import DrawsRequest, own_local_draws
 
@@ -33,27 +33,25 @@ class AverageRequest(DrawsRequest):
 
     def answer(self, party: Party, state: None) -> tuple[None, list[Sums]]:
         context = self.context(party)
-        if context.prior.specification.coupled_rows:
-            raise ModelError("With coupled rows, a row has no expectation of its own to average.")
-        replies = [
-            self._sums(context, name, bound, party.min_cell)
-            for name, bound in party.clients.items()
-        ]
+        require_separate_rows(context.prior)
+        replies = [self._sums(context, party, name) for name in party.clients]
         shapes: dict[str, torch.Size] = {}
         for name, (sums, _) in (item for reply in replies for item in reply.items()):
             if shapes.setdefault(name, sums.shape) != sums.shape:
                 raise DataError(f"Apart from its rows, {name!r} differs in shape between clients.")
         return None, replies
 
-    def _sums(self, context: Context, name: str, bound: Bound, min_cell: int) -> Sums:
-        own = Expectations(context, bound, own_local_draws(context, name, bound, self.seed))
+    def _sums(self, context: Context, party: Party, client: str) -> Sums:
+        bound = party.clients[client]
+        own = Expectations(context, bound, own_local_draws(context, client, bound, self.seed))
 
         def exact(simulation: Simulation) -> Values:
             parts = list(map(own.sums, own.by_row(simulation)))
             return {name: torch.cat([part[name] for part in parts]) for name in own.outcomes}
 
-        sums = GuardedSums(own, min_cell).sums if min_cell > 1 else exact
-        settings = each_setting(bound, self.at, context.prior.specification.forms)
+        sums = GuardedSums(own, party.min_cell).sums if party.min_cell > 1 else exact
+        forms = context.prior.specification.forms
+        settings = each_setting(bound, party.columns[client], self.at, forms)
         by_setting = [sums(own.simulation(changed)) for changed in settings]
         return {
             name: (
@@ -74,13 +72,21 @@ class AverageRequest(DrawsRequest):
 
     def evaluations(self, server: Server) -> int:
         for name, values in self.at.items():
-            place_of(name, server.prior.specification.forms)
+            require_settable(name, server.prior)
             require_due(values.dim() <= 1 and values.numel() > 0)
         return super().evaluations(server) * self._settings
 
     @property
     def _settings(self) -> int:
         return math.prod(grid_shape(self.at))
+
+
+def require_separate_rows(prior: Prior) -> None:
+    if prior.specification.coupled_rows:
+        raise ModelError(
+            "With coupled rows, as under a Cox model's `strata`, a row has no expectation of its "
+            "own to average."
+        )
 
 
 def averages_of(total: Sums, grid: Grid) -> Values:

@@ -11,12 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.dictionary.entries import Columns, Entry, Labels
+from pyrofed.dictionary.entries import Columns, Entry, Labels, Number
 from pyrofed.errors import DataError, SettingsError, require
+from pyrofed.formulas.model import Formula
 from pyrofed.io.model_source import loaded_source
+from pyrofed.io.records import map_tensors
 from pyrofed.model.forward.observations import is_factor
+from pyrofed.model.inputs.arrays import widened
 from pyrofed.model.inputs.data import Bound, Model
 from pyrofed.model.inputs.signature import layers
+from pyrofed.model.inputs.tabular import tabular
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation.made_up import Form
@@ -33,21 +37,35 @@ def grid_of(at: Mapping[str, Any] | None, prior: Prior) -> Grid:
         at is None or isinstance(at, Mapping),
         "`at` must be a mapping from a column to its value, or to a list of values.",
     )
-    forms = prior.specification.forms
+    formula = formula_of(prior.model)
+    at = at or {}
+    if formula is not None:
+        for name in formula.kind.needed(formula.kind.terms):
+            require(name in at, f"`at` must set {name!r}, the time by which the risk is taken.")
     declared = declared_columns(prior.model)
-    outcomes = [name for name, site in prior.sites.items() if _is_outcome(site)]
     grid = {}
-    for name, given in (at or {}).items():
-        key, _ = place_of(name, forms)
-        require([name] != outcomes, f"{name!r} is the outcome, which `at` cannot set.")
+    for name, given in at.items():
+        require_settable(name, prior)
         entry = declared.get(name)
-        values = _numbers(name, given if entry is None else _codes(name, given, entry))
-        require(
-            forms[key].kind != "bool" or bool(((values == 0) | (values == 1)).all()),
-            f"Column {name!r} holds truth values, so `at` must give it True or False.",
-        )
-        grid[name] = values
+        grid[name] = _numbers(name, given if entry is None else _codes(name, given, entry))
     return grid
+
+
+def require_settable(name: str, prior: Prior) -> None:
+    formula = formula_of(prior.model)
+    outcomes = [key for key, site in prior.sites.items() if _is_outcome(site)]
+    require([name] != outcomes, f"{name!r} is the outcome, which `at` cannot set.")
+    known = formula.predictors if formula else list(column_places(prior.specification.forms))
+    require(name in known, f"`at` names {name!r}, but the model's columns are {known[:30]}.")
+    require(
+        not isinstance(declared_columns(prior.model).get(name), Labels),
+        f"The groups in {name!r} differ between clients, so `at` cannot set it.",
+    )
+
+
+def formula_of(model: Model) -> Formula | None:
+    inner = tabular(model)
+    return inner if isinstance(inner, Formula) else None
 
 
 def _is_outcome(site: ModelSite) -> bool:
@@ -56,15 +74,16 @@ def _is_outcome(site: ModelSite) -> bool:
 
 def declared_columns(model: Model) -> Columns:
     """The entries of the columns that reach a model as the data dictionary codes them."""
+    if formula := formula_of(model):
+        return formula.columns
     source = loaded_source(layers(model))
     return {} if source is None else source.columns
 
 
 def _codes(name: str, given: Any, entry: Entry) -> np.ndarray:
-    require(
-        not isinstance(entry, Labels),
-        f"The groups in {name!r} differ between clients, so `at` cannot set it.",
-    )
+    if isinstance(entry, Number):
+        # A range is that of the rows, which a question may go beyond.
+        entry = Number(unit=entry.unit)
     cells = np.array(given.cpu() if torch.is_tensor(given) else given, object)
     codes = entry.codes(pd.Series(cells.ravel()).infer_objects())
     require(
@@ -81,15 +100,6 @@ def _numbers(name: str, given: Any) -> Tensor:
         raise SettingsError(problem) from None
     require(values.dim() <= 1 and values.numel() > 0 and bool(values.isfinite().all()), problem)
     return values
-
-
-def place_of(name: str, forms: Mapping[str, Any]) -> Place:
-    places = column_places(forms)
-    require(
-        name in places,
-        f"`at` names {name!r}, but the model's columns are {list(places)[:30]}.",
-    )
-    return places[name]
 
 
 def column_places(forms: Mapping[str, Any]) -> dict[str, Place]:
@@ -111,13 +121,22 @@ def grid_shape(grid: Grid) -> tuple[int, ...]:
     return tuple(len(values) for values in grid.values() if values.dim())
 
 
-def each_setting(bound: Bound, grid: Grid, forms: Mapping[str, Any]) -> Iterator[Bound]:
-    """The client with its columns set to each combination, the last column changing fastest."""
-    places = [place_of(name, forms) for name in grid]
+def each_setting(bound: Bound, table: Any, grid: Grid, forms: Mapping[str, Any]) -> Iterator[Bound]:
+    """The client with its columns set to each combination, the last column changing fastest.
+
+    A formula works its arguments out again from ``table``, the client's data as it came.
+    """
+    formula = formula_of(bound.model)
+    places = column_places(forms)
     for values in itertools.product(*(values.flatten() for values in grid.values())):
         changed = bound
-        for name, place, value in zip(grid, places, values, strict=True):
-            changed = _with_column(changed, name, place, value)
+        if formula is not None:
+            codes = dict(zip(grid, map(float, values), strict=True))
+            arguments = formula.arguments_at(table, bound.owner, codes)
+            changed = bound.given(map_tensors(widened, arguments))
+        else:
+            for name, value in zip(grid, values, strict=True):
+                changed = _with_column(changed, name, places.get(name, (name, ())), value)
         yield changed
 
 

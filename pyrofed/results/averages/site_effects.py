@@ -14,7 +14,10 @@ from pyrofed.methods.protocol import Party, Server, require_due
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.batch import gradient
+from pyrofed.model.runs.program import with_role
+from pyrofed.model.runs.sites import Role
 from pyrofed.results.averages.safeguards import LocalReach, few_rows
+from pyrofed.results.averages.settings import formula_of
 from pyrofed.results.context import Context
 from pyrofed.results.posterior_questions import DrawsRequest, own_local_draws
 
@@ -52,20 +55,29 @@ class SiteEffectsRequest(DrawsRequest):
 
     def require_known(self, prior: Prior) -> None:
         """As far as the model shows without data."""
-        known = [name for name in prior.sites if prior.program.is_local(name)]
-        known += prior.deterministics.local
+        local = with_role(prior.sites, Role.LOCAL, Role.SUMMED, Role.DERIVED)
+        if prior.formula is not None:
+            known = list(prior.formula.report_local({n: s.value[None] for n, s in local.items()}))
+        else:
+            known = [*filter(prior.program.is_local, local), *prior.deterministics.local]
+        name = self._local_name(prior)
         require(
-            self.site in known or prior.program.is_local(self.site),
-            f"There is no local site {self.site!r}, only {known}.",
+            name in known or prior.program.is_local(name),
+            f"There is no local site {name!r}, only {known}.",
         )
 
-    def _draws(self, context: Context, name: str, bound: Bound) -> Tensor:
-        local = own_local_draws(context, name, bound, self.seed)
+    def _local_name(self, prior: Prior) -> str:
+        return f"{self.site}|client" if is_coefficient(self.site, prior) else self.site
+
+    def _draws(self, context: Context, client: str, bound: Bound) -> Tensor:
+        local = own_local_draws(context, client, bound, self.seed)
         draws = context.reported_local(bound, local)
+        name = self._local_name(context.prior)
         require(
-            self.site in draws,
-            f"There is no local site {self.site!r} on {bound.owner}, only {list(draws)}.",
+            name in draws, f"There is no local site {name!r} on {bound.owner}, only {list(draws)}."
         )
+        if name != self.site:
+            return context.reported()[self.site] + draws[name]
         values = draws[self.site].double().reshape(context.draws, -1)
         count = values.shape[1]
         require(
@@ -77,9 +89,12 @@ class SiteEffectsRequest(DrawsRequest):
     def _require_enough_rows(self, context: Context, bound: Bound, min_cell: int) -> None:
         """A patient's effect is a local site too."""
         reach = LocalReach(context.program, bound)
-        site = reach.sites.get(self.site)
-        if site is not None and site.value.requires_grad:
-            value = site.value.flatten()[self.index or 0]
+        values = {name: site.value for name, site in reach.sites.items()}
+        if context.prior.formula is not None:
+            values = context.prior.formula.report_local({n: v[None] for n, v in values.items()})
+        elements = values.get(self._local_name(context.prior))
+        if elements is not None and elements.requires_grad:
+            value = elements.flatten()[self.index or 0]
             counts = torch.cat(
                 [
                     reach.bundles[name][gradient(value, free, keep=True) != 0]
@@ -87,7 +102,7 @@ class SiteEffectsRequest(DrawsRequest):
                 ]
             )
             # A client's one effect may reach its rows only through those of its wards.
-            is_top = site.value.numel() == 1 and not counts.any()
+            is_top = elements.numel() == 1 and not counts.any()
             if is_top or (len(counts) and counts.min() >= min_cell):
                 return
         raise few_rows(f"This value of {self.site!r} may rest on fewer than {min_cell} rows.")
@@ -101,6 +116,11 @@ class SiteEffectsRequest(DrawsRequest):
     def evaluations(self, server: Server) -> int:
         require_due(self.levels.dim() == 1 and len(self.levels) <= MOST_LEVELS)
         return super().evaluations(server)
+
+
+def is_coefficient(name: str, prior: Prior) -> bool:
+    formula = formula_of(prior.model)
+    return formula is not None and name in formula.coefficients
 
 
 def effects_table(request: SiteEffectsRequest, total: Any) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.errors import ModelError
+from pyrofed.errors import ModelError, require
+from pyrofed.formulas.model import Formula
 from pyrofed.gaussians.noise import normals
 from pyrofed.model.inputs.data import Arguments, Bound, Model, accepts
+from pyrofed.model.inputs.tabular import tabular
 from pyrofed.model.priors.prior import Prior, check_constants
 from pyrofed.model.priors.specification import DryRun
 from pyrofed.model.runs.layout import Layout
@@ -28,9 +30,10 @@ NEEDS_FIT = "It needs a fit of its own."
 COMPARED_POINTS = 3
 
 
-def other_prior(old: Prior, model: Model, constants: Arguments) -> Prior:
+def other_prior(old: Prior, given: Model | Mapping[str, Any], constants: Arguments) -> Prior:
     """The prior of ``model``, laid out as the old one is."""
     fitted = old.specification
+    model = _completed(given, old.model)
     check_constants([model], constants)
     if odd := [key for key in fitted.forms if not key.isdigit() and not accepts(model, key)]:
         raise ModelError(f"The new model has no argument {odd[0]!r}. {NEEDS_FIT}")
@@ -48,6 +51,29 @@ def other_prior(old: Prior, model: Model, constants: Arguments) -> Prior:
     counted_by_clients = with_role(old.sites, Role.OBSERVED).keys() - set(fitted.factors)
     factors = tuple(name for name in run.data_free if name not in counted_by_clients)
     return Prior(model, replace(draft, factors=factors, fingerprint=run.fingerprint(factors)))
+
+
+def _completed(given: Any, fitted: Model) -> Model:
+    """A formula takes its levels and scales from the fitted one."""
+    if isinstance(fitted, Formula) and isinstance(given, Mapping):
+        return fitted.with_priors(given)
+    require(callable(given), f"`model` must be callable, not a {type(given).__name__}.")
+    if not isinstance(fitted, Formula):
+        return given
+    if difference := fitted.difference_from(given, priors=False):
+        raise ModelError(f"The posterior is of {fitted!r}, {difference}. {NEEDS_FIT}")
+    model = given.like(fitted)
+    if not _reads_alike(model, fitted):
+        raise ModelError(f"The new formula has its scales from other rows. {NEEDS_FIT}")
+    return model
+
+
+def _reads_alike(one: Model, other: Model) -> bool:
+    """Formulas make their own arguments, so the same run on made-up ones proves too little."""
+    if not (isinstance(one, Formula) and isinstance(other, Formula)):
+        return tabular(one) is tabular(other)
+    is_scaled_alike = one.as_data()["pooled"] == other.as_data()["pooled"]
+    return is_scaled_alike and other.difference_from(one, priors=False) is None
 
 
 def _require_free_of_data(run: DryRun) -> None:
@@ -115,6 +141,8 @@ def stands_in_for(other: Prior, own: Prior) -> bool:
     if list(other.shared.shapes.items()) != list(own.shared.shapes.items()):
         return False
     if other.specification.factors != own.specification.factors:
+        return False
+    if not _reads_alike(other.model, own.model):
         return False
     theta = own.centre + 0.1 * normals((COMPARED_POINTS, own.shared.dim), seed=0)
     ours, theirs = (prior.change_variables(theta)[0] for prior in (own, other))

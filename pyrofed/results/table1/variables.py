@@ -8,14 +8,16 @@ from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pyrofed.dictionary.coding import code_columns
 from pyrofed.dictionary.entries import Binary, Columns, Entry, Labels, Levels, Number
 from pyrofed.dictionary.inference import complete_columns
 from pyrofed.errors import DataError, require
+from pyrofed.formulas.model import Formula
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
-from pyrofed.results.averages.settings import Place, column_places, declared_columns
+from pyrofed.results.averages.settings import Place, column_places, declared_columns, formula_of
 from pyrofed.results.columns import split_columns
 from pyrofed.results.table1.sums import TableRows, TableShape
 
@@ -132,26 +134,27 @@ def _frame(client: str, data: Any) -> pd.DataFrame:
 
 @dataclass(frozen=True, eq=False)
 class ModelColumns:
-    """The columns of a model's arguments, with the entries to which a study's sites consented."""
+    """The columns that a model takes, with the entries to which a study's sites consented."""
 
     forms: Mapping[str, Any]
     declared: Columns
+    formula: Formula | None
 
     @classmethod
     def of(cls, prior: Prior) -> ModelColumns:
-        return cls(prior.specification.forms, declared_columns(prior.model))
+        return cls(
+            prior.specification.forms, declared_columns(prior.model), formula_of(prior.model)
+        )
 
     @property
     def names(self) -> list[str]:
-        return list(self._places)
+        names = self.declared if self.formula else self._places
+        return [name for name in names if not isinstance(self.declared.get(name), Labels)]
 
     @property
     def _places(self) -> dict[str, Place]:
-        return {
-            name: place
-            for name, place in column_places(self.forms).items()
-            if self.forms[place[0]].shape and not isinstance(self.declared.get(name), Labels)
-        }
+        places = column_places(self.forms)
+        return {name: place for name, place in places.items() if self.forms[place[0]].shape}
 
     def shape(self, names: Sequence[str], by: str | None, clients: Sequence[str]) -> TableShape:
         offered = self.names
@@ -163,13 +166,19 @@ class ModelColumns:
             )
         return shape_of(names, by, self.declared, clients)
 
-    def rows(self, client: str, bound: Bound, shape: TableShape) -> TableRows:
-        places = self._places
-        values = {}
-        for name in [*shape.variables, *filter(None, [shape.by])]:
-            key, index = places[name]
-            argument = bound.tensors[key].double()
-            values[name] = column = argument[:, index[0]] if index else argument
+    def _values(self, bound: Bound, table: Any) -> dict[str, Tensor]:
+        """Only the rows of the fit are described, or the two would differ by those left out."""
+        if self.formula is not None:
+            coded = self.formula.coded(table, bound.owner)
+            return {name: torch.tensor(codes) for name, codes in coded.values.items()}
+        return {
+            name: (bound.tensors[key][:, index[0]] if index else bound.tensors[key]).double()
+            for name, (key, index) in self._places.items()
+        }
+
+    def rows(self, client: str, bound: Bound, table: Any, shape: TableShape) -> TableRows:
+        """``table`` is the site's data as it came."""
+        values = self._values(bound, table)
         if shape.by is not None:
             groups = values[shape.by].nan_to_num(0.0)
             if not torch.isin(groups, torch.arange(shape.levels)).all():
@@ -177,4 +186,4 @@ class ModelColumns:
                     f"To group by {shape.by!r}, it must hold zeros and ones, or be declared as "
                     "`Levels` in the model file's `columns`."
                 )
-        return TableRows(client, shape, len(column), values)
+        return TableRows(client, shape, len(values[next(iter(shape.variables))]), values)

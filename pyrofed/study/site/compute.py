@@ -101,7 +101,7 @@ class SiteComputation:
             self._server = replace(plan, local=report.matched).server(model, {name: report})
         prior = party.prior = self._server.prior
         party.min_cell = rules.min_cell
-        self._tables = SiteTables(name, terms.sites, self._bound, ModelColumns.of(prior))
+        self._tables = SiteTables(name, terms.sites, self._bound, data, ModelColumns.of(prior))
         # An observed site that made-up arguments do not give may be named after a row.
         public = {n: v for n, v in report.factors.items() if v is not None or n in prior.sites}
         self.report = replace(report, factors=public)
@@ -196,6 +196,7 @@ class SiteComputation:
             self.clients.party.columns = dict.fromkeys(self.clients.party.clients, rows)
         if isinstance(request, AverageRequest | SiteEffectsRequest):
             self._rules.allow_misfit(self._worst_misfit(request))
+            self.clients.party.columns = {self._tables.name: self._tables.table}
         message, reply = self.reply(envelope)
         if isinstance(reply.value, DrawsReply):
             self._rules.allow_misfit(self._misfit(reply.value.losses))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from pyrofed.errors import SettingsError, SiteError
 from pyrofed.model.inputs.data import Bound
@@ -19,6 +20,8 @@ class SiteTables:
     #: The names of all the study's sites, if its terms give them.
     sites: tuple[str, ...]
     bound: Bound
+    #: Its data as it came.
+    table: Any
     offered: ModelColumns
 
     def counts(self, tally: TableTally) -> TableCounts:
@@ -42,4 +45,4 @@ class SiteTables:
                 "The coordinator asks for a table of other columns or levels than the model's.",
                 "wrongly-shaped-request",
             )
-        return self.offered.rows(self.name, self.bound, shape)
+        return self.offered.rows(self.name, self.bound, self.table, shape)
