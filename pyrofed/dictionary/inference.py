@@ -37,7 +37,8 @@ def complete_columns(
             continue
         values = {client: entry.codes(column) for client, column in cells.items()}
         if not any((codes == UNKNOWN).any() for codes in values.values()):  # for `code_columns`
-            check_units(name, values, is_declared)
+            # A declared range that holds all the values says that they may be right.
+            check_units(name, values, may_refuse=not is_declared)
     return columns
 
 

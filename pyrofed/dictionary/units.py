@@ -27,7 +27,7 @@ def check_scales(columns: Columns, clients: Mapping[str, Coded]) -> None:
             values = {client: coded.values[name] for client, coded in clients.items()}
             if len(values) == 1:
                 _check_share_of_range(name, entry, *values.values())
-            check_units(name, values, is_declared=True)
+            check_units(name, values, may_refuse=False)
 
 
 def _check_share_of_range(column: str, entry: Number, values: np.ndarray) -> None:
@@ -42,13 +42,14 @@ def _check_share_of_range(column: str, entry: Number, values: np.ndarray) -> Non
         )
 
 
-def check_units(column: str, values: Mapping[str, np.ndarray], is_declared: bool) -> None:
+def check_units(column: str, values: Mapping[str, np.ndarray], may_refuse: bool) -> None:
     """Refuse, or warn, if some clients' values look like the others' times a factor.
 
     Clients of younger or sicker patients differ in level too. A change of unit also stretches the
-    spread, and leaves the two sets of values nearly apart. A declared range that holds both sets
-    says that they may be right.
+    spread, and leaves the two sets of values nearly apart.
     """
+    if len(values) < 2:
+        return
     known = {name: cells[~np.isnan(cells)] for name, cells in values.items()}
     medians = {
         name: float(np.median(cells))
@@ -59,16 +60,15 @@ def check_units(column: str, values: Mapping[str, np.ndarray], is_declared: bool
         return
     order = sorted(medians, key=medians.__getitem__)
     steps = np.diff(np.log([medians[name] for name in order]))
-    if steps.max() < np.log(LEAST_FACTOR):
+    # Where the others vary as much among themselves, as clinics' sizes do, one step shows nothing.
+    if steps.max() < max(np.log(LEAST_FACTOR), steps.sum() / 2):
         return
     cut = int(steps.argmax()) + 1
     lower, upper = order[:cut], order[cut:]
-    shares = [0.05, 0.25, 0.5, 0.75, 0.95]
-    low = np.quantile(np.concatenate([known[name] for name in lower]), shares)
-    high = np.quantile(np.concatenate([known[name] for name in upper]), shares)
-    factor = high[2] / low[2]
-    is_apart = high[1] > low[4] and high[0] > low[2]
-    spreads = (high[3] - high[1], low[3] - low[1])
+    low, high = (np.concatenate([known[name] for name in names]) for names in (lower, upper))
+    factor = np.median(high) / np.median(low)
+    spreads = [np.ptp(np.quantile(cells, [0.25, 0.75])) for cells in (high, low)]
+    is_apart = np.quantile(high, 0.25) > np.quantile(low, 0.95)
     if not is_apart or spreads[0] < np.sqrt(factor) * spreads[1]:
         return
     odd, size = (upper, "larger") if len(upper) <= len(lower) else (lower, "smaller")
@@ -77,6 +77,6 @@ def check_units(column: str, values: Mapping[str, np.ndarray], is_declared: bool
         f"{', '.join(map(repr, odd))} than at the other clients, as if it were in another unit."
     )
     is_same_shape = SAME_SPREAD * spreads[0] >= factor * spreads[1]
-    if factor >= CERTAIN_FACTOR and is_same_shape and not is_declared:
+    if factor >= CERTAIN_FACTOR and is_same_shape and may_refuse:
         raise DataError(f"{doubt} Convert it, or declare its range in `columns` if it is right.")
     warn(doubt, PyrofedWarning)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pyrofed.dictionary.spelling import header_key
+from pyrofed.dictionary.units import check_units
 from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath
 from pyrofed.model.inputs.signature import Signature
@@ -90,7 +91,17 @@ class Feeder:
         clients = {n: data for split in splits for n, data in self._feed(*split, by).items()}
         if not repeated_rows:
             refuse_copies(splits, self.wanted, by, self.prepare)
+        self._note_other_units(splits)
         return clients
+
+    def _note_other_units(self, splits: Sequence[tuple[Table, Rows]]) -> None:
+        for name in dict.fromkeys(self.wanted):
+            values = {}
+            for table, rows in splits:
+                if name in table.columns and table.columns[name].values.dtype.kind in "iuf":
+                    cells = table.columns[name].values.to_numpy(float)
+                    values |= {client: cells[own] for client, own in rows.items()}
+            check_units(name, values, may_refuse=False)
 
     def _aligned(self, tables: list[Table]) -> list[Table]:
         """With their columns in one order, in case `prepare` takes them by position."""

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from pyrofed.dictionary.documents import columns_as_data, columns_from_data
 from pyrofed.dictionary.inference import complete_columns
 from pyrofed.io.records import decode, encode
 
+ROOT = Path(__file__).parents[2]
 NAN = np.nan
 COLUMNS = {
     "died": Binary(yes="Y", no="N"),
@@ -161,3 +163,8 @@ def test_a_client_of_younger_or_older_patients_is_not_taken_for_another_unit(spa
 def test_a_childrens_hospital_is_not_refused():
     with pytest.warns(PyrofedWarning, match="smaller at 'h0'"):
         complete_columns(ages(1, 1, 1, first=(0, 18)), ["age"])
+
+
+def test_clients_of_very_different_sizes_are_not_taken_for_another_unit():
+    clinics = dict(list(pd.read_csv(ROOT / "models/data/covid_clinics.csv").groupby("clinic")))
+    assert set(complete_columns(clinics, ["tests", "positive"])) == {"tests", "positive"}

@@ -151,3 +151,11 @@ def test_two_spellings_of_a_group_are_refused(tmp_path):
     model = "import pyrofed\ncolumns = {'hospital': pyrofed.Labels()}\ndef model(hospital): ..."
     with pytest.raises(TableError, match="'OSLO' in row 2 and 'Oslo' in row 4"):
         read(tmp_path, CSV.replace("Oslo", "OSLO", 1), model)
+
+
+def test_another_unit_is_noted_without_a_dictionary(tmp_path):
+    ages = np.random.default_rng(0).uniform(30, 90, (3, 40)) * [[1], [12], [1]]
+    table = pd.DataFrame({"hospital": np.repeat(["Kobe", "Lyon", "Oslo"], 40), "age": ages.ravel()})
+    path = save(tmp_path, table.to_csv(index=False))
+    notes = noted(model_file(tmp_path, "def model(age): ...").read_clients, [path], "hospital")[1]
+    assert "times larger at 'Lyon'" in notes
