@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 
@@ -12,6 +13,9 @@ from pyrofed.dictionary.entries import UNKNOWN, Binary, Columns, Entry, Levels, 
 from pyrofed.dictionary.spelling import label_key
 from pyrofed.dictionary.units import check_units
 from pyrofed.errors import DataError
+
+#: Up to this many texts that begin with a number may be bands or doses, such as "18-30" or "5 mg".
+MOST_BANDS = 20
 
 
 def complete_columns(
@@ -66,7 +70,9 @@ def _entry(name: str, cells: Mapping[str, pd.Series], is_factor: bool) -> Entry:
         return _levels(name, cells)
     if texts:
         _refuse_stray_text(name, cells, texts)
-        return _levels(name, cells)
+        levels = _levels(name, cells)
+        _refuse_measurements(name, levels)
+        return levels
     values = np.concatenate([column.to_numpy(dtype=float) for column in cells.values()])
     if ((values == 0) | (values == 1)).all():
         return Binary()
@@ -90,6 +96,16 @@ def _refuse_stray_text(name: str, cells: Mapping[str, pd.Series], texts: list[st
         raise DataError(
             f"Column {name!r} of client {client!r} has text where other rows have numbers. "
             "Declare it in `columns`, as a `Number` or as `Levels`, to find the row."
+        )
+
+
+def _refuse_measurements(name: str, entry: Levels) -> None:
+    """Cells such as "71.5 kg" or "71,5" would each become a level too."""
+    numeric = [level for level in entry.levels if re.match(r"\W{0,2}[0-9]", str(level))]
+    if len(numeric) > MOST_BANDS:
+        raise DataError(
+            f"Column {name!r} holds text that looks like measurements. Turn it into numbers, "
+            "without units, or declare its `Levels` in `columns` if it is meant as text."
         )
 
 

@@ -36,13 +36,13 @@ def assert_matches_statsmodels(figures, table=POOLED):
     coded = table.assign(died=(table["died"] == "Y") * 1)
     expected = smf.logit("died ~ C(arm, Treatment('usual')) + age", coded).fit(disp=0)
     for name, other in (("arm[new]", "C(arm, Treatment('usual'))[T.new]"), ("age", "age")):
-        ends = np.array([figures[name]["2.5%"], figures[name]["97.5%"]])
+        ends = np.log([figures[name]["2.5%"], figures[name]["97.5%"]])
         # With 450 rows, skew and a quantile's Monte Carlo error are each below 0.1 se.
         assert np.abs(ends - expected.conf_int().loc[other]).max() < 0.25 * expected.bse[other]
 
 
 def test_odds_ratios_and_their_intervals_match_statsmodels(run):
-    code, out, _ = run(f"{FIT} --columns columns.toml --prob 0.95 --json")
+    code, out, _ = run(f"{FIT} --columns columns.toml --exp --prob 0.95 --json")
     assert code == 0
     assert_matches_statsmodels(json.loads(out))
 
@@ -114,6 +114,6 @@ def test_a_study_of_a_formula_runs_on_invitations_and_rows_alone(run):
     for _ in range(15):
         for invitation, name in zip(invitations, NAMES, strict=True):
             assert run(f"site {invitation} {name}.csv --once")[0] == 0
-        if out := run("study run trial --once --prob 0.95 --json")[1]:
+        if out := run("study run trial --once --exp --prob 0.95 --json")[1]:
             break
     assert_matches_statsmodels(json.loads(out))

@@ -168,3 +168,11 @@ def test_a_childrens_hospital_is_not_refused():
 def test_clients_of_very_different_sizes_are_not_taken_for_another_unit():
     clinics = dict(list(pd.read_csv(ROOT / "models/data/covid_clinics.csv").groupby("clinic")))
     assert set(complete_columns(clinics, ["tests", "positive"])) == {"tests", "positive"}
+
+
+@pytest.mark.parametrize("spelled", ["{} kg", "{},5", "${}", "{}"])
+def test_measurements_as_text_do_not_become_levels(spelled):
+    texts = pd.DataFrame({"x": [spelled.format(k) for k in range(50, 80)]})
+    with pytest.raises(DataError, match="looks like measurements"):
+        complete_columns({"a": texts}, ["x"])
+    assert len(complete_columns({"a": texts.head(3)}, ["x"])["x"].levels) == 3
