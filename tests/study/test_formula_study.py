@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from formula_study_tools import COLUMNS, FormulaTrial, hospitals, model
-from study_tools import NAMES, Trial, assert_same_posterior, by_hand, tables
+from study_tools import LASSO, NAMES, Trial, assert_same_posterior, by_hand, tables
 from table_tools import noted
 
 import pyrofed
@@ -14,6 +14,7 @@ from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.sealing import Kind
 from pyrofed.study.site.inspection import describe_invitation
 from pyrofed.tables.messages import TableError
+from pyrofed.tables.model_file import ModelFile
 
 
 def fit(formula, clients):
@@ -21,7 +22,7 @@ def fit(formula, clients):
 
 
 def test_a_study_through_a_folder_gives_the_fit_in_one_process(tmp_path):
-    formula = model("died ~ arm + age + (1 | client)", priors={"age": "Normal(0, 0.1)"})
+    formula = model(priors={"age": "Normal(0, 0.1)"})
     data = hospitals()
     study = FormulaTrial.of(tmp_path, formula, timeout=0).study
     sites = [pyrofed.Site(study.invitations[name], data[name]) for name in NAMES]
@@ -53,7 +54,7 @@ def test_incomplete_rows_are_counted_but_not_where_a_site_has_few(tmp_path, coun
 def test_a_site_that_never_recorded_a_column_has_it_imputed(tmp_path):
     data = hospitals(60)
     data[NAMES[2]] = data[NAMES[2]].drop(columns="arm")
-    formula = model(impute=["arm"])
+    formula = model("died ~ arm", impute=["arm"])
     trial = FormulaTrial.of(tmp_path, formula, data)
     actual, notes = noted(trial.fit, trial.direct())
     assert "has no column 'arm'" in notes
@@ -151,3 +152,14 @@ def test_a_model_file_may_hold_a_formula(tmp_path):
     )
     trial = Trial.create(tmp_path, source)
     assert_same_posterior(trial.fit(trial.direct()), fit(trial.study.model, tables()))
+
+
+def test_a_model_files_dictionary_is_counted_and_remembered(tmp_path):
+    source = LASSO + "from pyrofed import Binary\ncolumns = {'y': Binary()}\nmissing = 'drop'\n"
+    data = tables()
+    data[NAMES[0]].loc[:5, "risk"] = np.nan
+    trial = Trial.create(tmp_path, source, data, rounds=1)
+    assert "Left out 6 of 185 rows" in noted(trial.fit, trial.direct())[1]
+    (tmp_path / "model.py").write_text(source.replace("Binary()", "Binary(yes=0, no=1)"))
+    with pytest.raises(pyrofed.FileError, match="would mean something else"):
+        pyrofed.load(trial.study.folder.result, ModelFile.load(tmp_path / "model.py").model)
