@@ -96,7 +96,7 @@ class Feeder:
 
     def _note_other_units(self, splits: Sequence[tuple[Table, Rows]]) -> None:
         for name in dict.fromkeys(self.wanted):
-            values = {}
+            values: dict[str, np.ndarray] = {}
             for table, rows in splits:
                 if name in table.columns and table.columns[name].values.dtype.kind in "iuf":
                     cells = table.columns[name].values.to_numpy(float)
