@@ -1,6 +1,7 @@
 """The public names. `pyrofed` itself offers them, and imports this on first use."""
 
-from pyrofed import baselines, datasets, partition, plots
+from pyrofed import baselines, datasets, partition, plots, survival
+from pyrofed.dictionary.entries import Binary, Labels, Levels, Number
 from pyrofed.errors import (
     ApproximationWarning,
     AwaitingSites,
@@ -18,6 +19,7 @@ from pyrofed.errors import (
     StudyError,
 )
 from pyrofed.fitting.fit import fit
+from pyrofed.formulas.model import Formula, formula
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.fedcef.compressors import (
     Compressor,
@@ -37,9 +39,12 @@ from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.saved.loading import load
+from pyrofed.results.table1.question import table1
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.site.site import Site
+from pyrofed.survival.life_tables import kaplan_meier
+from pyrofed.tables.frames import apply_dictionary
 
 __all__ = [
     "IVONADMM",
@@ -47,6 +52,7 @@ __all__ = [
     "ApproximationWarning",
     "AwaitingSites",
     "BayesADMM",
+    "Binary",
     "Box",
     "Client",
     "Compressor",
@@ -57,11 +63,15 @@ __all__ = [
     "Estimate",
     "FedCEF",
     "FileError",
+    "Formula",
     "GroupLasso",
+    "Labels",
+    "Levels",
     "MessageError",
     "ModelError",
     "NoCompression",
     "NuclearNorm",
+    "Number",
     "Posterior",
     "PyrofedError",
     "PyrofedWarning",
@@ -77,14 +87,19 @@ __all__ = [
     "Study",
     "StudyError",
     "TopK",
+    "apply_dictionary",
     "baselines",
     "bayesian",
     "compare",
     "datasets",
     "describe",
     "fit",
+    "formula",
+    "kaplan_meier",
     "load",
     "partition",
     "plots",
     "stack",
+    "survival",
+    "table1",
 ]

@@ -10,7 +10,8 @@ from typing import Any, TypedDict, Unpack, overload
 
 import torch
 
-from pyrofed.errors import require, require_count
+from pyrofed.dictionary.coding import MissingValuesWarning
+from pyrofed.errors import require, require_count, warn
 from pyrofed.federation.clients import Clients
 from pyrofed.federation.groups import Groups
 from pyrofed.federation.plan import Plan
@@ -18,6 +19,7 @@ from pyrofed.federation.ranks import Ranks
 from pyrofed.federation.spread import Share, Spread
 from pyrofed.fitting.ending import Ending, conclude
 from pyrofed.fitting.run import Run
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
@@ -71,7 +73,7 @@ def fit(
     """Fit a Pyro model to all clients' data, without pooling it.
 
     Args:
-        model: An ordinary Pyro model of one client's data.
+        model: An ordinary Pyro model of one client's data, or a `formula`.
         clients: A mapping from name to data, a sequence, or a pandas ``groupby``. Data is a
             mapping of the model's keyword arguments, a tuple of positional ones, a DataFrame
             whose columns carry the arguments' names, a function that loads one of those, or a
@@ -109,6 +111,12 @@ def fit(
         require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
         if rounds is not None:
             require_count("rounds", rounds)
+        if isinstance(model, Formula):
+            model, clients = _completed(model, clients, is_spread=ranks is not None)
+            local = [
+                *dict.fromkeys([*([local] if isinstance(local, str) else local), *model.local])
+            ]
+            coupled_rows = coupled_rows or model.coupled_rows
         if isinstance(clients, Study):
             require(checkpoint is None, "A study keeps its own checkpoint: leave that out.")
             with isolated(seed):
@@ -137,6 +145,17 @@ def fit(
     return conclude(result, ending)
 
 
+def _completed(model: Formula, clients: Any, is_spread: bool) -> tuple[Formula, Any]:
+    """A formula with all its levels and scales, and the clients to fit it to."""
+    if isinstance(clients, Study):
+        require(model.lacking is None, f"A study cannot look at its sites' rows: {model.lacking}.")
+        return model, clients
+    # A rank need not load the others' clients if there is nothing to learn or to count.
+    if is_spread and model.lacking is None and model.missing == "refuse":
+        return model, clients
+    return model.meet(Roster(clients))
+
+
 def _coordinate(
     model: Model,
     study: Study,
@@ -151,6 +170,15 @@ def _coordinate(
     folder = coordinator.folder
     scope = partial(isolated, plan.seed, device)
     with coordinator.sites(model) as sites:
+        left_out = sites.note_on_rows()
+        if isinstance(model, Formula):
+            data = model.as_data()
+            imputed = (
+                data["impute"] and f"Missing values are imputed in {', '.join(data['impute'])}."
+            )
+            model = Formula.from_data(data, filter(None, [left_out, imputed]))
+        if left_out:
+            warn(left_out, MissingValuesWarning)
         run = Run(model, sites, plan, scope, folder.checkpoint)
         result, ending = run.finish(rounds or study.terms.rounds, progress, callback)
         if not ending.interrupted:

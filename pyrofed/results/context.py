@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -49,8 +50,8 @@ class Context:
 
     @property
     def factors(self) -> tuple[str, ...]:
-        """The observed sites that are really priors."""
-        return self.prior.specification.factors
+        """The observed sites that are neither predicted nor scored."""
+        return self.prior.not_outcomes
 
     def bind_clients(
         self, clients: Any, like: Mapping[str, Bound] | None = None
@@ -76,6 +77,15 @@ class Context:
             return self.prior.change_variables(self.source(draws))[0]
         return {name: values[draws] for name, values in self._constrained.items()}
 
+    def outcomes_only(self, clients: list[Bound]) -> list[Bound]:
+        """These clients, without the terms by which a formula models its imputed covariates."""
+        formula = self.prior.formula
+        if formula is None or not formula.covariate_sites:
+            return clients
+        hide = partial(pyro.poutine.block, hide=list(formula.covariate_sites))
+        models = {id(client.model): hide(client.model) for client in clients}
+        return [replace(client, model=models[id(client.model)]) for client in clients]
+
     def likelihood(self, clients: list[Bound]) -> Likelihood:
         """The clients' likelihood, under the checks of a fit."""
         specification = self.prior.specification
@@ -93,6 +103,8 @@ class Context:
 
     def reported_local(self, client: Bound, local: Values) -> Values:
         """The same for a client's `local_draws`, without those that a reparametriser made."""
+        if self.prior.formula is not None:
+            return self.prior.formula.report_local(local)
         named = {name: values for name, values in local.items() if self.program.is_local(name)}
         if not local or not self.prior.deterministics.local:
             return named
@@ -139,6 +151,10 @@ class Context:
         for site in with_role(simulation.sites, Role.OBSERVED).values():
             check_parameters(site, data)
         return simulation
+
+    def with_own_latents(self, data: Bound, local: Values) -> Simulation:
+        """Of the very rows from which ``local`` was drawn, so their per-row latents stay too."""
+        return self._simulation(data, local, conditioned=True)
 
     def _simulation(self, data: Bound, local: Values, conditioned: bool) -> Simulation:
         def known(draws: Tensor) -> Values:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyrofed.dictionary.spelling import header_key
+from pyrofed.dictionary.units import check_units
 from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath
 from pyrofed.model.inputs.signature import Signature
@@ -22,7 +24,6 @@ from pyrofed.tables.prepare.coupling import refuse_coupled_rows
 from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.prepare.value_labels import refuse_other_codings, with_expected_labels
 from pyrofed.tables.reading import scan_table
-from pyrofed.tables.spelling import header_key
 from pyrofed.tables.splitting import names_of_files, rows_by_client
 from pyrofed.tables.table import Rows, Table
 
@@ -41,6 +42,8 @@ class Feeder:
         self.wanted = (*prepare.words, *parameters) if prepare else parameters
         #: A model that takes only ``**kwargs`` gets every column.
         self.takes_all = signature.takes_any and not self.parameters
+        #: How many rows a dictionary has left out as incomplete.
+        self.left_out = 0
 
     def read(self, path: FilePath, options: TableOptions) -> Any:
         return self._one_client(self._scan(path, options), options.repeated_rows)
@@ -88,7 +91,17 @@ class Feeder:
         clients = {n: data for split in splits for n, data in self._feed(*split, by).items()}
         if not repeated_rows:
             refuse_copies(splits, self.wanted, by, self.prepare)
+        self._note_other_units(splits)
         return clients
+
+    def _note_other_units(self, splits: Sequence[tuple[Table, Rows]]) -> None:
+        for name in dict.fromkeys(self.wanted):
+            values: dict[str, np.ndarray] = {}
+            for table, rows in splits:
+                if name in table.columns and table.columns[name].values.dtype.kind in "iuf":
+                    cells = table.columns[name].values.to_numpy(float)
+                    values |= {client: cells[own] for client, own in rows.items()}
+            check_units(name, values, may_refuse=False)
 
     def _aligned(self, tables: list[Table]) -> list[Table]:
         """With their columns in one order, in case `prepare` takes them by position."""

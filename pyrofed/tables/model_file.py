@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import json
 import sys
 import types
 from codecs import BOM_UTF8
@@ -14,18 +15,24 @@ from typing import Any
 
 import pandas as pd
 
+from pyrofed.dictionary.entries import Entry, checked_columns
 from pyrofed.errors import FileError, ModelError, PyrofedError
+from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.model_source import ModelSource, remember_source
 from pyrofed.model.inputs.signature import Signature
 from pyrofed.support.extras import check_install
+from pyrofed.tables.declared import DeclaredFeeder, Dictionary
 from pyrofed.tables.feeding import Feeder
+from pyrofed.tables.formula_tables import FormulaFeeder
 from pyrofed.tables.messages import describe_failure
 from pyrofed.tables.options import TableOptions
 from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.prepare.words import spelled_words
 
 _DEFAULTS = TableOptions()
+_IN_FORMULA = 'Give the formula missing="{}"'
+_IN_FILE = 'Write missing = "{}" in the model file'
 
 
 def file_hash(path: FilePath) -> str:
@@ -47,7 +54,7 @@ def _matches(content: bytes, sha256: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """What a model file defines. docs/tables.md describes each name."""
+    """What a model file defines, or a formula in its place. docs/tables.md describes each name."""
 
     path: Path
     #: Of its bytes, with Unix line ends, one of them at the end, and no byte-order mark.
@@ -61,6 +68,18 @@ class ModelFile:
     per_client: tuple[str, ...] = ()
     #: The text that the file spells out, among which are the columns and labels that it expects.
     words: tuple[str, ...] = ()
+    #: The file's `columns` and its choice for `missing` values.
+    dictionary: Dictionary | None = None
+    #: Whether this is a formula that came as data. There is then no file at ``path``.
+    is_data: bool = False
+    #: How this user would make another choice for a formula's gaps, with {} for the choice.
+    how: str = _IN_FORMULA
+
+    @classmethod
+    def of_formula(cls, model: Formula, how: str = _IN_FORMULA) -> ModelFile:
+        text = json.dumps(model.as_data(), sort_keys=True)
+        sha256 = hashlib.sha256(text.encode()).hexdigest()
+        return cls(Path("the formula"), sha256, model, is_data=True, how=how)
 
     @classmethod
     def load(cls, path: FilePath, sha256: str | None = None) -> ModelFile:
@@ -74,6 +93,9 @@ class ModelFile:
         if "model" not in names:
             raise ModelError(f"{path} must define a function named `model`.")
 
+        if isinstance(names["model"], Formula) and "prepare" in names:
+            raise ModelError(f"{path} has a formula, which takes its columns without `prepare`.")
+
         def get(name: str, kind: Any, what: str) -> Any:
             if names.get(name) is not None and not isinstance(names[name], kind):
                 raise ModelError(f"`{name}` in {path} must be {what}.")
@@ -83,7 +105,9 @@ class ModelFile:
             value = get(name, (str, list, tuple, set), "a list of names") or ()
             return (value,) if isinstance(value, str) else tuple(sorted(map(str, value)))
 
-        remember_source(names["model"], ModelSource(path.name, own_hash, tree))
+        dictionary = _dictionary(path, names)
+        columns = dict(dictionary.columns) if dictionary and not names.get("prepare") else {}
+        remember_source(names["model"], ModelSource(path.name, own_hash, tree, columns))
         return cls(
             path,
             own_hash,
@@ -94,6 +118,7 @@ class ModelFile:
             names.get("method"),
             texts("per_client"),
             spelled_words(tree),
+            dictionary,
         )
 
     def read(self, path: FilePath, options: TableOptions = _DEFAULTS) -> Any:
@@ -115,13 +140,38 @@ class ModelFile:
         """
         return self._feeder().client(table, source, repeated_rows)
 
+    def at_site(
+        self, data: FilePath | pd.DataFrame, source: str, options: TableOptions
+    ) -> tuple[Any, int]:
+        """A site's data, and how many of its rows a dictionary has left out as incomplete."""
+        feeder = self._feeder()
+        if isinstance(data, pd.DataFrame):
+            return feeder.client(data, source, options.repeated_rows), feeder.left_out
+        return feeder.read(data, options), feeder.left_out
+
     def _feeder(self) -> Feeder:
+        if isinstance(self.model, Formula):
+            return FormulaFeeder(self.path, self.model, self.how)
         signature = Signature.of(self.model)
         parameters = tuple(name for name in signature.names if name not in self.constants)
         prepare = None
         if self.prepare:
             prepare = Prepare(self.prepare, self.path, self.words, self.per_client, parameters)
+        if self.dictionary:
+            return DeclaredFeeder(self.path, signature, parameters, prepare, self.dictionary)
         return Feeder(self.path, signature, parameters, prepare)
+
+
+def _dictionary(path: Path, names: Mapping[str, Any]) -> Dictionary | None:
+    """A file may use the name `columns` for something else, such as a list."""
+    columns = names.get("columns")
+    if not (isinstance(columns, Mapping) and any(isinstance(e, Entry) for e in columns.values())):
+        return None
+    return Dictionary(
+        checked_columns(columns, f"`columns` in {path}"),
+        names.get("missing", "refuse"),
+        _IN_FILE,
+    )
 
 
 def _read(path: Path) -> bytes:
