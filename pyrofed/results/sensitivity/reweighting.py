@@ -25,6 +25,10 @@ from pyrofed.results.sensitivity.other_prior import (
 from pyrofed.solvers.monte_carlo import least_effective_size, standard_errors
 from pyrofed.solvers.psis import effective_size, smooth
 
+#: This many effective draws give a mean to within 0.05 sds. With a smaller share of them all, the
+#: new posterior lies where the old one has few.
+ENOUGH_DRAWS = 400
+LEAST_SHARE = 0.04
 #: Where the Gaussian stands it gives between so many draws, the more the fewer its dimensions.
 FEWEST_DRAWS, MOST_DRAWS, MOST_NUMBERS = 4096, 16_384, 2**21
 #: Above this Pareto k the weights have no variance, and no new draws can be had to make up for it.
@@ -126,7 +130,7 @@ def _trusted_size(
 ) -> float:
     """The effective number of draws, if the weights can be trusted."""
     size = float(effective_size(smoothed))
-    enough = max(TRUST.enough_draws, TRUST.least_efficiency * len(theta))
+    enough = max(ENOUGH_DRAWS, LEAST_SHARE * len(theta))
     if size < enough:
         raise _untrusted(
             f"the new prior moves it so far that {size:.0f} effective draws remain, where "
@@ -137,9 +141,8 @@ def _trusted_size(
             f"the new prior lets it spread beyond the old draws (Pareto k {pareto_k:.2f})"
         )
     if len(chain.unique()) < len(chain):
-        # Half of what a fit needs, so that a posterior which only just passed can still be moved.
         least = least_effective_size(theta, smoothed.exp(), chain)
-        if least < TRUST.enough_draws / 2:
+        if least < ENOUGH_DRAWS:
             raise _untrusted(f"the new prior leaves one value only {least:.0f} effective draws")
     return size
 
