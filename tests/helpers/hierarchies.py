@@ -61,9 +61,9 @@ INDEPENDENT = torch.eye(GROUPS, dtype=F64)
 WALK = torch.ones(GROUPS, GROUPS, dtype=F64).tril()
 
 
-def weak_groups():
+def weak_groups(rows_each=5):
     """Effects so small that tau may well be zero, which makes a funnel."""
-    group = torch.arange(5 * GROUPS) % GROUPS
+    group = torch.arange(rows_each * GROUPS) % GROUPS
     y = 0.25 * randn(GROUPS, seed=2)[group] + randn(len(group), seed=3)
     return {"group": group, "y": y}
 

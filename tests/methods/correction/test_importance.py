@@ -1,5 +1,6 @@
 """The importance correction and the log evidence."""
 
+import math
 import warnings
 
 import arviz
@@ -115,3 +116,25 @@ def test_smoothing_matches_arviz(spread):
     expected_weights, expected_shapes = map(torch.tensor, arviz.psislw(ratios.numpy()))
     torch.testing.assert_close(weights, expected_weights)
     torch.testing.assert_close(shapes, expected_shapes)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_two_distant_modes_appear_with_their_weights(seed):
+    def model(y):
+        root = pyro.sample("root", dist.Normal(0.3, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(root**2 + root / 2, 0.5), obs=y)
+
+    y = 3 + 0.5 * randn(40, seed=0)
+    posterior = fit(model, split({"y": y}, (15, 25)), seed=seed)
+    grid = torch.linspace(-4, 4, 8001, dtype=F64)
+    log_joint = dist.Normal((grid**2 + grid / 2)[:, None], 0.5).log_prob(y).sum(-1)
+    log_joint += dist.Normal(0.3, 1.0).log_prob(grid)
+    share = float(log_joint.softmax(0)[grid < 0].sum())
+    assert 0.05 < share < 0.2
+    # Four binomial errors at 2,500 effective draws.
+    assert float((posterior.sample(20_000)["root"] < 0).double().mean()) == pytest.approx(
+        share, abs=0.03
+    )
+    assert abs(posterior.log_evidence - (log_joint.logsumexp(0) + math.log(0.001))) < 0.05
+    assert not posterior.approximate
