@@ -34,6 +34,7 @@ class Atom:
     """One column of one variable. A column of a design is a product of these."""
 
     name: str
+    #: Zero for a level, so that the prior of a rare one is not tied to the intercept's.
     mean: float
     sd: float
     doubt: float = 0.0
@@ -73,7 +74,9 @@ class Variables:
         spread = self.spreads[quantity]
         numbers = partial(self.values, quantity)
         if quantity is node:
-            atom = Atom(str(node), spread.mean, spread.sd, spread.doubt, spread is not INDICATOR)
+            is_measured = spread is not INDICATOR
+            centre = spread.mean if is_measured else 0.0
+            atom = Atom(str(node), centre, spread.sd, spread.doubt, is_measured)
             return Variable(node, (atom,), lambda values: numbers(values).unsqueeze(-1))
         assert isinstance(node, Call)
         if node.function in ("scale", "center"):
@@ -102,7 +105,7 @@ class Variables:
             len(levels) > first, f"Column {str(node)!r} has only one level, so it has no effect."
         )
         atoms = tuple(
-            Atom(f"{node}[{level}]", 1 / len(levels), INDICATOR.sd, is_measured=False)
+            Atom(f"{node}[{level}]", 0.0, INDICATOR.sd, is_measured=False)
             for level in levels[first:]
         )
 
