@@ -68,7 +68,7 @@ def fit_with_bambi(problem: Problem, python: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bambi", metavar="PYTHON")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=11)
     options = parser.parse_args()
     rows = [
         {"model": name, **compare(problem, options.repeats, options.bambi)}

@@ -21,7 +21,7 @@ def main() -> None:
     for draws in (5, 1000):
         start = time.process_time()
         model = bambi.Model(job["formula"], table, family=family)
-        fitted = model.fit(draws, draws, chains=2, cores=1, random_seed=0, progressbar=False)
+        fitted = model.fit(draws, draws, chains=4, cores=1, random_seed=0, progressbar=False)
         seconds = time.process_time() - start
     draws = fitted.posterior[job["covariates"]]
     figures = {

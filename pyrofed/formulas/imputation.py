@@ -24,6 +24,10 @@ from pyrofed.formulas.syntax import Name, Node
 from pyrofed.formulas.terms import Terms, columns_in
 from pyrofed.formulas.variables import Variable, Variables, quantity_of
 
+#: How much clients differ in a covariate, in its sds or in log odds. It keeps clear of zero, where
+#: a few clients would leave a long tail that is costly to sample.
+CLIENT_SD = law("Gamma", 2, 4)
+
 
 def modelled(terms: Terms, imputed: Collection[str]) -> tuple[list[Node], list[Node]]:
     """The complete quantities and the incomplete ones, from which all variables follow.
@@ -60,11 +64,14 @@ class Imputation:
         self._quantities = complete + incomplete
         self._known = len(complete)
         predictors = [variables.variable(node) for node in self._quantities]
+        # Otherwise a client's effect would have to explain its covariate's level as well, and
+        # only in the rows that lack it. That pulls the covariate's coefficient towards zero.
+        by_client = any(group.is_local and not group.by for group in terms.groups)
         self._regressions = [
-            _Regression(node, predictors[: self._known + place], variables, priors)
+            _Regression(node, predictors[: self._known + place], variables, priors, by_client)
             for place, node in enumerate(incomplete)
         ]
-        self.local = tuple(regression.latent for regression in self._regressions)
+        self.local = tuple(site for regression in self._regressions for site in regression.local)
         self.observed = tuple(regression.observed for regression in self._regressions)
         self.column_names = {
             "covariates": tuple(map(str, self._quantities)),
@@ -84,19 +91,20 @@ class Imputation:
         matrix[:, self._known :] = torch.where(is_recorded, matrix[:, self._known :], usual)
         return {"covariates": matrix, "recorded": is_recorded}
 
-    def sample_shared(self) -> list[tuple[Tensor, Tensor | None]]:
+    def sample_shared(self) -> list[dict[str, Tensor]]:
         return [regression.sample_shared() for regression in self._regressions]
 
     def filled(
-        self, shared: Sequence[tuple[Tensor, Tensor | None]], data: Mapping[str, Any], rows: Any
+        self, shared: Sequence[dict[str, Tensor]], data: Mapping[str, Any], rows: Any
     ) -> Values:
         """Every quantity, with latent values in its gaps."""
         values = dict(zip(self._quantities, data["covariates"].unbind(-1), strict=True))
         values[ONES] = torch.ones_like(data["covariates"][:, 0])
         recorded = data["recorded"].unbind(-1)
-        with rows:
-            for regression, own, mask in zip(self._regressions, shared, recorded, strict=True):
-                values[regression.quantity] = regression.filled(*own, values, mask)
+        for regression, own, mask in zip(self._regressions, shared, recorded, strict=True):
+            intercept = regression.intercept(own)
+            with rows:
+                values[regression.quantity] = regression.filled(own, intercept, values, mask)
         return values
 
 
@@ -111,11 +119,18 @@ class _Regression:
     """Linear for a number, and multinomial logistic for levels. All columns are standardised."""
 
     def __init__(
-        self, quantity: Node, predictors: list[Variable], variables: Variables, priors: Priors
+        self,
+        quantity: Node,
+        predictors: list[Variable],
+        variables: Variables,
+        priors: Priors,
+        by_client: bool,
     ) -> None:
         self.quantity = quantity
         self.latent = f"missing({quantity})"
         self.observed = f"recorded({quantity})"
+        self._effect = f"effects({self.latent}|client)" if by_client else None
+        self.local = (self.latent, self._effect) if self._effect else (self.latent,)
         self._predictors = predictors
         self._categories = _categories(quantity, variables)
         self._spread = INDICATOR if self._categories else variables.spreads[quantity]
@@ -128,19 +143,30 @@ class _Regression:
         self._shape = (1 + len(atoms), max(1, self._categories - 1))
         self._sigma = law("HalfNormal", WIDTH)
         kind = "logistic" if self._categories else "linear"
-        priors.note(self.latent, f"A {kind} regression on the other covariates")
+        others = "the other covariates" + " and the client" * by_client
+        priors.note(self.latent, f"A {kind} regression on {others}")
 
-    def sample_shared(self) -> tuple[Tensor, Tensor | None]:
+    def sample_shared(self) -> dict[str, Tensor]:
         prior = STANDARD.distribution().expand(self._shape).to_event(2)
-        weights = WIDTH * pyro.sample(f"weights({self.latent})", prior)
-        if self._categories:
-            return weights, None
-        return weights, pyro.sample(f"sigma({self.latent})", self._sigma.distribution())
+        shared = {"weights": WIDTH * pyro.sample(f"weights({self.latent})", prior)}
+        if not self._categories:
+            shared["sigma"] = pyro.sample(f"sigma({self.latent})", self._sigma.distribution())
+        if self._effect:
+            shared["sd"] = pyro.sample(f"sd({self.latent}|client)", CLIENT_SD.distribution())
+        return shared
+
+    def intercept(self, shared: Mapping[str, Tensor]) -> Tensor:
+        """The client's own, if the outcome's regression lets clients differ too."""
+        typical = self._level * shared["weights"][0]
+        if not self._effect:
+            return typical
+        return pyro.sample(self._effect, dist.Normal(typical, shared["sd"]).to_event(1))
 
     def filled(
-        self, weights: Tensor, sigma: Tensor | None, values: Values, is_recorded: Tensor
+        self, shared: Mapping[str, Tensor], intercept: Tensor, values: Values, is_recorded: Tensor
     ) -> Tensor:
-        predictor = self._level * weights[0]
+        weights = shared["weights"]
+        predictor = intercept
         first = 1
         for variable in self._predictors:
             means, sds = weights.new_tensor([[a.mean, a.sd] for a in variable.atoms]).unbind(-1)
@@ -148,13 +174,13 @@ class _Regression:
             predictor = predictor + ((variable.columns(values) - means) / sds) @ own
             first += len(variable.atoms)
         given = values[self.quantity]
-        if sigma is None:
+        if self._categories:
             logits = torch.nn.functional.pad(predictor, (1, 0))
             regression = dist.Categorical(logits=logits)
             pyro.sample(self.observed, regression.mask(is_recorded), obs=given.long())
             return torch.where(is_recorded, given, pyro.sample(self.latent, regression).double())
         mean = self._spread.mean + self._spread.sd * predictor.squeeze(-1)
-        sd = self._spread.sd * sigma
+        sd = self._spread.sd * shared["sigma"]
         pyro.sample(self.observed, dist.Normal(mean, sd).mask(is_recorded), obs=given)
         noise = pyro.sample(self.latent, STANDARD.distribution())
         return torch.where(is_recorded, given, mean + sd * noise)

@@ -77,12 +77,15 @@ class Context:
             return self.prior.change_variables(self.source(draws))[0]
         return {name: values[draws] for name, values in self._constrained.items()}
 
-    def outcomes_only(self, clients: list[Bound]) -> list[Bound]:
-        """These clients, without the terms by which a formula models its imputed covariates."""
+    def without_later_covariates(self, clients: list[Bound]) -> list[Bound]:
+        """These clients, without the terms of a formula's imputed covariates after the first.
+
+        Those depend on a row's missing values, so they would enter its outcome's score.
+        """
         formula = self.prior.formula
-        if formula is None or not formula.covariate_sites:
+        if formula is None or len(formula.covariate_sites) < 2:
             return clients
-        hide = partial(pyro.poutine.block, hide=list(formula.covariate_sites))
+        hide = partial(pyro.poutine.block, hide=list(formula.covariate_sites[1:]))
         models = {id(client.model): hide(client.model) for client in clients}
         return [replace(client, model=models[id(client.model)]) for client in clients]
 

@@ -257,6 +257,23 @@ def test_imputation_gives_the_estimates_of_the_observed_data_s_likelihood(
     assert list(posterior.predict(clients["c"].drop(columns="y"), 5)) == ["y"]
 
 
+def test_imputation_allows_for_clients_that_differ_in_the_covariate():
+    random = np.random.default_rng(3)
+    site = np.repeat(np.arange(5), 30)
+    z = random.normal(3.0 * site)
+    rows = pd.DataFrame({"site": site, "z": z, "y": random.normal(z, 0.5)})
+    rows.loc[random.random(150) < 0.4, "z"] = np.nan
+    model = pyrofed.formula("y ~ z + (1 | client)", impute="z")
+    with pytest.warns(MissingValuesWarning):
+        posterior = pyrofed.fit(
+            model, split(rows, "site"), method=pyrofed.BayesADMM(correct=False), progress=False
+        )
+    # Gaps at random leave the complete cases unbiased.
+    complete = smf.ols("y ~ z", rows.dropna()).fit()
+    slope = posterior.summary().loc["z", "mean"]
+    assert slope == pytest.approx(complete.params["z"], abs=2 * complete.bse["z"])
+
+
 def test_gaps_are_refused_unless_the_user_chooses_and_complete_cases_are_counted():
     rows = simulated()
     rows.loc[[3, 50, 51], "x"] = np.nan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -21,16 +21,21 @@ from pyrofed.model.validation.packing import Packed
 
 
 def pointwise(
-    part: Packed, forest: Forest | None, rows: int, theta: Tensor, owners: Mapping[str, str]
+    part: Packed,
+    forest: Forest | None,
+    rows: int,
+    theta: Tensor,
+    owners: Mapping[str, str],
+    unscored: Collection[str] = (),
 ) -> tuple[Tensor, Tensor]:
     """(members, observations, draws) for one copy of each, and (members, observations) of weights.
 
     Padding and masked rows are zero. Local sites that only one observation depends on are
     integrated out, since without that observation nothing is known of them. The others are drawn
-    from their posterior.
+    from their posterior, which the ``unscored`` sites inform too.
     """
     batch = part.batch
-    numbers, weights = _number_terms(part, rows, owners)
+    numbers, weights = _number_terms(part, rows, owners, unscored)
     count = weights.numel()
     if forest is None:
         chunks = theta.split(batch.draws_per_call())
@@ -47,7 +52,9 @@ def pointwise(
     return (values if (weights == 1).all() else per_copy(values, weights[..., None])), weights
 
 
-def _number_terms(part: Packed, rows: int, owners: Mapping[str, str]) -> tuple[Tensor, Tensor]:
+def _number_terms(
+    part: Packed, rows: int, owners: Mapping[str, str], unscored: Collection[str]
+) -> tuple[Tensor, Tensor]:
     """Each term's observation, numbered through the batch, and each member's weights.
 
     The number of all the observations stands for "none".
@@ -61,7 +68,11 @@ def _number_terms(part: Packed, rows: int, owners: Mapping[str, str]) -> tuple[T
                 f"Discrete site {name!r} ties the rows of {batch.members[0].owner} together, so "
                 "one row cannot be left out. Use `score` on held-out clients instead."
             )
-    shapes = {name: t.shape for name, t in terms.items() if sites[name].role is not Role.LOCAL}
+    shapes = {
+        name: t.shape
+        for name, t in terms.items()
+        if sites[name].role is not Role.LOCAL and name not in unscored
+    }
     known: Mapping[str, Tensor] = number_observations(sites, shapes, rows, owners)
     weights = None
     if any(map(is_weighted, with_role(sites, Role.OBSERVED).values())):

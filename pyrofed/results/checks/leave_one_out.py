@@ -159,12 +159,12 @@ def _by_part(
         raise ModelError(
             "With coupled rows, one row cannot be left out. Use `score` on held-out data."
         )
-    clients = context.outcomes_only(clients)
+    clients = context.without_later_covariates(clients)
     likelihood = context.likelihood(clients)
     for part, forest in zip(likelihood.parts, likelihood.forests, strict=True):
         rows = count_rows(part.batch.members[0], context.prior.specification.forms)
         owners = _owners(context, part, clients)
-        values, weights = pointwise(part, forest, rows, context.theta, owners)
+        values, weights = pointwise(part, forest, rows, context.theta, owners, context.factors)
         shown = [(own != 0).any(1) for own in values]
         yield (
             part,
