@@ -71,22 +71,22 @@ class Coefficients:
                 (shrunk if chosen.name in HORSESHOE else self._given)[place] = chosen
         self._shrunk = list(shrunk)
         self._horseshoe = priors.horseshoe(GLOBAL_SCALE, set(shrunk.values()))
-        self._standard = STANDARD.distribution().expand([len(self.names)]).to_event(1)
 
     def sample(self) -> Tensor:
         """The user's coefficients, as (columns,) or (predictors, columns)."""
-        matrix = self._matrix
+        device = torch.get_default_device()
+        matrix, shift = self._matrix.to(device), self._shift.to(device)
         if self._horseshoe is not None:
             overall = pyro.sample(GLOBAL_SCALE, self._horseshoe.distribution())
-            own = law("HalfCauchy", 1).distribution().expand([len(self._shrunk)]).to_event(1)
+            own = law("HalfCauchy", 1).distribution(len(self._shrunk))
             matrix = matrix * self._shrinkage(overall, pyro.sample(LOCAL_SCALES, own))
         if not self.names:
-            return self._shift.view(self._shape)
+            return shift.view(self._shape)
         if self._given:
-            prior = _Replaced(self._given, matrix[self._rows], self._shift[self._rows])
+            prior = _Replaced(self._given, matrix[self._rows], shift[self._rows])
         else:
-            prior = self._standard
-        coefficients = matrix @ pyro.sample(SITE, prior).double() + self._shift
+            prior = STANDARD.distribution(len(self.names))
+        coefficients = matrix @ pyro.sample(SITE, prior).double() + shift
         return coefficients if len(self._shape) == 1 else coefficients.view(self._shape)
 
     def _shrinkage(self, overall: Tensor, own: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ class GroupEffects:
         if self.rows.group.is_local:
             return scale
         shape = (*self.rows.shape(data), *self._width)
-        raw = pyro.sample(self.site, STANDARD.distribution().expand(shape).to_event(len(shape)))
+        raw = pyro.sample(self.site, STANDARD.distribution(*shape))
         return raw @ scale.T if self._pairs else scale * raw
 
     def contribution(self, shared: Tensor, data: Arguments, values: Values) -> Tensor:
@@ -237,7 +237,7 @@ class SmoothEffects:
 
     def sample_shared(self, data: Arguments) -> Tensor:
         sds = [pyro.sample(name, prior.distribution()) for name, prior in self._sds.items()]
-        prior = STANDARD.distribution().expand([len(sds), self.rows.width]).to_event(2)
+        prior = STANDARD.distribution(len(sds), self.rows.width)
         return (torch.stack(sds).unsqueeze(-1) * pyro.sample(self.site, prior)).flatten()
 
     def contribution(self, shared: Tensor, data: Arguments, values: Values) -> Tensor:

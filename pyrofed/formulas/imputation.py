@@ -147,7 +147,7 @@ class _Regression:
         priors.note(self.latent, f"A {kind} regression on {others}")
 
     def sample_shared(self) -> dict[str, Tensor]:
-        prior = STANDARD.distribution().expand(self._shape).to_event(2)
+        prior = STANDARD.distribution(*self._shape)
         shared = {"weights": WIDTH * pyro.sample(f"weights({self.latent})", prior)}
         if not self._categories:
             shared["sigma"] = pyro.sample(f"sigma({self.latent})", self._sigma.distribution())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -90,7 +91,8 @@ class Formula(TabularModel):
         self.notes = tuple(notes)
         self.__name__ = specification.text
         #: What to declare so that it needs no look at the clients' rows. None if nothing.
-        self.lacking = specification.lacking
+        with _on_the_cpu():
+            self.lacking = specification.lacking
         if self.lacking is not None:
             return
         regression = self._regression
@@ -122,7 +124,8 @@ class Formula(TabularModel):
         variables = Variables(specification.entries, specification.spreads)
         imputed = specification.impute or ()
         priors = Priors(specification.priors)
-        return Regression(specification.terms, specification.kind, variables, imputed, priors)
+        with _on_the_cpu():
+            return Regression(specification.terms, specification.kind, variables, imputed, priors)
 
     def __call__(self, **arguments: Any) -> None:
         self._regression.run(arguments)
@@ -147,7 +150,7 @@ class Formula(TabularModel):
 
     @property
     def link(self) -> str:
-        """ "identity", "log" or "logit"."""
+        """The name of its link function: identity, log or logit."""
         return self._specification.kind.link
 
     @property
@@ -272,7 +275,7 @@ class Formula(TabularModel):
         if weights is not None and not {*columns_in([weights])} <= coded.values.keys():
             values[weights] = values[ONES]
         refuse = refusal(owner, lambda place: row_name(table, np.flatnonzero(coded.kept)[place]))
-        with torch.no_grad():
+        with _on_the_cpu():
             arguments = regression.arguments(values, [table, *others], coded.kept, refuse)
             arguments |= regression.family.conditions(values, refuse)
             if {*columns_in([terms.outcome])} <= coded.values.keys():
@@ -306,6 +309,11 @@ class Formula(TabularModel):
             if effects.site in local:
                 report |= effects.report_effects(local)
         return report
+
+
+def _on_the_cpu() -> AbstractContextManager[Any]:
+    """Tables are there. A fit moves the finished arguments to its own device."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _is_lazy(roster: Roster, name: str) -> bool:

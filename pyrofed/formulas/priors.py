@@ -80,8 +80,9 @@ class Law:
             require(key == "loc" or number > 0, f"{what} needs a positive `{key}`.")
         return cls(name, tuple(numbers))
 
-    def distribution(self) -> Any:
-        return _distribution(self, torch.get_default_device())
+    def distribution(self, *shape: int) -> Any:
+        """Of one value, or of an event of independent ones."""
+        return _distribution(self, shape, torch.get_default_device())
 
     def text(self, digits: int | None = None) -> str:
         """Exact unless ``digits`` is given, and without the exponents that the parser lacks."""
@@ -96,9 +97,10 @@ class Law:
 
 
 @lru_cache(maxsize=1024)
-def _distribution(prior: Law, device: torch.device) -> Any:
+def _distribution(prior: Law, shape: tuple[int, ...], device: torch.device) -> Any:
     numbers = torch.from_numpy(np.array(prior.numbers)).to(device)
-    return getattr(dist, prior.name)(*numbers.unbind(), validate_args=False)
+    each = getattr(dist, prior.name)(*numbers.unbind(), validate_args=False)
+    return each.expand(shape).to_event(len(shape)) if shape else each
 
 
 def law(name: str, *numbers: float) -> Law:
