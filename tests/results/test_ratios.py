@@ -16,13 +16,18 @@ import pyrofed
 def model(y):
     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
     pyro.deterministic("odds_ratio", slope.exp())
-    pyro.sample("bounded", dist.Uniform(-3.0, 3.0))
-    pyro.sample("shifted", dist.Normal(1.0, 0.5))
+    bounded = pyro.sample("bounded", dist.Uniform(-3.0, 3.0))
+    shifted = pyro.sample("shifted", dist.Normal(1.0, 0.5))
     pyro.sample("sigma", dist.LogNormal(0.0, 0.5))
     pyro.sample("tau", dist.LogNormal(0.0, 0.5))
     pyro.sample("rho", dist.Uniform(-1.0, 1.0))
     gaps = dist.Normal(torch.zeros(2), 0.5).to_event(1)
     pyro.sample("cuts", dist.TransformedDistribution(gaps, dist.transforms.OrderedTransform()))
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    spread = pyro.sample("log_spread", dist.Normal(0.0, 0.3)).exp()
+    centred = pyro.sample("centred", dist.Normal(mu, spread))
+    logits = bounded + shifted + centred + spread * pyro.sample("z", dist.Normal(0.0, 1.0))
+    pyro.sample("event", dist.Bernoulli(logits=logits), obs=(y[0] > 0).double())
     pyro.sample("y", dist.Normal(slope, 1.0).expand(y.shape).to_event(1), obs=y)
 
 
@@ -44,8 +49,9 @@ def test_a_normal_coefficient_becomes_a_lognormal_ratio(posterior):
 
 def test_scales_correlations_cutpoints_and_deterministic_sites_stay(posterior):
     plain, ratios = posterior.summary(), posterior.summary(exp=True)
-    assert list(plain.index[plain["mean"] != ratios["mean"]]) == ["slope", "bounded", "shifted"]
-    assert "Exponentiated: slope, bounded, shifted." in ratios.to_string()
+    expected = ["slope", "bounded", "shifted", "mu", "centred"]
+    assert list(plain.index[plain["mean"] != ratios["mean"]]) == expected
+    assert f"Exponentiated: {', '.join(expected)}." in repr(ratios)
 
 
 def test_sites_can_be_named(posterior):

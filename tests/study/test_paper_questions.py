@@ -165,8 +165,8 @@ def test_an_average_is_that_of_one_process_but_for_rounding(study, posterior, cl
     sceptical = posterior.with_prior(study.model, {"scale": 1.0})
     for result in (posterior, sceptical):
         actual, expected = (result.average(c, at, 100)["died"] for c in (study, clients))
-        # Each of three sites errs by at most half of 1/64 of an sd, which is below 1/2.
-        assert 0 < (actual - expected).abs().max() < 3 / 256 / 180
+        # Each of three sites errs by at most half of 1/8 of an sd, which is below 1/2.
+        assert 0 < (actual - expected).abs().max() < 3 / 32 / 180
 
 
 def test_values_that_would_make_a_threshold_of_the_model_are_refused(tmp_path):
@@ -179,7 +179,7 @@ def test_values_that_would_make_a_threshold_of_the_model_are_refused(tmp_path):
     posterior = trial.in_process(constants={"scale": 2.0})
     with pytest.raises(SiteError, match="few-rows-in-question"):
         posterior.average(study, {"arm": 1e4}, 100)
-    assert posterior.average(study, {"risk": [-6, 6]}, 100)["died"].shape == (100, 2)
+    assert posterior.average(study, {"risk": [-12, 12]}, 100)["died"].shape == (100, 2)
 
 
 def test_a_study_of_a_formula_answers_as_one_process_does(tmp_path):
@@ -213,8 +213,8 @@ def test_one_patients_effect_is_refused_however_it_is_asked_for(tmp_path):
         with pytest.raises(SiteError, match="few-rows-in-question"):
             question()
     low, high = posterior.average(study, {"arm": [0, 1]}, 50)["risk"].T
-    # Two roundings at each of three sites, to 1/64 of an sd of about 1.
-    torch.testing.assert_close(high - low, posterior.sample(50)["b"], rtol=0, atol=3 / 64 / 180)
+    # Two roundings at each of three sites, to 1/8 of an sd of about 1.
+    torch.testing.assert_close(high - low, posterior.sample(50)["b"], rtol=0, atol=3 / 8 / 180)
 
 
 def test_draws_that_do_not_fit_the_rows_are_refused(trial, study, posterior):

@@ -11,11 +11,18 @@ from torch import Tensor
 from pyrofed.errors import DataError, ModelError
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Party, Server, require_due
-from pyrofed.model.forward.simulation import Simulation, Values
+from pyrofed.model.forward.simulation import Values
 from pyrofed.model.priors.prior import Prior
 from pyrofed.results.averages.expectations import Expectations
-from pyrofed.results.averages.safeguards import GuardedSums
-from pyrofed.results.averages.settings import Grid, each_setting, grid_shape, require_settable
+from pyrofed.results.averages.safeguards import GuardedSums, is_far
+from pyrofed.results.averages.settings import (
+    Grid,
+    column_values,
+    declared_columns,
+    each_setting,
+    grid_shape,
+    require_settable,
+)
 from pyrofed.results.context import Context
 from pyrofed.results.posterior_questions import DrawsRequest, own_local_draws
 
@@ -44,14 +51,15 @@ class AverageRequest(DrawsRequest):
     def _sums(self, context: Context, party: Party, client: str) -> Sums:
         bound = party.clients[client]
         own = Expectations(context, bound, own_local_draws(context, client, bound, self.seed))
-
-        def exact(simulation: Simulation) -> Values:
-            parts = list(map(own.sums, own.by_row(simulation)))
-            return {name: torch.cat([part[name] for part in parts]) for name in own.outcomes}
-
-        sums = GuardedSums(own, party.min_cell).sums if party.min_cell > 1 else exact
+        table = party.columns[client]
         forms = context.prior.specification.forms
-        settings = each_setting(bound, party.columns[client], self.at, forms)
+        sums = own.exact_sums
+        if party.min_cell > 1:
+            columns = column_values(bound, table, forms)
+            entries = declared_columns(bound.model)
+            far = (is_far(v, columns[name], entries.get(name)) for name, v in self.at.items())
+            sums = GuardedSums(own, party.min_cell, any(far)).sums
+        settings = each_setting(bound, table, self.at, forms)
         by_setting = [sums(own.simulation(changed)) for changed in settings]
         return {
             name: (

@@ -33,7 +33,7 @@ class Outcome:
 
     def expectation(self, sites: Sites) -> Tensor:
         """(rows, *other axes), and zero in the rows that do not count."""
-        mean = _mean(sites[self.site])
+        mean = mean_of(sites[self.site])
         mean = mean[None] if self.axis is None else mean.movedim(self.axis, 0)
         return torch.where(self.weights_like(mean) > 0, mean, 0.0)
 
@@ -91,13 +91,21 @@ class Expectations:
             for name, values in rows.items()
         }
 
+    def exact_sums(self, simulation: Simulation) -> Values:
+        return joined([self.sums(rows) for rows in self.by_row(simulation)])
+
+
+def joined(chunks: list[Values]) -> Values:
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
 
 def _shapes(sites: Sites) -> dict[str, torch.Size]:
     kept = with_role(sites, Role.OBSERVED, Role.LOCAL)
     return {name: site.unwrapped()[0].batch_shape for name, site in kept.items()}
 
 
-def _mean(site: ModelSite) -> Tensor:
+def mean_of(site: ModelSite) -> Tensor:
+    """For classes, the probability of each."""
     fn: Any = site.unwrapped()[0]
     if isinstance(fn, torch.distributions.Categorical):
         return fn.probs.expand(*fn.batch_shape, -1)
@@ -106,7 +114,7 @@ def _mean(site: ModelSite) -> Tensor:
 
 def _require_mean(site: ModelSite) -> None:
     try:
-        _mean(site)
+        mean_of(site)
     except NotImplementedError:
         raise ModelError(
             f"The distribution of site {site.name!r}, a {type(site.unwrapped()[0]).__name__}, has "

@@ -6,12 +6,12 @@ one patient's effect, so those need checks of their own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from pyrofed.dictionary.entries import Binary, Entry, Levels
 from pyrofed.disclosure.census import is_few
 from pyrofed.errors import SiteError
 from pyrofed.gaussians.noise import derive_seed, normals
@@ -20,12 +20,14 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import gradient
 from pyrofed.model.runs.program import Program, Sites, at, free_values, near_centre, with_role
 from pyrofed.model.runs.sites import Role
-from pyrofed.results.averages.expectations import Expectations
+from pyrofed.results.averages.expectations import Expectations, joined
 
 #: A sum is rounded to this share of the standard deviation among its rows.
-ROW_PRECISION = 2.0**-6
+ROW_PRECISION = 2.0**-3
 #: Rows that agree to this share of their size are taken to be the same, and a sum is no finer.
 SAME_ROWS = 2.0**-24
+#: A value this many sds from a column's mean is far, and its sums are looked at more closely.
+FAR = 10.0
 #: The relative change of the latents by which each row's part in a sum is measured.
 NUDGE = 1e-6
 #: Setting columns may leave a sum on few rows only if the real ones gave under this many times as
@@ -42,44 +44,62 @@ def few_rows(problem: str) -> SiteError:
     )
 
 
+def is_far(values: Tensor, column: Tensor, entry: Entry | None) -> bool:
+    """Whether a setting could turn a slope into a threshold. No level can, nor a zero or a one."""
+    if isinstance(entry, Binary | Levels):
+        return not torch.isin(values, torch.arange(len(entry.levels))).all()
+    present = column[~column.isnan()]
+    is_near = (values - present.mean()).abs() <= FAR * present.std(correction=0)
+    return not (is_near | (values == 0) | (values == 1)).all()
+
+
 class GuardedSums:
     """The sums of `Expectations`, rounded, and refused where they would show a few rows."""
 
-    def __init__(self, expectations: Expectations, min_cell: int) -> None:
-        self._expectations = expectations
+    def __init__(self, expectations: Expectations, min_cell: int, has_far_values: bool) -> None:
+        self._own = expectations
         self._min_cell = min_cell
         if any(outcome.axis is None for outcome in expectations.outcomes.values()):
             raise few_rows("One of the model's outcomes is a single observation.")
-        self._real = _joined([size for _, size in self._measured(expectations.real)])
+        self._real = self._rows_behind(expectations.real) if has_far_values else None
         self._reach = LocalReach(expectations.context.program, expectations.bound)
 
     def sums(self, simulation: Simulation) -> Values:
         self._require_own_effects(simulation.bound)
-        parts, sizes = zip(*self._measured(simulation), strict=True)
-        for name, size in _joined(sizes).items():
-            real = self._real[name].nan_to_num(posinf=self._expectations.real.rows)
-            if (size < (real / CONCENTRATION).clamp(max=self._min_cell)).any():
-                raise few_rows(
-                    f"With the values in `at`, the average of {name!r} would turn on fewer than "
-                    f"{self._min_cell} rows. Values far outside a column's range do that."
-                )
-        return _joined(parts)
+        if self._real is not None:
+            self._require_spread(simulation, self._real)
+        return joined([self._rounded(rows) for rows in self._own.by_row(simulation)])
 
-    def _measured(self, simulation: Simulation) -> Iterator[tuple[Values, Values]]:
-        """For each chunk of draws: the rounded sums, and the effective rows behind each."""
-        own = self._expectations
+    def _rounded(self, rows: Values) -> Values:
+        sums = self._own.sums(rows)
+        for name, values in rows.items():
+            spread, floor = _spread(values, self._own.outcomes[name].weights_like(values[0]))
+            step = torch.maximum(ROW_PRECISION * spread, floor).log2().floor().exp2()
+            sums[name] = torch.where(step > 0, (sums[name] / step).round() * step, sums[name])
+        return sums
+
+    def _rows_behind(self, simulation: Simulation) -> Values:
+        """For each draw, the rows on which a sum turns. Infinite if all rows are the same."""
+        own = self._own
         nudged = replace(simulation, known=lambda draws: _nudged(simulation.known(draws)))
+        parts = []
         for rows, moved in zip(own.by_row(simulation), own.by_row(nudged), strict=True):
-            sums = own.sums(rows)
             sizes = {}
             for name, values in rows.items():
                 weights = own.outcomes[name].weights_like(values[0])
                 spread, floor = _spread(values, weights)
-                step = torch.maximum(ROW_PRECISION * spread, floor).log2().floor().exp2()
-                sums[name] = torch.where(step > 0, (sums[name] / step).round() * step, sums[name])
                 size = _effective_rows((moved[name] - values) * weights)
                 sizes[name] = torch.where(spread > floor, size, torch.inf)
-            yield sums, sizes
+            parts.append(sizes)
+        return joined(parts)
+
+    def _require_spread(self, simulation: Simulation, real: Values) -> None:
+        for name, size in self._rows_behind(simulation).items():
+            if (size < (real[name] / CONCENTRATION).clamp(max=self._min_cell)).any():
+                raise few_rows(
+                    f"With values in `at` so far from its own, the average of {name!r} would turn "
+                    f"on fewer than {self._min_cell} rows."
+                )
 
     def _require_own_effects(self, changed: Bound) -> None:
         """Setting a patient's number in every row would give that patient's effect."""
@@ -87,17 +107,13 @@ class GuardedSums:
         if not any(mask.any() for mask in few.values()):
             return
         after = LocalReach(self._reach.program, changed)
-        most = max(self._min_cell, min(BUNDLES, self._expectations.real.rows) / 2)
+        most = max(self._min_cell, min(BUNDLES, self._own.real.rows) / 2)
         for name, mask in few.items():
             if (after.bundles[name][mask] >= most).any():
                 raise few_rows(
                     f"The values in `at` would give most rows a value of the local site {name!r} "
                     f"that rests on fewer than {self._min_cell} of them."
                 )
-
-
-def _joined(parts: tuple[Values, ...] | list[Values]) -> Values:
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def _nudged(known: Values) -> Values:

@@ -117,6 +117,18 @@ def column_places(forms: Mapping[str, Any]) -> dict[str, Place]:
     return places
 
 
+def column_values(bound: Bound, table: Any, forms: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A client's columns as numbers, in the rows of the fit. ``table`` is its data as it came."""
+    if formula := formula_of(bound.model):
+        coded = formula.coded(table, bound.owner)
+        return {name: torch.tensor(codes) for name, codes in coded.values.items()}
+    return {
+        name: (bound.tensors[key][:, index[0]] if index else bound.tensors[key]).double()
+        for name, (key, index) in column_places(forms).items()
+        if key in bound.tensors
+    }
+
+
 def grid_shape(grid: Grid) -> tuple[int, ...]:
     return tuple(len(values) for values in grid.values() if values.dim())
 

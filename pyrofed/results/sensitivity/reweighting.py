@@ -52,7 +52,7 @@ def reweighted(old: Prior, fitted: FitRecord, new: Prior) -> FitRecord:
     _require_covered(old, new, values, log_weights.exp())
     moved = unconstrained(new, values)
     inside = moved.isfinite().all(1)
-    if inside.sum() < TRUST.enough_draws:
+    if inside.sum() < ENOUGH_DRAWS:
         raise _untrusted(f"only {int(inside.sum())} of its draws lie in the new prior's support")
     points = inside.nonzero()[:COMPARED_POINTS, 0]
     if site := differing_term(old, new, theta[points], moved[points]):
@@ -70,6 +70,11 @@ def reweighted(old: Prior, fitted: FitRecord, new: Prior) -> FitRecord:
     kept = raw > -math.inf
     smoothed, pareto_k = smooth(raw[kept])
     size = _trusted_size(moved[kept], raw[kept], smoothed, float(pareto_k), chain[kept])
+    # A fit that only just had enough draws can still be moved a little.
+    needed = (_draws_for_means(theta, log_weights, chain) / 2).clamp(max=ENOUGH_DRAWS)
+    if (is_short := _draws_for_means(moved[kept], smoothed, chain[kept]) < needed).any():
+        site = new.shared.site_at(int(is_short.nonzero()[0]))
+        raise _untrusted(f"a few draws of {site!r} would carry too much of the weight")
     if before.draws is None:
         _require_in_bulk(fitted.gaussian, before, theta[kept], smoothed.exp())
     corrected = Corrected(
@@ -145,6 +150,13 @@ def _trusted_size(
         if least < ENOUGH_DRAWS:
             raise _untrusted(f"the new prior leaves one value only {least:.0f} effective draws")
     return size
+
+
+def _draws_for_means(theta: Tensor, log_weights: Tensor, chain: Tensor) -> Tensor:
+    """For each coordinate, the independent draws that would give its mean as well."""
+    weights = log_weights.exp()
+    variance = weights @ (theta - weights @ theta).square()
+    return variance / standard_errors(theta, weights, chain).square()
 
 
 def _require_in_bulk(q: Gaussian, corrected: Corrected, theta: Tensor, weights: Tensor) -> None:

@@ -18,7 +18,8 @@ from pyrofed.results.table1.sums import TableShape, TableSums
 MISSING = "(missing)"
 WITHHELD = "*"
 WITHHELD_NOTE = f"{WITHHELD} Withheld: it rests on few rows, or would give away a figure that does."
-SHARES_NOTE = "Shares are of the rows with a value, or of all rows where that number is withheld."
+SHARES_NOTE = "Shares are of the rows with a value."
+ALL_ROWS_NOTE = "Where the missing values are withheld, shares are of all rows."
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +147,9 @@ class Layout:
             title = next(iter(own))
             if variable.missing[0] != 0:
                 own[title[0], MISSING] = list(map(_count, variable.missing))
-                notes += [SHARES_NOTE] * isinstance(variable, Category)
+            if isinstance(variable, Category):
+                notes += [SHARES_NOTE] * bool(variable.missing[0] > 0)
+                notes += [ALL_ROWS_NOTE] * bool(np.isnan(variable.missing).any())
             if smd:
                 size = variable.difference()
                 differences[title] = "" if math.isnan(size) else f"{size:.2f}"

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from pyrofed.dictionary.coding import code_columns
 from pyrofed.dictionary.entries import Binary, Columns, Entry, Labels, Levels, Number
@@ -17,7 +16,13 @@ from pyrofed.errors import DataError, require
 from pyrofed.formulas.model import Formula
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
-from pyrofed.results.averages.settings import Place, column_places, declared_columns, formula_of
+from pyrofed.results.averages.settings import (
+    Place,
+    column_places,
+    column_values,
+    declared_columns,
+    formula_of,
+)
 from pyrofed.results.columns import split_columns
 from pyrofed.results.table1.sums import TableRows, TableShape
 
@@ -166,19 +171,9 @@ class ModelColumns:
             )
         return shape_of(names, by, self.declared, clients)
 
-    def _values(self, bound: Bound, table: Any) -> dict[str, Tensor]:
-        """Only the rows of the fit are described, or the two would differ by those left out."""
-        if self.formula is not None:
-            coded = self.formula.coded(table, bound.owner)
-            return {name: torch.tensor(codes) for name, codes in coded.values.items()}
-        return {
-            name: (bound.tensors[key][:, index[0]] if index else bound.tensors[key]).double()
-            for name, (key, index) in self._places.items()
-        }
-
     def rows(self, client: str, bound: Bound, table: Any, shape: TableShape) -> TableRows:
-        """``table`` is the site's data as it came."""
-        values = self._values(bound, table)
+        """Only the rows of the fit, or the table and the fit would differ by those left out."""
+        values = column_values(bound, table, self.forms)
         if shape.by is not None:
             groups = values[shape.by].nan_to_num(0.0)
             if not torch.isin(groups, torch.arange(shape.levels)).all():

@@ -31,8 +31,9 @@ from pyrofed.tables.model_file import ModelFile
 class Study(Remote):
     """The coordinator's side of a study whose sites run as separate processes.
 
-    Pass it in place of the clients to `fit`, `describe` or `Posterior.loo`. Each of them can be
-    stopped at any moment, and the same call takes it up again.
+    Pass it in place of the clients to `fit`, `describe`, `table1`, `kaplan_meier`, or a
+    posterior's `loo`, `average` and `site_effects`. Each of them can be stopped at any moment, and
+    the same call takes it up again.
 
     Args:
         folder: What `create` made.
