@@ -29,6 +29,7 @@ from pyrofed.results.posterior import Posterior
 from pyrofed.results.ratios import log_ratio_sites
 from pyrofed.results.result import Result
 from pyrofed.results.summaries import quantile_levels, scalars
+from pyrofed.results.summary_draws import summary_draws
 from pyrofed.support.extras import import_extra
 
 if TYPE_CHECKING:
@@ -145,7 +146,7 @@ def forest(
             "`posteriors` must be a posterior, or a mapping from label to posterior or draws.",
         )
         is_posterior = isinstance(source, Posterior)
-        draws = source.sample(4000) if is_posterior else source
+        draws = _draws(source) if is_posterior else source
         # Draws from elsewhere take the first posterior's names of columns, and so share its rows.
         like = source if is_posterior else first
         chosen = sites or None
@@ -188,7 +189,7 @@ def site_effects(
     rows = dict(zip(in_order.index, in_order.to_numpy(), strict=True))
     overall = None
     if is_coefficient(site, posterior._prior):
-        overall = _quantiles(posterior.sample(4000), site, {}, levels)[site]
+        overall = _quantiles(_draws(posterior), site, {}, levels)[site]
         overall = rows[OVERALL] = np.exp(overall) if exp else overall
     ax = draw_intervals({"": rows}, ax)
     if overall is not None:
@@ -286,6 +287,12 @@ def _known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[
     for name in names:
         require(name in draws, f"There is no site {name!r} here, only {list(draws)}.")
     return names
+
+
+def _draws(posterior: Posterior) -> dict[str, torch.Tensor]:
+    with posterior._scope():
+        parts, _ = summary_draws(posterior._prior, posterior._record)
+    return {name: values for part in parts for name, values in part.items()}
 
 
 def _usual_sites(posterior: Posterior, exp: bool) -> list[str]:

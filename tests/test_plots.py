@@ -45,7 +45,7 @@ def test_progress_shows_a_callbacks_figures_against_the_bytes_sent(ax):
 def test_a_forest_shows_the_medians(posterior, ax):
     plots.forest({"_one": posterior, "two": posterior}, ax=ax)
     row = [label.get_text() for label in ax.get_yticklabels()].index("tau")
-    assert ax.lines[0].get_xdata()[row] == pytest.approx(np.median(posterior.sample(4000)["tau"]))
+    assert ax.lines[0].get_xdata()[row] == pytest.approx(posterior.summary(1e-9).loc["tau", "50%"])
     assert len(ax.get_legend().texts) == 2
     with pytest.raises(pyrofed.SettingsError, match="'tua'"):
         plots.forest(posterior, "tua", ax)
@@ -83,8 +83,8 @@ def test_calibration_shows_the_scores_table(posterior, ax):
 def test_a_forest_of_ratios_has_the_coefficients_at_the_width_asked_for(posterior, ax):
     plots.forest(posterior, prob=0.95, exp=True, ax=ax)
     assert [label.get_text() for label in ax.get_yticklabels()] == ["slope"]
-    ends = np.exp(np.quantile(posterior.sample(4000)["slope"], [0.025, 0.975]))
-    np.testing.assert_allclose(ax.collections[0].get_segments()[0][:, 0], ends)
+    ends = posterior.summary(0.95, exp=True).loc["slope", ["2.5%", "97.5%"]]
+    np.testing.assert_allclose(ax.collections[0].get_segments()[0][:, 0], ends, 1e-6)
     assert ax.get_xscale() == "log" and "50% and 95%" in ax.get_xlabel()
     (figures,) = ax.child_axes[0].get_yticklabels()
     assert figures.get_text().endswith("({:.2f} to {:.2f})".format(*ends))

@@ -13,7 +13,6 @@ from torch import Tensor
 from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count, warn
 from pyrofed.federation.questions import ask
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.gaussians.noise import balanced_normals
 from pyrofed.io.records import sum_trees
 from pyrofed.methods.correction.diagnostics import Corrected
 from pyrofed.model.inputs.data import Bound, Model, listed_clients, prepare_constants
@@ -37,14 +36,12 @@ from pyrofed.results.result import Result
 from pyrofed.results.sensitivity.other_prior import other_prior
 from pyrofed.results.sensitivity.reweighting import reweighted
 from pyrofed.results.summaries import noted, quantile_levels, require_probability, summarise
+from pyrofed.results.summary_draws import summary_draws
 from pyrofed.results.survival_curves import Patients, cox_family, survival_curves
 from pyrofed.survival.curves import Curves
 
 LOO_DRAWS = 2000
 AVERAGE_DRAWS = 2000
-SUMMARY_DRAWS = 20_000
-#: A summary of a large model takes fewer draws, so as to hold no more numbers than this.
-SUMMARY_NUMBERS = 20_000_000
 
 
 class Posterior(Result):
@@ -285,34 +282,13 @@ class Posterior(Result):
                 ratios. Scales, cutpoints and the like stay as they are. It may name sites instead.
         """
         require_probability(prob)
-        q = self._record.gaussian
-        count = max(200, min(SUMMARY_DRAWS, SUMMARY_NUMBERS // q.dim))
         with self._scope():
-            weighted = self._weighted[0] is not None
-            theta = (
-                self._context(count, 0).theta
-                if weighted
-                else q.draws(balanced_normals(count, q.dim, 0))
-            )
-            parts = [self._prior.constrain(theta)]
-            if size := self._prior.deterministics.size:
-                some = theta[: max(200, SUMMARY_NUMBERS // (4 * size))]
-                parts.append(self._prior.deterministics.values(some))
+            parts, chain = summary_draws(self._prior, self._record)
             sites = [name for part in parts for name in part]
             chosen = chosen_sites(exp, self._prior, sites)
-            chain = self._chains(count)
             tables = [summarise(exponentiated(p, chosen), prob, self._labels, chain) for p in parts]
             notes = [note_on_ratios(chosen, sites)] if exp else []
             return noted(pd.concat(tables), notes + self.notes)
-
-    def _chains(self, count: int) -> Tensor:
-        """Where each of the summary's draws comes from. Those of the Gaussian are independent."""
-        corrected = self._record.corrected
-        if corrected is None or corrected.log_weights is None:
-            return torch.arange(count)
-        own = torch.arange(len(corrected.log_weights))
-        chain = own if corrected.chain is None else corrected.chain
-        return from_weighted(chain, corrected.log_weights, count, seed=0)(torch.arange(count))
 
     def at_mean(self) -> Estimate:
         """The point at the mean of `gaussian`, such as one network in place of an ensemble.

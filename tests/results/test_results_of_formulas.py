@@ -107,7 +107,7 @@ def test_a_sites_coefficient_is_the_shared_one_plus_its_deviation():
     )
     np.testing.assert_allclose(own - deviation, float(posterior.sample(200)["Intercept"].mean()))
     ax = plots.site_effects(posterior, CLIENTS, "Intercept", ax=Figure().subplots(), exp=True)
-    overall = np.median(posterior.sample(4000)["Intercept"])
+    overall = posterior.summary(1e-9).loc["Intercept", "50%"]
     assert ax.lines[0].get_xdata()[-1] == pytest.approx(np.exp(overall))
     plain, ratios = posterior.summary(), posterior.summary(exp=True)
     assert list(plain.index[plain["mean"] == ratios["mean"]]) == ["sd(Intercept|client)"]
