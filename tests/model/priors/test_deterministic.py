@@ -53,7 +53,8 @@ def test_a_client_adds_the_sites_that_follow_from_its_local_ones(posterior):
 def test_summaries_estimates_and_saved_results_have_them_too(posterior, tmp_path):
     table = posterior.summary()
     assert list(table.index) == SHARED
-    assert list(table.loc["inside"]) == pytest.approx(list(2 * table.loc["slope"]))
+    scaled = table.drop(columns="ess")  # no scale changes a count of draws
+    assert list(scaled.loc["inside"]) == pytest.approx(list(2 * scaled.loc["slope"]))
     values = posterior.at_mean().values
     assert_close(values["ratio"], values["slope"].exp())
     posterior.save(tmp_path / "result")
