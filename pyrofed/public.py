@@ -1,6 +1,7 @@
 """The public names. `pyrofed` itself offers them, and imports this on first use."""
 
 from pyrofed import baselines, datasets, partition, plots, survival
+from pyrofed.dictionary.coding import MissingValuesWarning
 from pyrofed.dictionary.entries import Binary, Labels, Levels, Number
 from pyrofed.errors import (
     ApproximationWarning,
@@ -37,13 +38,13 @@ from pyrofed.model.networks import bayesian
 from pyrofed.results.checks.comparison import Stack, compare, stack
 from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
+from pyrofed.results.kaplan_meier import kaplan_meier
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.saved.loading import load
 from pyrofed.results.table1.question import table1
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.site.site import Site
-from pyrofed.survival.life_tables import kaplan_meier
 from pyrofed.tables.frames import apply_dictionary
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "Labels",
     "Levels",
     "MessageError",
+    "MissingValuesWarning",
     "ModelError",
     "NoCompression",
     "NuclearNorm",

@@ -45,13 +45,13 @@ class Curves:
         step: Any = "post" if self._is_stepped else None
         for group, curve in self._from_zero().items():
             style = "steps-post" if step else "default"
-            (line,) = ax.plot(curve["survival"], drawstyle=style, label=_plain(group))
+            (line,) = ax.plot(curve["survival"], drawstyle=style, label=plain(group))
             band = curve["lower"], curve["upper"]
             ax.fill_between(curve.index, *band, step=step, color=line.get_color(), alpha=0.15, lw=0)
-        ax.set(xlabel=_plain(time), ylabel=f"free of the event, with {100 * self.prob:g}% bands")
+        ax.set(xlabel=plain(time), ylabel=f"free of the event, with {100 * self.prob:g}% bands")
         ax.set_xlim(left=0)
         if len(self.table.index.unique(0)) > 1:
-            ax.legend(title=_plain(by), frameon=False, loc="lower left")
+            ax.legend(title=plain(by), frameon=False, loc="lower left")
         return ax
 
     def __repr__(self) -> str:
@@ -75,6 +75,6 @@ class Curves:
         return pd.DataFrame({name: np.interp(times, curve.index, curve[name]) for name in BAND})
 
 
-def _plain(name: object) -> str:
+def plain(name: object) -> str:
     """Users' names are text, not mathematics."""
     return str(name).replace("$", r"\$")

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from pyrofed.survival.curves import Curves
+from pyrofed.survival.curves import Curves, plain
 from pyrofed.survival.follow_up import CurveColumns
 
 if TYPE_CHECKING:
@@ -67,14 +67,30 @@ class KaplanMeier(Curves):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the curves, their bands and the test on these matplotlib axes, or on new ones."""
+        """Draw the curves, the numbers at risk and the test, on these axes or on new ones."""
         ax = super().plot(ax)
+        numbers = ax.secondary_xaxis(-0.2)
+        numbers.xaxis.set_major_formatter(lambda time, _: self._at_risk(time))
+        numbers.tick_params(length=0)
+        numbers.spines["bottom"].set_visible(False)
+        groups = f": {', '.join(map(plain, self.groups.index))}" * (len(self.groups) > 1)
+        numbers.set_xlabel(f"at risk{groups}")
         if self.log_rank is not None:
             ax.set_title(f"log-rank p = {self.log_rank.p:.2g}", loc="right", fontsize="medium")
         return ax
 
+    def _at_risk(self, time: float) -> str:
+        """A line for each group. Within a wide interval the number is not known."""
+        lines = []
+        for group in self.groups.index:
+            counts = self.table.loc[group, "at_risk"]
+            starts = np.r_[0, counts.index[:-1]]
+            known = counts[counts.index >= time if self.is_fine else np.isclose(starts, time)]
+            lines.append(str(known.iloc[0]) if len(known) and time >= 0 else "")
+        return "\n".join(lines)
+
     def __repr__(self) -> str:
-        lines = [self.groups.round(2).to_string()]
+        lines = [self.groups.round(2).to_string(na_rep="not reached")]
         if self.log_rank is not None:
             lines.append("Log-rank test: χ² = {:.2f} on {} df, p = {:.2g}".format(*self.log_rank))
         return "\n".join(lines)

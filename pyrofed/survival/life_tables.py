@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,84 +10,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.dictionary.entries import Columns, checked_columns
-from pyrofed.errors import DataError, require
-from pyrofed.federation.questions import Question, ask
+from pyrofed.dictionary.entries import Columns
+from pyrofed.federation.questions import Question
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Party, Progress, Request, Server
 from pyrofed.model.inputs.data import Client
-from pyrofed.model.inputs.remote import Remote
-from pyrofed.survival.estimator import KaplanMeier
 from pyrofed.survival.follow_up import CurveColumns, FollowedRows
 from pyrofed.survival.intervals import grid, reaches, step_for
 
 #: The intervals of the grid where the rows are at hand: whole days for over 13 years.
 FINE_CELLS = 5000
-
-
-def kaplan_meier(
-    clients: Any,
-    time: str,
-    event: str,
-    by: str | None = None,
-    *,
-    entry: str | None = None,
-    columns: Columns | None = None,
-    times: Sequence[float] | None = None,
-    prob: float = 0.95,
-    distributed: bool = False,
-) -> KaplanMeier:
-    """Kaplan-Meier curves with bands, and the log-rank test, as if the rows had been pooled.
-
-    Clients send only counts on a grid of round times. In one process that grid is fine enough to
-    give the usual estimate. The sites of a `Study` take up to 50 intervals, and join them until
-    none has fewer events in any group than their rule ``min_cell`` allows.
-
-    Args:
-        clients: As for `fit`. The sites of a `Study` offer the model's columns.
-        time: The column that says when each row's follow-up ended.
-        event: The column that is 1 if it ended in the event, and 0 if it was censored.
-        by: A column whose values are the groups to compare.
-        entry: For late entry, the column that says when each row came under observation.
-        columns: A data dictionary, for a column such as ``Binary(yes="Y", no="N")`` or for the
-            order of the groups. A study has its own.
-        times: The ends of the intervals, in place of the grid. A study's sites take none.
-        prob: The chance that the band covers, at each time alone.
-        distributed: As for `describe`.
-    """
-    require(0 < prob < 1, f"`prob` must lie between 0 and 1, not {prob!r}.")
-    for name, column in (
-        ("time", time),
-        ("event", event),
-        ("by", by or ""),
-        ("entry", entry or ""),
-    ):
-        require(isinstance(column, str), f"`{name}` must be the name of a column.")
-    names = CurveColumns(time, event, by, entry)
-    declared = {} if columns is None else checked_columns(columns)
-    is_study = isinstance(clients, Remote)
-    first: Request = ReachRequest()
-    if is_study:
-        require(times is None, "A study's sites choose the intervals, so leave out `times`.")
-        first = CurveRequest(names)
-    elif times is not None:
-        first = LifeTableRequest(torch.tensor(_checked(times)))
-    ends, counts = ask(_LifeTables(names, declared, first), clients, distributed)
-    if not len(ends) or not counts:
-        raise DataError("There are too few rows or events for any interval of a curve.")
-    tables = {group: table.cpu().numpy() for group, table in counts.items()}
-    return KaplanMeier.of(names, ends.cpu().numpy(), tables, prob, not is_study and times is None)
-
-
-def _checked(times: Sequence[float]) -> np.ndarray:
-    ends = np.atleast_1d(np.array(times, float))
-    ends = ends[1:] if ends.size and ends.flat[0] == 0 else ends
-    require(
-        ends.ndim == 1 and np.isfinite(ends).all() and bool((np.diff(ends, prepend=0) > 0).all()),
-        "`times` must be positive and increasing.",
-    )
-    require(len(ends) > 0, "`times` needs a time after zero.")
-    return ends
 
 
 class _CurveQuestion(Request):
@@ -154,7 +85,7 @@ class AgreedCurve:
         return {(self.ends, self.codes): torch.tensor(tables.round())}
 
 
-class _LifeTables(Question):
+class LifeTables(Question):
     """Its outcome is the intervals' ends, and each group's pooled life table."""
 
     def __init__(self, names: CurveColumns, declared: Columns, first: Request) -> None:
@@ -180,7 +111,9 @@ class _LifeTables(Question):
             outcome = sent.request.ends, _in_order(total["groups"], list(total["orders"]))
             return Progress(None, outcome, None, {})
         (((times, codes), tables),) = total.items()
-        groups = codes if self._names.by else ("all",)
+        levels = getattr(self._declared.get(self._names.by or ""), "levels", None)
+        groups = [levels[code] for code in codes] if levels else codes
+        groups = groups if self._names.by else ["all"]
         return Progress(
             None, (torch.tensor(times), dict(zip(groups, tables, strict=True))), None, {}
         )

@@ -92,6 +92,15 @@ def test_bad_rows_are_refused_by_their_column(change, message):
         pyrofed.kaplan_meier({"A": rows}, "t", "d", "g", entry="e")
 
 
+def test_the_figure_has_the_numbers_at_risk_below_its_ticks():
+    table = pregnancies()
+    curves = pyrofed.kaplan_meier(table.groupby("hospital"), "days", "ended", "treated")
+    label = curves.plot().child_axes[0].xaxis.get_major_formatter()
+    for day in (0, 150, 250):
+        expected = (table["days"] >= day).groupby(table["treated"]).sum()
+        assert label(day).split() == list(map(str, expected))
+
+
 def test_the_figure_draws_each_group_in_steps_from_one():
     curves = pyrofed.kaplan_meier(pregnancies().groupby("hospital"), "days", "ended", "treated")
     for line, group in zip(curves.plot().lines, (0, 1), strict=True):

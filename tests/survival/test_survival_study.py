@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from formula_study_tools import FormulaTrial
 from statsmodels.duration.survfunc import SurvfuncRight, survdiff
-from study_tools import NAMES, Trial, by_hand
+from study_tools import NAMES, Trial, assert_same_posterior, by_hand
 from survival_tools import assert_near_maximum, pooled_cox, stays
 
 import pyrofed
@@ -167,3 +168,36 @@ def test_the_census_sees_rare_cells_through_a_partial_likelihood(tmp_path, chang
     trial = trial_of(tmp_path, change(pooled()))
     with pytest.raises(pyrofed.SiteError, match="rare-cell"):
         trial.fit(trial.direct())
+
+
+@pytest.mark.parametrize("baseline", ["", " + strata(client)"])
+def test_a_formulas_study_gives_what_one_process_gives(tmp_path, baseline):
+    table = pooled().assign(
+        kind=lambda t: np.where(t["urgent"], "urgent", "planned"),
+        died=lambda t: np.where(t["died"], "Y", "N"),
+    )
+    sites = {name: table[table["site"] == number] for number, name in enumerate(NAMES)}
+    columns = {
+        "entry": pyrofed.Number(0, 365),
+        "days": pyrofed.Number(0, 365),
+        "died": pyrofed.Binary("Y", "N"),
+        "kind": pyrofed.Levels("urgent", "planned"),
+        "aged_80": pyrofed.Binary(),
+    }
+    model = pyrofed.formula("Surv(entry, days, died) ~ kind + aged_80" + baseline, "cox", columns)
+    trial = FormulaTrial.of(tmp_path, model, sites)
+    study = trial.direct()
+    posterior = trial.fit(study)
+    assert_same_posterior(posterior, pyrofed.fit(model, sites, progress=False))
+
+    curves = pyrofed.kaplan_meier(study, "days", "died", "kind", entry="entry")
+    own = pyrofed.kaplan_meier(sites, "days", "died", "kind", entry="entry", columns=columns)
+    assert curves.groups["events"].equals(own.groups["events"])
+    # The standard errors on days 4 and 10 are 0.01 to 0.04.
+    np.testing.assert_allclose(curves.at([4, 10]), own.at([4, 10]), atol=0.02)
+    if not baseline:
+        at = {"kind": "planned", "aged_80": 1, "days": [5, 20]}
+        risks = posterior.average(study, at=at)["died"].median(0).values
+        curve = posterior.survival({"kind": "planned", "aged_80": 1}, [5, 20]).table["survival"]
+        # Medians of about a thousand draws each, whose sd is under 0.04.
+        np.testing.assert_allclose(risks, 1 - curve, atol=0.007)

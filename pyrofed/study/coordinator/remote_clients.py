@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -184,9 +184,6 @@ class RemoteClients:
             "`kaplan_meier` needs a study with a census: one that masks all replies among all its "
             "sites. They cannot otherwise tell which intervals have too few events.",
         )
-        offered = _common_arguments(list(self.set_up().values()))
-        for name in filter(None, astuple(request.columns)):
-            require(name in offered, f"The study has no column {name!r}, only {list(offered)}.")
         reach = self._sealed_counts(TALLY_TITLE, ReachTally(request.columns.time))
         exits = self._sealed_counts(TALLY_TITLE, ExitTally(request.columns, reach))
         return replace(request, tallies=(reach, exits))

@@ -32,6 +32,7 @@ from pyrofed.model.validation.active_rows import count_active
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.model.validation.report import Report
 from pyrofed.results.averages.average import AverageRequest
+from pyrofed.results.averages.settings import column_values
 from pyrofed.results.averages.site_effects import SiteEffectsRequest
 from pyrofed.results.checks.leave_one_out import LooRequest
 from pyrofed.results.columns import Columns, Discretion
@@ -249,7 +250,9 @@ class SiteComputation:
         party.columns = dict.fromkeys(party.clients, offered)
 
     def _curves(self, opened: Opener) -> SiteCurves:
-        return SiteCurves(self._by_row(), self._rules.min_cell, opened)
+        values = column_values(self._bound, self._tables.table, self._tables.offered.forms)
+        offered = {name: values[name] for name in self._tables.offered.names}
+        return SiteCurves(offered, self._rules.min_cell, opened)
 
     def _by_row(self) -> dict[str, Any]:
         rows = rows_of(self._bound, self.report.forms)
