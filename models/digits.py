@@ -4,7 +4,7 @@ The images are those of Alpaydin and Kaynak (1998), split here over five sites w
 shares of each digit; data/README.md has the credit and the licence.
 
 The network has far more weights than a site has rows, so in a study each site must relax its
-rules on rows, and may have to allow more exchanges.
+rules on rows and on rare cells, and may have to allow more exchanges.
 
     python models/digits.py
     pyrofed fit models/digits.py models/data/digits.csv --by site
