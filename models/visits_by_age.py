@@ -3,6 +3,8 @@
 How does the use of doctors change through life? Every site has people of every age, so the 63
 levels of the curve are shared, and none is `local`. The data are those of doctor_visits.py.
 
+Only two people are 62, so a study would stop at that rare cell until the oldest ages are merged.
+
     python models/visits_by_age.py
     pyrofed fit models/visits_by_age.py models/data/doctor_visits.csv --by site
 """

@@ -8,7 +8,7 @@ from scale_tools import logistic
 from torch.testing import assert_close
 
 import pyrofed
-from pyrofed.methods.correction.surrogate import FEWEST_DRAWS
+from pyrofed.methods.correction.polynomial import FEWEST_DRAWS
 from pyrofed.model.forward.simulation import CHUNK_ROWS
 
 ROWS = 3000

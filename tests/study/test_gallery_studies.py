@@ -16,9 +16,12 @@ ROOT = Path(__file__).parents[2]
 COMMAND = re.compile(r"pyrofed fit (\S+\.py) (\S+\.csv)\s+--by (\w+)")
 MODELS = [path for path in sorted(ROOT.glob("models/*.py")) if path.stem != "__init__"]
 ANYTHING = pyrofed.Rules(min_rows=1, rows_per_parameter=0, min_cell=0, unmasked=["compressed"])
+# A horseshoe's local searches take 40 steps down a funnel, and magnify rounding. What a study of a
+# funnel ends with is compared in test_hard_posteriors.py.
+STEADY = [path for path in MODELS if path.stem != "horseshoe"]
 
 
-@pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("model", STEADY, ids=lambda path: path.stem)
 def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
     _, data, by = COMMAND.search(model.read_text("utf-8")).groups()
     groups = list(pd.read_csv(ROOT / data, dtype=str, keep_default_na=False).groupby(by))[:3]
@@ -40,7 +43,7 @@ def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)
-def test_only_the_images_have_a_rare_cell(model):
+def test_only_pixels_and_the_oldest_age_are_rare_cells(model):
     _, data, by = COMMAND.search(model.read_text("utf-8")).groups()
     table, file = pd.read_csv(ROOT / data), ModelFile.load(model)
     clients = {str(name): file.client(rows, "a site", True) for name, rows in table.groupby(by)}
@@ -48,5 +51,7 @@ def test_only_the_images_have_a_rare_cell(model):
     if model.stem == "digits":
         inked = (table.filter(like="pixel") > 0).sum()
         assert names[0] == list(inked.index[inked.between(1, 4)])
+    elif model.stem == "visits_by_age":
+        assert table["age"].value_counts().min() == 2 and names[0] == ["age"]
     else:
         assert names is None

@@ -62,7 +62,9 @@ def own_sums(monkeypatch):
 
 
 @pytest.mark.parametrize("masked", [True, False])
-def test_all_that_the_coordinator_holds_has_none_of_a_sites_own_sums(masked, own_sums, tmp_path):
+def test_all_that_the_coordinator_holds_has_none_of_a_sites_own_sums(
+    masked, own_sums, unrounded_losses, tmp_path
+):
     """Without masks the same search finds them all, which shows that it can."""
     trial = Trial.create(tmp_path, LASSO, masked=masked, rules='unmasked = ["all"]')
     study = trial.direct()
@@ -101,7 +103,7 @@ def coordinator(tmp_path):
     return Dishonest(Trial.create(tmp_path, LASSO, rules=NO_CENSUS))
 
 
-def test_the_same_request_gives_the_pooled_loss(coordinator):
+def test_the_same_request_gives_the_pooled_loss(coordinator, unrounded_losses):
     total = add_masked([coordinator.ask(number, coordinator.request()) for number in range(3)])
     # At zero every one of the 185 outcomes has a chance of one half.
     assert tensors_in(total.value)[0].flatten().tolist() == pytest.approx([185 * np.log(2)] * 20)
@@ -184,7 +186,7 @@ def noisy_arithmetic(monkeypatch):
 
 @pytest.mark.parametrize("restored", ["folder", "file"])
 def test_a_restored_backup_takes_a_new_salt_before_it_answers_again(
-    restored, coordinator, noisy_arithmetic, tmp_path
+    restored, coordinator, noisy_arithmetic, unrounded_losses, tmp_path
 ):
     folder, link = coordinator.sites[0].folder, coordinator.links[0]
     backup = shutil.copytree(folder, tmp_path / "backup")

@@ -19,7 +19,7 @@ from pyrofed.support.limits import FULL_GUIDE, MAX_MESSAGE_BYTES, WIDE
 DIM = WIDE + 6
 
 
-def test_a_wide_regression_is_exact_after_two_rounds_and_clients_keep_nothing():
+def test_a_wide_regression_is_exact_after_two_rounds_and_clients_keep_nothing(unrounded_losses):
     data, exact = regression(rows=120, dim=DIM, correlation=0.5)
     with isolated():
         stepper = Stepper(linear, split(data, (20, 40, 60)), BayesADMM())

@@ -24,7 +24,13 @@ import pyrofed
 from pyrofed.solvers.psis import smooth
 
 
-def test_the_evidence_of_conjugate_regression_is_exact():
+def test_the_evidence_of_conjugate_regression_is_exact(unrounded_losses):
+    data, exact = regression()
+    posterior = fit(linear, split(data, (10, 50)))
+    assert posterior.log_evidence == pytest.approx(exact.log_evidence, abs=1e-6)
+
+
+def test_the_error_of_the_evidence_covers_the_rounding_of_losses():
     data, exact = regression()
     posterior = fit(linear, split(data, (10, 50)))
     # All that errs is the clients' rounding of their losses: 0.003 nats at each of 3,000 draws.

@@ -32,7 +32,7 @@ def assert_matches(draws, mean, sd):
     assert (draws.std(0) / sd).log().abs().max() < SD
 
 
-def test_three_nested_levels_match_linear_algebra():
+def test_three_nested_levels_match_linear_algebra(unrounded_losses):
     clients, exact = nested_problem()
     posterior = fit(nested, clients, local=NESTED_LOCAL)
     draws = posterior.sample(4000, given=clients["c0"])
@@ -51,7 +51,7 @@ def test_three_nested_levels_match_linear_algebra():
     assert_matches(total, weights @ exact.mean, (weights @ exact.covariance @ weights).sqrt())
 
 
-def test_crossed_and_autocorrelated_effects_match_linear_algebra():
+def test_crossed_and_autocorrelated_effects_match_linear_algebra(unrounded_losses):
     def model(a, b, y):
         mu = pyro.sample("mu", dist.Normal(0.0, 2.0))
         first = pyro.sample("first", dist.Normal(0.0, 2.0).expand([3]).to_event(1))
