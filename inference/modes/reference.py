@@ -1,7 +1,8 @@
 """The pooled posterior of a problem, found without pyrofed.
 
 An optimiser runs on all the rows from the true values and from many draws of the prior. Importance
-sampling around the modes that it reaches then gives each one its weight.
+sampling around the modes that it reaches then gives each one its weight, and Metropolis steps carry
+those draws into the long tails that Gaussians miss.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,12 @@ STEPS = 150
 #: Modes whose Laplace evidence is further below the best are left out, in nats.
 NEGLIGIBLE = 9.0
 DRAWS = 10_000
+CHAINS = 400
+#: The chains take this many steps, and every so many of the later half are kept.
+MOVES = 480
+THINNING = 24
+#: In turn, the share of the gap between two chains by which a third is to move.
+STRIDES = (0.1, 0.3, 0.6, 1.0)
 #: The rows whose log densities are compared. They do not depend on labels.
 PROBES = 8
 #: The quantiles that are compared. Between two modes a quantile jumps, so its level may be off by
@@ -138,17 +145,32 @@ def weighted_draws(pooled: Pooled, places: Tensor, covariances: Tensor) -> tuple
     return theta[weights > 0], weights[weights > 0]
 
 
+def moved(pooled: Pooled, theta: Tensor) -> Tensor:
+    """Draws of chains that start at ``theta``, by differential evolution in two halves."""
+    loss = torch.vmap(pooled.loss)
+    halves = [(half, loss(half)) for half in theta.chunk(2)]
+    kept = []
+    for move in range(MOVES):
+        for own in (0, 1):
+            (points, losses), others = halves[own], halves[1 - own][0]
+            first, second = others[torch.randint(len(others), (2, len(points)))]
+            proposed = points + STRIDES[move % len(STRIDES)] * (first - second)
+            theirs = loss(proposed)
+            takes = torch.rand(len(points)).log() < losses - theirs
+            halves[own] = proposed.where(takes[:, None], points), theirs.where(takes, losses)
+        if move >= MOVES / 2 and move % THINNING == 0:
+            kept += [points for points, _ in halves]
+    return torch.cat(kept)
+
+
 @dataclass(frozen=True)
 class Answer:
-    """Statistics at weighted draws of the pooled posterior."""
+    """Statistics at draws of the pooled posterior."""
 
     statistics: Tensor
-    weights: Tensor
 
     def quantiles(self, levels: Tensor) -> Tensor:
-        values, order = self.statistics.T.sort()
-        places = torch.searchsorted(self.weights[order].cumsum(1), levels.repeat(len(values), 1))
-        return values.gather(1, places.clamp(max=len(self.weights) - 1)).T
+        return self.statistics.quantile(levels, dim=0)
 
     def error_of(self, statistics: Tensor) -> float:
         """How far the worst quantile of other draws is from any pooled one of nearly its level.
@@ -166,4 +188,7 @@ class Answer:
 def answer(pooled: Pooled) -> Answer:
     _, places, covariances = zip(*modes(pooled), strict=True)
     theta, weights = weighted_draws(pooled, torch.stack(places), torch.stack(covariances))
-    return Answer(pooled.statistics(theta), weights)
+    # Evenly spaced marks give each mode its share of the chains, without further noise.
+    marks = (torch.randperm(CHAINS) + 0.5) / CHAINS
+    starts = theta[torch.searchsorted(weights.cumsum(0), marks)]
+    return Answer(pooled.statistics(moved(pooled, starts)))

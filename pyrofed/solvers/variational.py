@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -74,9 +75,12 @@ class Subproblem:
     base: Natural
     noise: Tensor
     point: bool = False
+    #: A faster way to `of_loss`, which may give up and return None.
+    shortcut: Callable[[Any, Tensor | None], Expectation | None] | None = None
 
     def of_loss(self, q: Gaussian, active: Tensor | None = None) -> Expectation:
-        return (at_mean if self.point else expect)(self.loss, q, self.noise, active)
+        found = self.shortcut(q, active) if self.shortcut else None
+        return found or (at_mean if self.point else expect)(self.loss, q, self.noise, active)
 
     def solve(
         self, start: Gaussian, tolerance: float, max_steps: int, known: Expectation | None = None

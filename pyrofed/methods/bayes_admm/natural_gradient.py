@@ -21,7 +21,7 @@ from pyrofed.io.records import choose, map_tensors, record
 from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
 from pyrofed.methods.bayes_admm.first_round import widened
 from pyrofed.methods.bayes_admm.pooled_step import SHORT, pooled_step
-from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round
+from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round, is_large
 from pyrofed.methods.bayes_admm.schedule import PenaltySchedule, figures_of
 from pyrofed.methods.bayes_admm.stopping import StoppingRule
 from pyrofed.methods.protocol import JointAtDraws, Outcome, Progress, Server
@@ -109,9 +109,10 @@ class NaturalGradientVI(PenaltySchedule):
         figures = figures_of(search)
         objectives = (*memory.objectives, float(line_search.objective.value))
         joint = memory.joint
-        if search.accepted:
-            assert total.values is not None
-            joint = _joint(request.evaluated, noise, of_draws + total.values, memory.prior)
+        if search.accepted and total.values is not None:
+            reported = request.reported(self.accuracy)
+            losses = of_draws[:, reported] + total.values
+            joint = _joint(request.evaluated, noise[reported], losses, memory.prior)
 
         # Choose the next one. It is the line search's own, unless a longer step is on offer.
         step = self.next_step(request, search)
@@ -135,6 +136,7 @@ class NaturalGradientVI(PenaltySchedule):
             server.seed,
             server.clients,
             soft_edge_rows=server.rows if has_met_edge else None,
+            is_large=is_large(server),
         )
         return Progress(following, outcome, memory, figures)
 
@@ -223,7 +225,8 @@ def next_penalty(step: Step, search: Search, rounds: int) -> float | None:
 def continue_from(server: Server, q: Gaussian, prior: Gaussian) -> Progress:
     """Go on by natural-gradient steps from a Gaussian that was reached in some other way."""
     memory = SearchMemory(Search.start(q), None, Anderson(), (math.inf,), None, prior)
-    return Progress(Round(q, None, server.seed, server.clients), Outcome(q), memory, {})
+    request = Round(q, None, server.seed, server.clients, is_large=is_large(server))
+    return Progress(request, Outcome(q), memory, {})
 
 
 def convex_gap(local: Solution, shared: Gaussian) -> Natural:

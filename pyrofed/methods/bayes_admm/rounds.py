@@ -16,7 +16,9 @@ from pyrofed.methods.bayes_admm import soft_edges
 from pyrofed.methods.bayes_admm.first_round import widened
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, require_one_iterate
 from pyrofed.methods.start_search import marked_if_unsound
-from pyrofed.solvers.expectation import Expectation, Loss, expect_sum, from_draws
+from pyrofed.model.marginal.likelihood import ClientLosses
+from pyrofed.model.marginal.linear_losses import LinearLosses
+from pyrofed.solvers.expectation import Expectation, expect_sum, from_draws
 from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
@@ -24,6 +26,12 @@ INTEGRAL_TOLERANCE = 0.05
 #: The test for a plateau takes the loss at these multiples of each of at most this many strides.
 MULTIPLES = (1.0, 3.0, -3.0)
 MAX_STRIDES = 8
+#: A fit is *large* from this many rows times shared values, with this many rows for each value.
+#: Draws are then costly, and each row's predictor is known closely enough for a few nodes.
+LARGE = 200_000
+LARGE_ROWS_EACH = 20
+#: The losses of a large fit are reported at only this many pairs of draws.
+LARGE_PAIRS = 32
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Reply:
     expectation: Expectation
     #: The client's term in the server step, if it solved its subproblem.
     contribution: Natural | None = None
-    #: The loss at each of the draws behind ``expectation``.
+    #: The loss at each draw that the request wants `reported`.
     values: Tensor | None = None
     #: 1 if the client could find no minimum of its subproblem.
     unsolved: Tensor | None = None
@@ -56,7 +64,11 @@ class Reply:
     losses_ahead: Tensor | None = None
 
 
-@record("Round", added=["has_agreed_start", "soft_edge_rows", "strides"])
+def is_large(server: Server) -> bool:
+    return server.rows >= max(LARGE / server.dim, LARGE_ROWS_EACH * server.dim)
+
+
+@record("Round", added=["has_agreed_start", "soft_edge_rows", "strides", "is_large"])
 class Round(BatchRequest):
     """The server's request. Gaussians have a leading axis of one."""
 
@@ -75,6 +87,8 @@ class Round(BatchRequest):
     soft_edge_rows: int | None = None
     #: Steps from the mean, along which to take the loss as well. See `plateau`.
     strides: tuple[Tensor, ...] = ()
+    #: If so, clients use the model's linear predictor where it has one, and report fewer losses.
+    is_large: bool = False
 
     @property
     def evaluated(self) -> Gaussian:
@@ -92,6 +106,13 @@ class Round(BatchRequest):
 
     def _draw_count(self, rough: bool = False) -> int:
         return draw_count(self.shared.dim, isinstance(self.shared, FullGaussian), rough)
+
+    def reported(self, accuracy: Accuracy) -> Tensor | None:
+        """The places, among the draws, of those whose losses the reply has."""
+        if not accuracy.is_rough or (self.is_large and self.ball):
+            return None
+        pairs = torch.arange(self._draw_count(self._is_rough(accuracy))).view(2, -1)
+        return (pairs[:, :LARGE_PAIRS] if self.is_large else pairs).flatten()
 
     def _schedule(self, method: Any) -> Any:
         return method.as_begun(self.shared).schedule(self.shared.dim)
@@ -111,14 +132,10 @@ class Round(BatchRequest):
         # The first round is too far from the answer for accurate integrals to be worth their cost.
         integral_tolerance = math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
         loss = likelihood.losses(integral_tolerance, soft_edges.steepness(self.soft_edge_rows))
-        noise = self.noise(accuracy)
-        if self.penalty is None:
-            expectation, values = expect_sum(loss, len(likelihood), self.evaluated, noise)
-        else:  # each client goes on from its own
-            values, gradients = loss.gradients(self.evaluated.draws(noise))
-            expectation = from_draws(self.evaluated, noise, values, gradients)
+        linear = likelihood.linear if self.is_large and schedule.family is FullGaussian else None
+        expectation, values = self._evaluate(loss, linear, accuracy)
         weight = 1 / iteration.temperature
-        rounded = coarsened(values * weight, self.clients) if accuracy.is_rough else None
+        rounded = None if values is None else coarsened(values * weight, self.clients)
         reply = Reply(expectation * weight, values=rounded)
 
         if self.penalty is None:
@@ -128,7 +145,7 @@ class Round(BatchRequest):
             if dual is None or self.ball:  # a first round that is repeated starts afresh too
                 dual = map_tensors(torch.zeros_like, shared.natural)
             integrates = any(report.integrates for report in likelihood.reports)
-            solve = self._solver(loss, expectation, accuracy, integrates)
+            solve = self._solver(loss, linear, expectation, accuracy, integrates)
             local = iteration.client_step(solve, shared, dual, self.penalty)
             dual = iteration.dual_step(dual, local, shared, self.penalty)
             reply = replace(
@@ -142,14 +159,36 @@ class Round(BatchRequest):
             reply = replace(reply, losses_ahead=coarsened(ahead, self.clients, around_first=True))
         return dual, marked_if_unsound(reply, likelihood) if self.is_at_centre else reply
 
+    def _evaluate(
+        self, loss: ClientLosses, linear: LinearLosses | None, accuracy: Accuracy
+    ) -> tuple[Expectation, Tensor | None]:
+        """The expectations, which each client needs for itself if it is to solve, and losses."""
+        q = self.evaluated
+        noise = self.noise(accuracy)
+        reported = self.reported(accuracy)
+        if linear and (expectation := linear.expect(q, summed=self.penalty is None)):
+            return expectation, None if reported is None else loss.values(q.draws(noise[reported]))
+        if self.penalty is None:
+            expectation, values = expect_sum(loss, loss.count, q, noise)
+        else:
+            values, gradients = loss.gradients(q.draws(noise))
+            expectation = from_draws(q, noise, values, gradients)
+        return expectation, None if reported is None else values[:, reported]
+
     def _solver(
-        self, loss: Loss, expectation: Expectation, accuracy: Accuracy, integrates: bool
+        self,
+        loss: ClientLosses,
+        linear: LinearLosses | None,
+        expectation: Expectation,
+        accuracy: Accuracy,
+        integrates: bool,
     ) -> Solver:
         """It goes on from where the clients have just taken this ``expectation``."""
         tolerance = accuracy.client_with_integrals if integrates else accuracy.client
+        shortcut = linear.expect if linear else None
 
         def solve(weight: float, base: Natural) -> Solution:
-            problem = Subproblem(loss, weight, base, self.noise(accuracy))
+            problem = Subproblem(loss, weight, base, self.noise(accuracy), shortcut=shortcut)
             if self.ball:
                 start = widened(self.ball, expectation * weight, self.seed)
                 return problem.solve(start, tolerance, accuracy.client_steps)
@@ -160,11 +199,11 @@ class Round(BatchRequest):
 
     def reply_form(self, server: Server) -> Reply:
         accuracy = self._schedule(server.method).accuracy
-        draws = self._draw_count(self._is_rough(accuracy))
+        reported = self.reported(accuracy)
         return Reply(
             expectation=expectation_form(self.shared),
             contribution=None if self.penalty is None else self.shared.natural,
-            values=torch.zeros(1, draws) if accuracy.is_rough else None,
+            values=None if reported is None else torch.zeros(1, len(reported)),
             unsolved=None if accuracy.is_rough else torch.zeros(1),
             losses_ahead=torch.zeros(self.points_ahead().shape[:2]) if self.strides else None,
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrofed.gaussians.families import Gaussian, Natural
 from pyrofed.methods.bayes_admm.bayes_admm import Iteration
 from pyrofed.methods.bayes_admm.first_round import ball_at_centre, nearest_to_prior
-from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round
+from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round, is_large
 from pyrofed.methods.protocol import Outcome, Progress, Server
 from pyrofed.solvers.expectation import expect
 from pyrofed.solvers.search import Search
@@ -42,7 +42,8 @@ class PenaltySchedule(ABC):
     def start(self, server: Server) -> Progress:
         prior = nearest_to_prior(server, self.family, self.accuracy.prior)
         ball = ball_at_centre(server, prior)
-        request = Round(prior, self.penalties[0], server.seed, server.clients, ball)
+        large = self.accuracy.is_rough and is_large(server)
+        request = Round(prior, self.penalties[0], server.seed, server.clients, ball, is_large=large)
         return Progress(request, Outcome(prior), self.first_memory(request), {})
 
     def failed_start(self, progress: Progress, total: Any) -> Tensor | None:

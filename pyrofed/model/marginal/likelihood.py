@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.model.marginal.forest import Forest, find_forest
+from pyrofed.model.marginal.linear_losses import LinearLosses, usable_predictor
 from pyrofed.model.marginal.marginal import Marginal
 from pyrofed.model.marginal.modes import Joint, find_modes
 from pyrofed.model.runs.batch import Batch, gradient
@@ -49,11 +50,18 @@ class Likelihood:
             for part in self.parts
         ]
 
+    @cached_property
+    def linear(self) -> LinearLosses | None:
+        """A faster way to a full Gaussian's expectations, if the model has one."""
+        predictor = usable_predictor(self.parts)
+        return predictor and LinearLosses(self.parts, predictor, len(self))
+
     def skip(self, factors: Collection[str]) -> None:
         """Leave out the terms that the server counts in its prior."""
         if tuple(factors) != self._skipped:
             self._skipped = tuple(factors)
             vars(self).pop("parts", None)
+            vars(self).pop("linear", None)
 
     def prior(self, without: Collection[str] = ()) -> Direct:
         """The log prior less some sites, as the clients' model has it, at (1, draws, dim)."""

@@ -187,7 +187,7 @@ class Batch:
         ) -> Tensor:
             def point(theta: Tensor, z: Tensor) -> Tensor:
                 terms = self.terms(theta, z, data, real).values()
-                return torch.cat([t.flatten() for t in terms]) if elementwise else total(terms)
+                return _joined([t.flatten() for t in terms]) if elementwise else total(terms)
 
             if z is None:
                 return self.evaluator.map(point, (0, None))(theta, torch.zeros(0))
@@ -208,6 +208,10 @@ class Batch:
                 note_slowdown("draws are copied for each client", "the model writes in place")
         theta = theta.expand(len(self), -1, -1)
         return self.evaluator.map(member, (0, *in_dims))(theta, *others)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 class LargestTensor(TorchFunctionMode):

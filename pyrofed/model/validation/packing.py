@@ -24,7 +24,7 @@ from pyrofed.model.runs.rows import Rows
 #: A call's fixed cost is worth about this many rows of padding.
 CALL_COST = 400
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
-BATCH_ROWS = 8192
+BATCH_ROWS = 16_384
 CANNOT_PAD = "the clients' data cannot be padded to one shape"
 
 
@@ -55,6 +55,8 @@ class Packed:
     start: Tensor
     #: Shared values at which every member's density is known to be well behaved.
     theta: Tensor
+    #: Of each member, with its padding.
+    rows: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,7 +205,8 @@ class Packer:
         )
         batch = replace(batch, stacked=stacked)
         start = torch.stack([local.pack(member.local) for member in members])
-        return Packed(batch, torch.tensor([member.client for member in members]), start, self.theta)
+        clients = torch.tensor([member.client for member in members])
+        return Packed(batch, clients, start, self.theta, int(sizes.max()))
 
     def _take(self, member: Member, index: Tensor) -> Member:
         local = {

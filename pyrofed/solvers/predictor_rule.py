@@ -1,0 +1,79 @@
+"""Expectations of a loss whose rows each depend on one linear predictor and a few direct values.
+
+Under a Gaussian, and given the direct values, a row's predictor is a normal of its own. So three
+nodes along it serve for all the other values, however many there are, and their curvature is one
+weighted matrix product, as in Newton's method for a generalised linear model.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import FullGaussian
+from pyrofed.gaussians.noise import balanced_normals
+
+#: Gauss-Hermite's rule, which is exact up to the fifth degree.
+NODES = (math.sqrt(3), -math.sqrt(3), 0.0)
+WEIGHTS = (1 / 6, 1 / 6, 2 / 3)
+
+
+def node_count(direct: int) -> int:
+    return len(NODES) * max(1, 2 * direct)
+
+
+@dataclass(frozen=True, eq=False)
+class PredictorRule:
+    """Its nodes are each of some draws of the direct values, with each of `NODES` in turn."""
+
+    q: FullGaussian
+    #: (problems, dim, direct): orthonormal, and spanning the whitened moves of the direct values.
+    basis: Tensor
+    #: (problems, 1 + dim, dim): the mean, and that plus each column of a root of the covariance
+    #: which is left once the direct values are given.
+    corners: Tensor
+    #: (problems, nodes, dim): each node's shared values.
+    theta: Tensor
+    #: By node: its coordinates in ``basis``, its place along each row's predictor, and its weight.
+    noise: Tensor
+    along: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, q: FullGaussian, direct: Tensor) -> PredictorRule:
+        count = int(direct.sum())
+        draws = balanced_normals(2 * count, count, seed=0) if count else torch.zeros(1, 0)
+        noise = draws.repeat_interleave(len(NODES), 0)
+        basis = torch.linalg.qr(q.root[:, direct].mT).Q
+        moves = q.root @ basis
+        rest = (q.root - moves @ basis.mT).mT.masked_fill(direct, 0.0)
+        mean = q.loc[:, None]
+        return cls(
+            q,
+            basis,
+            corners=torch.cat([mean, mean + rest], 1),
+            theta=mean + noise @ moves.mT,
+            noise=noise,
+            along=torch.tensor(NODES).repeat(len(draws)),
+            weights=torch.tensor(WEIGHTS).repeat(len(draws)) / len(draws),
+        )
+
+    def of_rows(self, design: Tensor, sds: Tensor, slopes: Tensor) -> Tensor:
+        """(members, dim, dim): the whitened curvature at fixed direct values.
+
+        Args:
+            design: (members, dim, rows): the predictors' changes from the mean to each corner.
+            sds: (members, rows): the predictors' sds, which are the norms of those.
+            slopes: (members, nodes, rows): of the loss in each predictor.
+        """
+        by_row = ((self.weights * self.along) @ slopes / sds).masked_fill_(sds == 0, 0.0)
+        return (design * by_row[:, None]) @ design.mT
+
+    def curvature(self, of_rows: Tensor, gradients: Tensor) -> Tensor:
+        """E[∇²ℓ]. Stein's identity gives the rest from the ``gradients`` at the nodes."""
+        along = self.q.whiten_gradients((self.noise.T * self.weights) @ gradients).mT
+        half = (along - self.basis @ (self.basis.mT @ along) / 2) @ self.basis.mT
+        return self.q.unwhiten(of_rows + half + half.mT)
