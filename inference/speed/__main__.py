@@ -1,9 +1,10 @@
-"""Time pyrofed, in four tables.
+"""Time pyrofed, in five tables.
 
 features  everything that a user can call, small and large, beside a peer or a floor
-targets   many clients, many rows, many predictors, two ranks, and a process's first fit
+newton    large regressions beside plain Newton steps
+targets   many clients, many rows, two ranks, and a process's first fit
 tenfold   the cost of ten times the rows or clients, for each method
-samplers  the default fit beside SVI and NUTS on pooled data, with its errors
+samplers  the default fit beside SVI, NUTS and nutpie on pooled data, with its errors
 """
 
 import argparse
@@ -18,7 +19,7 @@ from typing import Any
 import pandas as pd
 
 from inference.output import markdown
-from inference.speed import features, problems, report, samplers, targets, tenfold
+from inference.speed import features, problems, regressions, report, samplers, targets, tenfold
 from inference.speed.fitters import Effort
 from inference.speed.jobs import Job, measure
 
@@ -44,6 +45,7 @@ def job_row(prepare: Callable[[], Job]) -> Row:
 
 TABLES: dict[str, tuple[Iterable[str], Callable[[str], Row]]] = {
     "features": (features.JOBS, lambda name: job_row(features.JOBS[name])),
+    "newton": (regressions.JOBS, lambda name: job_row(regressions.JOBS[name])),
     "targets": (targets.JOBS, lambda name: job_row(targets.JOBS[name])),
     "tenfold": (tenfold.NAMES, tenfold.row),
 }
@@ -59,14 +61,15 @@ def parse() -> tuple[argparse.Namespace, list[str], list[problems.Problem]]:
     add("patterns", nargs="*", help="tables or rows, such as targets, loo/large or 'predict*'")
     add("--list", action="store_true", help="print the rows' names instead")
     add("--json", type=Path, metavar="FILE", help="write each row as it finishes")
-    add("--cases", type=Path, metavar="FOLDER", help="only the samplers, on FOLDER/cases.py")
+    add("--cases", type=Path, nargs="+", metavar="FILE", help="only the samplers, on these cases")
     add("--peers", nargs="*", choices=samplers.PEERS, default=samplers.PEERS)
     add("--limit", type=float, default=Effort.limit, help="stop Pyro's NUTS after so many seconds")
     add("--seed", type=int, default=0, help="of the samplers' table")
     args = parser.parse_args()
-    if args.cases and not (args.cases / "cases.py").is_file():
-        parser.error(f"{args.cases} has no cases.py")
-    suite = problems.from_folder(args.cases) if args.cases else problems.built_in()
+    if missing := [path for path in args.cases or () if not path.is_file()]:
+        parser.error(f"{missing[0]} is no file")
+    own_cases = [problem for path in args.cases or () for problem in problems.from_file(path)]
+    suite = own_cases or problems.built_in()
     own = [f"{table}/{name}" for table, (names, _) in TABLES.items() for name in names]
     known = [*([] if args.cases else own), *(f"samplers/{problem.name}" for problem in suite)]
     if unknown := [p for p in args.patterns if not any(matches(name, p) for name in known)]:

@@ -1,4 +1,4 @@
-"""The problems to time: a built-in suite, or a folder of cases with reference posteriors."""
+"""The problems to time: a built-in suite, or files of cases with reference posteriors."""
 
 import importlib
 import sys
@@ -33,10 +33,9 @@ class Problem:
         if self.local:
             sizes = torch.tensor([len(next(iter(part.values()))) for part in parts])
             data["client"] = torch.repeat_interleave(sizes)
-        if "subject" in data:
-            # Every client numbers its subjects from zero.
-            pairs = torch.stack([data["client"], data["subject"]])
-            data["subject"] = pairs.unique(dim=1, return_inverse=True)[1]
+        for key in {"subject", "patient"} & data.keys():  # every client numbers them from zero
+            pairs = torch.stack([data["client"], data[key]])
+            data[key] = pairs.unique(dim=1, return_inverse=True)[1]
         return data
 
 
@@ -69,9 +68,9 @@ def warm_up() -> Problem:
     return _simulated("warm_up", simulated.linear, [5, 6], 1)
 
 
-def from_folder(folder: Path) -> list[Problem]:
-    """The cases of `folder/cases.py`, which offers `NAMES` and `load(name)`."""
-    sys.path.insert(0, str(folder.resolve()))
-    module = importlib.import_module("cases")
+def from_file(path: Path) -> list[Problem]:
+    """The cases of a module that offers `NAMES` and `load(name)`."""
+    sys.path.insert(0, str(path.resolve().parent))
+    module = importlib.import_module(path.stem)
     cases = map(module.load, module.NAMES)
     return [Problem(c.name, c.model, c.clients, c.local, c.reference) for c in cases]

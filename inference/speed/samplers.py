@@ -1,4 +1,4 @@
-"""pyrofed's default fit beside Pyro's SVI, Pyro's NUTS and NumPyro's NUTS on pooled data.
+"""pyrofed's default fit beside nutpie, Pyro's SVI, and Pyro's and NumPyro's NUTS on pooled data.
 
 SVI takes 5,000 steps with a full-covariance guide, on the models without local sites. NUTS takes
 500 + 1,000 draws in one chain, and NumPyro's time includes compiling. Every library first fits one
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from inference.speed import problems, report
-from inference.speed.fitters import FITTERS, Effort, numpyro_nuts
+from inference.speed.fitters import FITTERS, Effort, NoTwin, numpyro_nuts
 from inference.speed.problems import Problem
 
 PEERS = [name for name in FITTERS if name != "pyrofed"]
@@ -33,9 +33,15 @@ def measure(fitter: str, chosen: list[Problem], effort: Effort) -> Iterator[repo
         # A Gaussian over local sites as well would be a different and poorer approximation.
         if fitter == "pyro-svi" and problem.local:
             continue
-        fit = FITTERS[fitter](problem, effort)
+        try:
+            fit = FITTERS[fitter](problem, effort)
+        except NoTwin:
+            continue
         errors = report.errors(fit.draws, problem.reference or {}) if fit.draws else ()
         yield report.Row(problem.name, fitter, fit.seconds, *errors)
+        if fit.compiling is not None:
+            with_compiling = fit.seconds + fit.compiling
+            yield report.Row(problem.name, f"{fitter}, compiling", with_compiling, *errors)
 
 
 def rows(chosen: list[Problem], peers: Sequence[str], effort: Effort) -> Iterator[report.Row]:

@@ -21,11 +21,11 @@ from inference.speed.fitters import Effort, pyro_svi
 from inference.speed.interfaces import python
 from inference.speed.jobs import Job
 from inference.speed.problems import Problem
-from inference.speed.workloads import Workload, regression, regression_rows
+from inference.speed.regressions import against_laplace
+from inference.speed.workloads import regression, regression_rows
 
 SPAWN = multiprocessing.get_context("spawn")
 SVI_STEPS = 500
-NEWTON_STEPS = 8
 FIRST_FIT = """
 import time, pyro, torch
 x, started = torch.randn(3, 200, 4), time.perf_counter()
@@ -45,29 +45,6 @@ print(times[0] - started, times[1] - times[0])
 """
 
 
-def laplace(workload: Workload) -> tuple[Tensor, Tensor]:
-    """The pooled logistic regression's mode and sds, by Newton's method."""
-    mode = torch.zeros(workload.dim, dtype=torch.float64)
-    for _ in range(NEWTON_STEPS):
-        slope, curvature = -mode, torch.eye(workload.dim, dtype=torch.float64)
-        for x, y in (client.values() for client in workload.clients):
-            chance = (x @ mode).sigmoid()
-            slope = slope + x.T @ (y - chance)
-            curvature += (x.T * (chance * (1 - chance))) @ x
-        mode = mode + torch.linalg.solve(curvature, slope)
-    return mode, curvature.inverse().diag().sqrt()
-
-
-def _against_laplace(workload: Workload, posterior: Any) -> str:
-    (mode, sd), summary = laplace(workload), posterior.summary()
-    shift = (torch.tensor(summary["mean"].to_numpy()) - mode) / sd
-    stretch = (torch.tensor(summary["sd"].to_numpy()) / sd).log()
-    return (
-        f"{len(posterior.history)} exchanges; from Laplace {shift.abs().max():.3f} sd in a mean, "
-        f"{stretch.abs().max():.3f} in a log sd"
-    )
-
-
 def logistic(clients: int, rows: int, predictors: int, beside_svi: bool = False) -> Job:
     workload = regression("logistic", clients, rows, predictors)
 
@@ -75,7 +52,7 @@ def logistic(clients: int, rows: int, predictors: int, beside_svi: bool = False)
         problem = Problem("logistic", workload.model, {"all": workload.pooled})
         return pyro_svi(problem, Effort(steps=SVI_STEPS)).seconds
 
-    note = partial(_against_laplace, workload)
+    note = partial(against_laplace, "logistic", workload.clients)
     if beside_svi:
         return Job(workload.fit, f"{SVI_STEPS} steps of Pyro's SVI", svi, note)
     return Job(workload.fit, note=note)
@@ -142,11 +119,9 @@ def first_fit(options: str) -> Job:
 
 JOBS: dict[str, Callable[[], Job]] = {
     "1000-clients": partial(logistic, 1000, 100, 20, beside_svi=True),
-    "million-rows": partial(logistic, 10, 100_000, 20, beside_svi=True),
     "10000-clients": partial(logistic, 10_000, 100, 20),
     "10-million-rows": partial(logistic, 10, 1_000_000, 20),
     "10000-clients-10-million-rows": partial(logistic, 10_000, 1000, 20),
-    "500-predictors": partial(logistic, 10, 5000, 500),
     "beyond-memory": partial(beyond_memory, 100, 40_000, 20, 0.125),
     "two-ranks": partial(two_ranks, 8, 100_000, 30),
     "predict/normal": partial(predict, "normal", 10_000),

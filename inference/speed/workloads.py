@@ -14,10 +14,12 @@ import pyrofed
 from inference.simulated import Data, Model, pool
 
 CLASSES = 5
+CUTPOINTS = (-1.0, 0.2, 1.5)
 FAMILIES: dict[str, Callable[[Tensor], Any]] = {
     "logistic": lambda score: dist.Bernoulli(logits=score),
     "poisson": lambda score: dist.Poisson(score.exp()),
     "normal": lambda score: dist.Normal(score, 1.0),
+    "ordinal": lambda score: dist.OrderedLogistic(score, score.new_tensor(CUTPOINTS)),
 }
 #: (scores, outcomes) → log likelihoods, less any constant.
 PLAIN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -44,10 +46,10 @@ class Workload:
         return pyrofed.fit(self.model, self.clients, local=self.local, progress=False, **options)
 
 
-def regression_rows(family: str, rows: int, predictors: int) -> Data:
+def regression_rows(family: str, rows: int, predictors: int, offset: float = 0.0) -> Data:
     x = torch.randn(rows, predictors, dtype=torch.float64)
     truth = torch.linspace(-1.7, 1.7, predictors, dtype=torch.float64) / predictors**0.5
-    return {"x": x, "y": FAMILIES[family](x @ truth).sample()}
+    return {"x": x, "y": FAMILIES[family](x @ truth + offset).sample()}
 
 
 def regression(

@@ -155,9 +155,9 @@ def handled_model(model: Any) -> Any | None:
 # What we read of torch
 
 
-def given_parameter(bernoulli_or_binomial: Any) -> Tensor:
+def given_parameter(discrete: Any) -> Tensor:
     """``probs`` or ``logits``: the one that the distribution was built from."""
-    return bernoulli_or_binomial._param
+    return discrete._param
 
 
 def write_count(tensor: Tensor) -> int:

@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 import torch
+from pyro.distributions import OrderedLogistic
 
-from inference.speed import features, floors, targets, workloads
+from inference.speed import features, floors, newton, workloads
 from inference.speed.__main__ import matches
 from pyrofed import BayesADMM
 
@@ -26,17 +27,25 @@ def test_the_floor_counts_each_row_at_each_draw():
     assert seen[-1] - seen[-2] == 3 * 20 * 32  # the last round only evaluates, at 32 draws
 
 
-def test_the_laplace_reference_is_where_the_gradient_vanishes():
+@pytest.mark.parametrize("family", newton.DERIVATIVES)
+def test_the_laplace_reference_is_where_the_gradient_vanishes(family):
     torch.manual_seed(0)
-    workload = workloads.regression("logistic", 2, 50, 3)
-    mode, sd = targets.laplace(workload)
+    x, y = workloads.regression_rows(family, 100, 3).values()
+    mode, sd = newton.laplace(family, x, y)
 
     def loss(theta):
-        return theta.square().sum() / 2 - workload.plain(theta[None], workload.pooled).sum()
+        score, cutpoints = x @ theta[:3], theta[3:]
+        fn = (
+            OrderedLogistic(score, cutpoints)
+            if len(cutpoints)
+            else workloads.FAMILIES[family](score)
+        )
+        return theta.square().sum() / 2 - fn.log_prob(y).sum()
 
-    assert torch.autograd.functional.jacobian(loss, mode).abs().max() < 1e-9
+    # The last step is under 0.01 sd, and leaves its square. The sds are from before it.
+    assert (torch.autograd.functional.jacobian(loss, mode) * sd).abs().max() < 1e-4
     curvature = torch.autograd.functional.hessian(loss, mode)
-    torch.testing.assert_close(sd, curvature.inverse().diag().sqrt())
+    torch.testing.assert_close(sd, curvature.inverse().diag().sqrt(), rtol=2e-3, atol=0)
 
 
 @pytest.mark.parametrize("name", ["fedavg", "fedcef", "influence"])

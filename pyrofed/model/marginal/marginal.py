@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import T, map_tensors
+from pyrofed.model.marginal.forecast import Forecast, forecast, least_squares
 from pyrofed.model.marginal.forest import Forest
 from pyrofed.model.marginal.modes import (
     CAREFUL_LAST_STEP,
@@ -30,6 +31,10 @@ from pyrofed.model.runs.batch import Batch, gradient
 
 #: The draws on which rules are compared.
 PILOT_DRAWS = 12
+#: Finding a draw's modes costs about as much as this many nodes.
+MODE_NODES = 6
+#: A forecast of the modes is used only if it holds at this share of the draws.
+LEAST_HITS = 2 / 3
 
 MAX_RECENTRINGS = 6
 #: A parent is off centre if its mean is this many standard deviations from the joint mode.
@@ -64,32 +69,58 @@ class Marginal:
         return torch.tensor(self._choice.error)
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        stretches = self.gaussians(theta, differentiate)
-        head, gaussian = next(stretches)
-        if head.shape[1] == theta.shape[1]:
-            values, slopes = self.evaluate(head, gaussian, self.rules, differentiate)
-            return values + self._choice.offset, slopes
-        accurate, _ = self.evaluate(head, map_tensors(torch.clone, gaussian), self.rules, False)
-        rules, adjust = self._shortcut(head, gaussian, accurate)
-        rest = (self.evaluate(t, g, rules, False)[0] + adjust(t[0]) for t, g in stretches)
-        return torch.cat([accurate, *rest], 1) + self._choice.offset, None
+        head, gaussian = next(self.gaussians(theta, differentiate))
+        values, slopes = self.evaluate(head, gaussian, self.rules, differentiate)
+        if (rest := theta[:, head.shape[1] :]).shape[1]:
+            values = torch.cat([values, self._further(head, gaussian, values, rest)], 1)
+        return values + self._choice.offset, slopes
+
+    def _further(
+        self, head: Tensor, gaussian: list[Conditional], accurate: Tensor, theta: Tensor
+    ) -> Tensor:
+        """The values at further draws. Modes are sought only where a forecast of them misses."""
+        predict = forecast(head[0], gaussian)
+        values = torch.full((len(self.batch), theta.shape[1]), math.nan)
+        if shortcut := self._shortcut(head, predict, accurate):
+            rules, error = shortcut
+            values = self._at_forecast(theta, predict, rules) + error(theta[0])[0]
+        for draws in values.isnan().any(0).nonzero()[:, 0].split(self._step):
+            if len(draws):
+                part = theta[:, draws]
+                found = self._find_modes(part, [level.loc for level in predict(part[0])])
+                values[:, draws] = self.evaluate(part, found, self.rules, False)[0]
+        return values
+
+    @torch.no_grad()
+    def _at_forecast(self, theta: Tensor, predict: Forecast, rules: list[Rule]) -> Tensor:
+        """NaN at a draw whose nodes show that some forecast misses the mass."""
+        values = []
+        for part in theta.split(self.batch.draws_per_call(nodes(rules)), 1):
+            gaussian = predict(part[0])
+            integral = integrate(self.joint, part, gaussian, rules)
+            _, misses = recentre(self.forest, gaussian, rules, integral, thorough=True)
+            values.append(integral.value.masked_fill(misses | ~integral.value.isfinite(), math.nan))
+        return torch.cat(values, 1)
 
     def _shortcut(
-        self, theta: Tensor, gaussian: list[Conditional], accurate: Tensor
-    ) -> tuple[list[Rule], Callable[[Tensor], Tensor]]:
-        """A smaller rule and a correction for it, if its error is close to linear in the draws."""
-        for rank in range(3):
-            rules = [*(parent[1] for parent in self.candidates[:-1]), self.candidates[-1][rank]]
-            if 1.5 * nodes(rules) > nodes(self.rules) or any(r.far_reaching for r in self.rules):
+        self, theta: Tensor, predict: Forecast, accurate: Tensor
+    ) -> tuple[list[Rule], Callable[[Tensor], Blocks]] | None:
+        """The smallest rules whose error at a forecast is nearly linear in the draws, and that."""
+        if any(rule.far_reaching for rule in self.rules):  # there may be a kink or a second mode
+            return None
+        # The smallest rule cannot measure a spread, and so cannot tell a miss.
+        for leaves in self.candidates[-1][1:]:
+            rules = [*(parent[1] for parent in self.candidates[:-1]), leaves]
+            if nodes(rules) > nodes(self.rules) + MODE_NODES:
                 break
-            missed = (
-                accurate - self.evaluate(theta, map_tensors(torch.clone, gaussian), rules, False)[0]
-            )
-            predict = _linear_predictor(theta[0], [missed[..., None]])
-            left = (missed - predict(theta[0])[0][..., 0]).sum(0)
-            if left.std() <= self.tolerance:  # which NaN is not
-                return rules, lambda draws, predict=predict: predict(draws)[0][..., 0]
-        return self.rules, lambda draws: torch.zeros(())
+            missed = accurate - self._at_forecast(theta, predict, rules)
+            hits = missed.isfinite().all(0)
+            if hits.sum() < LEAST_HITS * len(hits):
+                break
+            error = least_squares(theta[0, hits], [missed[:, hits]])
+            if (missed - error(theta[0])[0])[:, hits].sum(0).std() <= self.tolerance:
+                return rules, error
+        return None
 
     def gaussians(
         self, theta: Tensor, differentiate: bool = False
@@ -102,7 +133,7 @@ class Marginal:
         self._modes = [conditional.loc.clone() for conditional in gaussian]
         yield head, gaussian
         if head.shape[1] < theta.shape[1]:
-            predict = _linear_predictor(head[0], self._modes)
+            predict = least_squares(head[0], self._modes)
             for part in theta[:, head.shape[1] :].split(self._step, 1):
                 yield part, self._find_modes(part, predict(part[0]))
 
@@ -126,7 +157,7 @@ class Marginal:
             gaussian = self._find_modes(theta, None)
         if not differentiate and theta.shape[1] > theta.shape[2] + 1:
             # A small rule's error depends on how the modes were found: do as later draws will.
-            predict = _linear_predictor(theta[0], [conditional.loc for conditional in gaussian])
+            predict = least_squares(theta[0], [conditional.loc for conditional in gaussian])
             gaussian = self._find_modes(theta, predict(theta[0]))
         middle = theta.mean(1, keepdim=True) if differentiate else None
         self._choice = self._choose_rules(*of_draws((theta, gaussian), pilot), middle)
@@ -238,16 +269,3 @@ class Marginal:
 
 def _concatenate(parts: list[T]) -> T:
     return map_tensors(lambda *tensors: torch.cat(tensors, 1), *parts)
-
-
-def _linear_predictor(theta: Tensor, modes: Blocks) -> Callable[[Tensor], Blocks]:
-    """The least-squares map from draws of the shared sites to values at them, such as modes."""
-    centre = theta.mean(0)
-    scale = theta.std(0) + 1e-300
-
-    def design(draws: Tensor) -> Tensor:
-        return torch.nn.functional.pad((draws - centre) / scale, (0, 1), value=1.0)
-
-    solve = torch.linalg.pinv(design(theta), rtol=1e-9)
-    slopes = [torch.einsum("ps,csw->cpw", solve, mode) for mode in modes]
-    return lambda draws: [torch.einsum("sp,cpw->csw", design(draws), slope) for slope in slopes]

@@ -71,7 +71,7 @@ def sum_upwards(
         rule = rules[depth]
         values = by_level[depth][..., ::stride]
         values = values if below is None else values + below
-        volume = _log_det(gaussian[depth].root) + level.width * math.log(2 * math.pi) / 2
+        volume = log_det(gaussian[depth].root) + level.width * math.log(2 * math.pi) / 2
         weights = (rule.log_weights + volume[..., None])[:, :, None]
         # A node far in a tail may overflow. It then has no weight.
         share = (values.unflatten(-1, (-1, len(rule))) + weights).nan_to_num(
@@ -86,7 +86,7 @@ def sum_upwards(
     return Integral(free + below[..., 0], shares[::-1], subtrees[::-1])  # type: ignore[index]
 
 
-def _log_det(root: Tensor) -> Tensor:
+def log_det(root: Tensor) -> Tensor:
     return root[..., 0, 0].log() if root.shape[-1] == 1 else torch.linalg.slogdet(root)[1]
 
 

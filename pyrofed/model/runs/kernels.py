@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions.utils import probs_to_logits
 
 from pyrofed.support import internals
+
+#: With more, a mixture's components fill an axis that is long enough to be fast.
+FEW_COMPONENTS = 12
 
 
 def log_prob(fn: Any, value: Tensor) -> Tensor:
@@ -50,9 +55,41 @@ def _softplus(logits: Tensor) -> Tensor:
 
 
 def _normal(fn: Any, value: Tensor) -> Tensor:
-    scale = _compact(fn.scale)
-    residual = (value - fn.loc) * (math.sqrt(0.5) / scale)
-    return (-scale.log() - math.log(2 * math.pi) / 2) - residual * residual
+    return _weighted_normal(0.0, fn.loc, _compact(fn.scale), value)
+
+
+def _weighted_normal(log_weight: Any, loc: Tensor, scale: Tensor, value: Tensor) -> Tensor:
+    residual = (value - loc) * (math.sqrt(0.5) / scale)
+    return (log_weight - math.log(2 * math.pi) / 2 - scale.log()) - residual * residual
+
+
+def _mixture(fn: Any, value: Tensor) -> Tensor:
+    """One normal component at a time, since torch is slow along a short last axis."""
+    parts, which = fn.component_distribution, fn.mixture_distribution
+    if type(parts) is not dist.Normal or parts.batch_shape[-1] > FEW_COMPONENTS:
+        return fn.log_prob(value)
+    given = internals.given_parameter(which)
+    logits = probs_to_logits(_compact(given)) if given is vars(which).get("probs") else given
+    logits = _compact(logits)
+    log_weights = logits.expand(*logits.shape[:-1], given.shape[-1]).log_softmax(-1)
+    each = (tensor.unbind(-1) for tensor in (log_weights, parts.loc, parts.scale))
+    terms = (_weighted_normal(w, m, _compact(s), value) for w, m, s in zip(*each, strict=True))
+    return reduce(torch.logaddexp, terms)
+
+
+def _ordered_logistic(fn: Any, level: Tensor) -> Tensor:
+    """From each row's own two cutpoints, so no gradient passes through the other levels."""
+    cutpoints = _compact(fn.cutpoints)
+    count = fn.cutpoints.shape[-1]
+    if cutpoints.numel() != count or cutpoints.shape[-1] != count:  # they differ between rows
+        return fn.log_prob(level)
+    is_level = (level[..., None] == torch.arange(count + 1, device=level.device)).to(
+        cutpoints.dtype
+    )
+    lower = torch.where(level == 0, -math.inf, is_level[..., 1:] @ cutpoints.flatten())
+    upper = torch.where(level == count, math.inf, is_level[..., :-1] @ cutpoints.flatten())
+    up_to, below = (upper - fn.predictor).sigmoid(), (lower - fn.predictor).sigmoid()
+    return probs_to_logits(up_to - below)
 
 
 def _bernoulli(fn: Any, value: Tensor) -> Tensor:
@@ -89,4 +126,6 @@ _KERNELS: dict[type, Callable[[Any, Tensor], Tensor]] = {
     dist.Binomial: _binomial,
     dist.Poisson: _poisson,
     dist.Laplace: _laplace,
+    dist.OrderedLogistic: _ordered_logistic,
+    dist.MixtureSameFamily: _mixture,
 }

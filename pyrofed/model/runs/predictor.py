@@ -49,7 +49,11 @@ class Watcher(TorchFunctionMode):
             result = args[1] @ args[0].T  # over draws this is twice as fast, and keeps rows last
         else:
             result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.shape in self.shapes and result.is_floating_point():
+        if (
+            isinstance(result, Tensor)
+            and result.shape in self.shapes
+            and result.is_floating_point()
+        ):
             self.calls[func] += 1
             return self.visit(Place(func, self.calls[func] - 1), result)
         return result
@@ -83,7 +87,9 @@ class _AtPlace(Batch):
 
     @classmethod
     def of(cls, batch: Batch, place: Place, rows: int) -> Batch:
-        return cls(**{f.name: getattr(batch, f.name) for f in fields(batch)}, place=place, rows=rows)
+        return cls(
+            **{f.name: getattr(batch, f.name) for f in fields(batch)}, place=place, rows=rows
+        )
 
 
 class _UpToPredictor(_AtPlace):

@@ -7,7 +7,19 @@ from problems import rand, randn
 
 from pyrofed.model.runs import kernels
 
+
+def mixture(which, loc, scale):
+    return dist.MixtureSameFamily(which, dist.Normal(loc, scale)).expand([50])
+
+
 FAMILIES = {
+    "mixture": lambda a: mixture(dist.Categorical(a[:3].exp()), 4 * a[3:6], a[6:9].exp()),
+    "mixture by row": lambda a: mixture(
+        dist.Categorical(logits=a[:, None] * a[:2]), a[:, None] + a[2:4], a[4].exp()
+    ),
+    "even mixture": lambda a: mixture(dist.Categorical(torch.ones(1).expand(3).double()), a[:3], 2),
+    "ordinal": lambda a: dist.OrderedLogistic(5 * a, a[:7].exp().cumsum(0) - 5).expand([2, 50]),
+    "ordinal by row": lambda a: dist.OrderedLogistic(a, a[:7].exp().cumsum(0) + a[:, None] ** 2),
     "normal": lambda a: dist.Normal(a, a[0].exp()).expand([2, 50]),
     "constant normal": lambda a: dist.Normal(a[0], a[1].exp()).expand([2, 50]),
     "bernoulli": lambda a: dist.Bernoulli(logits=20 * a),
@@ -23,6 +35,7 @@ FAMILIES = {
 def test_values_and_gradients_are_torchs(family, seed):
     a = randn(50, seed=seed).requires_grad_()
     value = (rand(50, seed=seed + 9) * (2 if "bernoulli" in family else 8)).floor()
+    value = value.long() if "ordinal" in family else value
     fn = FAMILIES[family](a)
     ours, theirs = kernels.log_prob(fn, value), fn.log_prob(value)
     torch.testing.assert_close(ours, theirs)
