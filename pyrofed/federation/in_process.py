@@ -14,6 +14,7 @@ from pyrofed.federation.identity import Identity, identify
 from pyrofed.federation.totals import Total
 from pyrofed.io.records import map_tensors
 from pyrofed.methods.protocol import Party, Request
+from pyrofed.model.marginal.dense_codes import with_dense_codes
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.validation.checked_clients import check_clients
 from pyrofed.model.validation.report import Report
@@ -39,7 +40,9 @@ class InProcess:
         if batching is not None and in_minibatches(bounds[0], program, batching):
             self.party.likelihood = Minibatches(clients, program, batching)
         else:
-            checked = check_clients(bounds, program, request.coupled_rows)
+            checked = check_clients(
+                with_dense_codes(bounds, program), program, request.coupled_rows
+            )
             self.party.likelihood = Likelihood(checked, tuple(clients))
         return dict(zip(clients, self.party.likelihood.reports, strict=True))
 
