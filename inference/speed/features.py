@@ -9,7 +9,7 @@ from typing import Any
 import pyro.distributions as dist
 
 import pyrofed
-from inference.speed import after_the_fit, floors, interfaces
+from inference.speed import after_the_fit, floors, interfaces, paper
 from inference.speed.jobs import Job
 from inference.speed.workloads import Classification, Workload, grouped, regression
 from pyrofed import baselines
@@ -117,6 +117,7 @@ FEATURES: dict[str, tuple[Callable[..., Job], tuple[Any, ...], tuple[Any, ...]]]
     **{name: (partial(sparse, name), (5, 200, 20), (10, 2000, 300)) for name in SPARSE},
     **after_the_fit.FEATURES,
     **interfaces.FEATURES,
+    **paper.FEATURES,
 }
 
 JOBS: dict[str, Callable[[], Job]] = {

@@ -63,29 +63,37 @@ def command_line(clients: int, rows: int) -> Job:
     )
 
 
-def _serve(invitation: Path, model: Path, table: Path, folder: Path) -> None:
-    pyrofed.Site(invitation, model, table, folder=folder).run()
+def _serve(invitation: Path, given: tuple[Any, ...], folder: Path) -> None:
+    pyrofed.Site(invitation, *given, folder=folder).run()
 
 
-def exchange_folder(clients: int, rows: int) -> Job:
+def with_sites(model: Any, given: dict[str, tuple[Any, ...]], use: Callable[[Any], Any]) -> None:
     """Each site is a process, forked so that the time is not that of importing torch."""
-    files, fork = Files(clients, rows), multiprocessing.get_context("fork")
-
-    def run() -> None:
-        root = Path(tempfile.mkdtemp(dir=files.root))
-        study = pyrofed.Study.create(root / "study", files.model, list(files.tables))
+    fork = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as root:
+        study = pyrofed.Study.create(Path(root, "study"), model, list(given))
         sites = [
-            fork.Process(target=_serve, args=(study.invitations[n], files.model, table, root / n))
-            for n, table in files.tables.items()
+            fork.Process(target=_serve, args=(study.invitations[name], own, Path(root, name)))
+            for name, own in given.items()
         ]
         for site in sites:
             site.start()
         try:
-            pyrofed.fit(study.model, study, progress=False)
+            use(study)
         finally:
             for site in sites:
                 site.kill()
                 site.join()
+
+
+def exchange_folder(clients: int, rows: int) -> Job:
+    files = Files(clients, rows)
+
+    def run() -> None:
+        given = {name: (files.model, table) for name, table in files.tables.items()}
+        with_sites(
+            files.model, given, lambda study: pyrofed.fit(study.model, study, progress=False)
+        )
 
     def in_process() -> None:
         file = ModelFile.load(files.model)

@@ -59,7 +59,7 @@ def kaplan_meier(
     ):
         require(isinstance(column, str), f"`{name}` must be the name of a column.")
     names = CurveColumns(time, event, by, entry)
-    declared = {} if columns is None else checked_columns(columns)
+    declared: Columns = {} if columns is None else checked_columns(columns)
     is_study = isinstance(clients, Remote)
     first: Request = ReachRequest()
     if is_study:

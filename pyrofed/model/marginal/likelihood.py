@@ -54,7 +54,7 @@ class Likelihood:
     def linear(self) -> LinearLosses | None:
         """A faster way to a full Gaussian's expectations, if the model has one."""
         predictor = usable_predictor(self.parts)
-        return predictor and LinearLosses(self.parts, predictor, len(self))
+        return LinearLosses(self.parts, predictor, len(self)) if predictor else None
 
     def skip(self, factors: Collection[str]) -> None:
         """Leave out the terms that the server counts in its prior."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrofed.errors import ModelError
 from pyrofed.gaussians.noise import uniforms
 from pyrofed.io.records import map_tensors
 from pyrofed.model.inputs.data import Bound
@@ -21,6 +22,7 @@ from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch
 from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Sites, at, free_values, near_centre, with_role
+from pyrofed.model.runs.rows import rows_apart
 from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.runs.supports import base_support, declared_support
 from pyrofed.model.runs.terms import log_terms
@@ -34,6 +36,8 @@ CELLS = 2000
 MAGNITUDES = 8
 #: Torch clamps probabilities, so those this near to 0 or 1 say nothing.
 CLAMPED = 1e-7
+#: A parameter this small has lost digits, and its log would show false bends.
+SUBNORMAL = torch.finfo(torch.float64).tiny
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,8 @@ class StandIn:
             counted = with_role(self.likelihood(sites), Role.OBSERVED, Role.LOCAL).values()
             return tuple(map(torch.cat, zip(*map(_terms_of, counted), strict=True)))
 
-        parts = self._at(points, read)
+        with rows_apart():  # far out, sums over risk sets underflow and would show false bends
+            parts = self._at(points, read)
         return None if parts is None else Terms(*parts)
 
     def losses(self, theta: Tensor) -> Tensor | None:
@@ -123,8 +128,11 @@ def _terms_of(site: ModelSite) -> tuple[Tensor, ...]:
         losses = losses.where(support.check(site.value), math.nan)
     if kernels.is_given_probs(fn):
         losses = losses.where((fn.probs - 0.5).abs() < 0.5 - CLAMPED, math.nan)
+    for parameter in vars(fn).values():
+        if isinstance(parameter, Tensor) and parameter.shape == losses.shape:
+            losses = losses.where((parameter == 0) | (parameter.abs() > SUBNORMAL), math.nan)
     means, log_variances = losses, torch.zeros(0)
-    with suppress(NotImplementedError):
+    with suppress(NotImplementedError, ModelError):  # it has no moments
         if not isinstance(fn, torch.distributions.Categorical):  # whose moments are NaN
             means, log_variances = fn.mean, fn.variance.log()
     is_observed = torch.full((losses.numel(),), site.role is Role.OBSERVED)

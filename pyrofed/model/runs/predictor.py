@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from pyrofed.gaussians.noise import normals
 from pyrofed.model.runs.batch import Batch, gradient
 from pyrofed.model.runs.fastest import equal_to_rounding
+from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import total
 
 #: How far the shared values move, to either side, to show that a result is affine in them.
@@ -154,7 +155,7 @@ def _results(batch: Batch, rows: int, theta: Tensor) -> dict[Place, Tensor]:
 def _direct(batch: Batch, rows: int, theta: Tensor, place: Place) -> Tensor:
     """Whole sites, by the paths of their gradients, so that the rows' values play no part."""
     leaves = {n: v.clone().requires_grad_() for n, v in batch.shared.unpack(theta).items()}
-    alone = Batch(**vars(batch) | {"shared": batch.local, "fixed": leaves})
+    alone = replace(batch, shared=Layout({}), fixed=leaves)
     with torch.enable_grad(), Watcher(rows, lambda at, x: x.detach() if at == place else x):
         density = total(alone.terms(theta[:0], theta[:0], {}, None).values())
     slopes: Any = [None] * len(leaves)

@@ -15,8 +15,8 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.program import Sites, with_role
 from pyrofed.model.runs.sites import Role
 
-#: True while a study's site counts the rows that a model uses. A likelihood that couples them, as
-#: Cox's does, then gives terms with the same design in which each row stands alone.
+#: True while a model's rows are counted for a census, or its convexity is tested. A likelihood that
+#: couples them, as Cox's does, then gives terms with the same design in which each stands alone.
 ROWS_APART = ContextVar("rows_apart", default=False)
 
 

@@ -35,7 +35,12 @@ class Outcome:
         """(rows, *other axes), and zero in the rows that do not count."""
         mean = mean_of(sites[self.site])
         mean = mean[None] if self.axis is None else mean.movedim(self.axis, 0)
-        return torch.where(self.weights_like(mean) > 0, mean, 0.0)
+        counts = self.weights_like(mean) > 0
+        return mean if counts.all() else torch.where(counts, mean, 0.0)
+
+    def weighted_sum(self, values: Tensor) -> Tensor:
+        """(draws, *other axes), over the rows of (draws, rows, *other axes)."""
+        return torch.einsum("dr...,r...->d...", values, self.weights_like(values[0]))
 
     def weights_like(self, values: Tensor) -> Tensor:
         return with_trailing(self.weights, values.dim() - self.weights.dim())
@@ -86,10 +91,7 @@ class Expectations:
 
     def sums(self, rows: Values) -> Values:
         """Outcome → (draws, ...), from `by_row`."""
-        return {
-            name: (values * self.outcomes[name].weights_like(values[0])).sum(1)
-            for name, values in rows.items()
-        }
+        return {name: self.outcomes[name].weighted_sum(values) for name, values in rows.items()}
 
     def exact_sums(self, simulation: Simulation) -> Values:
         return joined([self.sums(rows) for rows in self.by_row(simulation)])
