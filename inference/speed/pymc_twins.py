@@ -22,7 +22,7 @@ def _predictor(x: ndarray, intercept_scale: float, beta_scale: float) -> Any:
 
 
 def _effects(name: str, loc: Any, scale: Any, group: ndarray) -> Any:
-    return pm.Normal(name, loc, scale, shape=group.max() + 1)[group]
+    return pm.Normal(name, loc, scale, shape=int(group.max()) + 1)[group]
 
 
 def linear(x: ndarray, y: ndarray) -> None:
