@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -37,6 +38,7 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. Our own errors and warnings are one plain message each, on stderr."""
+    _print_any_text()
     with warnings.catch_warnings(), showing_progress():
         warnings.simplefilter("always", PyrofedWarning)
         warnings.showwarning = _show_warning
@@ -45,6 +47,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except PyrofedError as error:
             typer.echo(f"Error: {error}", err=True)
             sys.exit(1)
+
+
+def _print_any_text() -> None:
+    """Windows gives a file or a pipe its own code page, which has no μ and no Ł."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

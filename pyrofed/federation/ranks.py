@@ -12,7 +12,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from itertools import chain
 from typing import Any
 
@@ -21,10 +20,9 @@ import torch.distributed as distributed
 
 from pyrofed import errors
 from pyrofed.errors import PyrofedError, RankError
+from pyrofed.federation.heartbeat import VARIABLE, WatchedGroup, allowed_silence
 from pyrofed.io.records import decode, encode, record
 
-#: A rank waits this long for the slowest. One that dies is noticed at once.
-PATIENCE = timedelta(days=7)
 END = "end"
 
 
@@ -97,8 +95,10 @@ class Ranks:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Whatever is raised inside, on any rank, ends them all."""
+        silence = allowed_silence()
         with self._connected():
-            self._group: Any = distributed.new_group(backend="gloo", timeout=PATIENCE)
+            watched = WatchedGroup(silence)
+        self._group = watched.group
         Ranks.busy = True
         try:
             with self._deferring_interrupts():
@@ -109,7 +109,7 @@ class Ranks:
             raise
         finally:
             Ranks.busy = False
-            distributed.destroy_process_group(self._group)
+            watched.close()
 
     def _abort(self, error: BaseException) -> None:
         def fail(*_: Any) -> None:
@@ -188,8 +188,9 @@ class Ranks:
             if not isinstance(error, RuntimeError):
                 raise
             raise RankError(
-                f"Rank {self.rank} lost its connection to another, which was probably killed or "
-                "ran out of memory. With `checkpoint=`, the same call resumes."
+                f"Rank {self.rank} lost its connection to another, which was killed, ran out of "
+                f"memory, or was silent for longer than {VARIABLE} allows. With `checkpoint=`, "
+                "the same call resumes."
             ) from error
 
     @contextmanager

@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
+from servers import s3_server, sftp_server
 from study_tools import (
     COMPRESSED,
     LASSO,
@@ -47,40 +50,25 @@ def carried(trial, environment):
             request.replace(folder / request.name)
 
 
-@pytest.fixture(scope="module")
-def bucket():
-    """The address of a bucket on a mock S3 server, and the environment that reaches it."""
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        boto3.client("s3").create_bucket(Bucket="studies")
-    yield "s3://studies/trial", environment
-    server.stop()
+@pytest.fixture
+def server(way, tmp_path):
+    servers = {"s3": s3_server, "sftp": partial(sftp_server, tmp_path)}
+    with servers.get(way, nullcontext)() as server:
+        yield server
 
 
-@pytest.fixture(params=["folder", "by hand", "s3"])
-def conduct(request, tmp_path):
-    exchange, environment = (
-        request.getfixturevalue("bucket") if request.param == "s3" else (None, {})
-    )
+@pytest.fixture(params=["folder", "by hand", "s3", "sftp"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def conduct(way, server, tmp_path):
+    exchange, environment = (server.address, server.environment) if server else (None, {})
 
     def conduct(source, rules="", **terms):
         trial = Trial.create(tmp_path, source, rules=rules, exchange=exchange, **terms)
-        (carried if request.param == "by hand" else polling)(trial, environment)
+        (carried if way == "by hand" else polling)(trial, environment)
         return pyrofed.load(trial.study.folder.result, trial.study.model), trial.in_process(**terms)
 
     return conduct

@@ -85,9 +85,14 @@ def test_a_failure_on_one_rank_ends_all_with_its_cause(folder, name, kinds, caus
     assert all(cause in message for _, message in found)
 
 
-def test_a_rank_that_dies_ends_the_others(folder):
-    for kind, message in errors(folder, "killed", ranks=(0, 2)):
+@pytest.mark.parametrize("name", ["killed", "vanished"])
+def test_a_rank_that_dies_or_vanishes_ends_the_others(folder, name):
+    for kind, message in errors(folder, name, ranks=(0, 2)):
         assert kind == "RankError" and "lost its connection" in message
+
+
+def test_a_rank_may_compute_for_longer_than_it_may_be_silent(folder):
+    PLAIN.check(results(folder, "slow")[1], PLAIN.fit())
 
 
 def test_ctrl_c_on_any_rank_returns_the_work_so_far_on_all(folder):

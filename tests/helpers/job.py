@@ -9,8 +9,9 @@ import os
 import signal
 import socket
 import sys
+import time
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +21,7 @@ from scale_tools import CASES, loaders, logistic, rows_of
 import pyrofed
 from pyrofed.methods.bayes_admm.rounds import Round
 
-RANKS = 3
+RANKS, SILENCE = 3, 2
 PLAIN, RESUMED = CASES["guarded"], CASES["ivon, some clients"]
 
 
@@ -73,6 +74,11 @@ def questions(rank, folder):
     return result
 
 
+def impatient(act, rank, folder):
+    with mock.patch.dict(os.environ, PYROFED_SILENCE_SECONDS=str(SILENCE)):
+        return in_a_round(act, rank, folder)
+
+
 def run_out():
     raise MemoryError("no room")
 
@@ -95,14 +101,19 @@ SCENARIOS = {
         rounds=1, callback=lambda _: pyrofed.fit(logistic, loaders(1), progress=False, rounds=1)
     ),
     "interrupted": partial(in_a_round, partial(signal.raise_signal, signal.SIGINT)),
+    "slow": partial(impatient, cache(partial(time.sleep, 1.5 * SILENCE))),
+}
+#: A job can have only one of these, as its last. A stopped process closes no connection.
+ENDINGS = {
     "killed": partial(in_a_round, partial(os._exit, 9)),
+    "vanished": partial(impatient, partial(signal.raise_signal, signal.SIGSTOP)),
 }
 
 
-def work(rank, folder):
+def work(rank, folder, scenarios):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     warnings.simplefilter("ignore")
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in scenarios.items():
         try:
             scenario(rank, folder).save(folder / f"{name} {rank}.result")
         except Exception as error:
@@ -113,6 +124,11 @@ def work(rank, folder):
 def main(folder):
     torch.set_num_threads(1)
     RESUMED.fit(rounds=1)  # so that the ranks inherit what torch loads on first use
+    job(folder, SCENARIOS | {"killed": ENDINGS["killed"]})
+    job(folder, {"vanished": ENDINGS["vanished"]})
+
+
+def job(folder, scenarios):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     os.environ |= {
@@ -124,14 +140,18 @@ def main(folder):
         "CUDA_VISIBLE_DEVICES": "",
     }
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=work, args=(r, folder), daemon=True) for r in range(RANKS)]
+    ranks = [
+        fork.Process(target=work, args=(r, folder, scenarios), daemon=True) for r in range(RANKS)
+    ]
     for rank in ranks:
         rank.start()
     store = torch.distributed.TCPStore(
         "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
     )
-    for rank in ranks:
+    for rank in (ranks[0], ranks[2]):
         rank.join(timeout=120)
+        assert rank.exitcode == 0
+    ranks[1].kill()
     del store
 
 

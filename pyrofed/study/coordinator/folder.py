@@ -8,11 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pyrofed.errors import FileError, require
-from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath, write_atomically
+from pyrofed.io.atomic import FilePath, write_atomically
+from pyrofed.io.private import PRIVATE_FOLDER, make_private
 from pyrofed.study.coordinator.ledger import Ledger
 from pyrofed.study.protocol.invitation import Enrolment, Invitation, InvitedSite, Terms, stem
 from pyrofed.study.protocol.sealing import Direction
-from pyrofed.study.protocol.transport import FolderTransport, check_public, protocol_of
+from pyrofed.study.protocol.transport import FolderTransport
+from pyrofed.study.storage.addresses import check_public, protocol_of
 
 
 class StudyFolder:
@@ -58,9 +60,11 @@ class StudyFolder:
             for site in self.enrolment.sites
         }
 
-    def transport(self, exchange: FilePath | None = None) -> FolderTransport:
+    def transport(
+        self, exchange: FilePath | None = None, timeout: float | None = None
+    ) -> FolderTransport:
         place = str(exchange or self.enrolment.exchange)
-        return FolderTransport(place, self.enrolment.terms.study, Direction.REQUEST)
+        return FolderTransport(place, self.enrolment.terms.study, Direction.REQUEST, timeout)
 
 
 def _invitation(folder: Path, terms: Terms, site: InvitedSite) -> Path:
@@ -95,7 +99,8 @@ def _make(folder: Path, exchange: str) -> None:
             raise FileError(f"{str(folder)!r} is not empty. A new study needs a folder of its own.")
         if protocol_of(exchange) == "file":
             Path(exchange).mkdir(parents=True, exist_ok=True)
-        (folder / "invitations").mkdir(PRIVATE_FOLDER, parents=True)
-        folder.chmod(PRIVATE_FOLDER)
+        folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        make_private(folder)
+        (folder / "invitations").mkdir(PRIVATE_FOLDER)
     except OSError as error:
         raise FileError(f"Cannot make {str(error.filename)!r}: {error.strerror}.") from error

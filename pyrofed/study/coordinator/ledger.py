@@ -8,7 +8,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from pyrofed.errors import FileError
-from pyrofed.io.atomic import write_atomically
+from pyrofed.io.atomic import discard, write_atomically
 from pyrofed.study.protocol.documents import VERSION, Document, Strict
 from pyrofed.study.protocol.sealing import Message, sha256
 
@@ -122,7 +122,7 @@ class Ledger:
         )
         needed = {self._file(exchange, site) for exchange in kept for site in exchange.asked}
         for path in set(self._answers.iterdir()) - needed:
-            path.unlink()
+            discard(path)
 
     def accept(self, site: int, answer: Message) -> None:
         content = bytes.fromhex(answer.digest + answer.link) + answer.payload

@@ -54,7 +54,7 @@ class Study(Remote):
         require(timeout is None or timeout >= 0, f"`timeout` must be seconds, not {timeout!r}.")
         self.folder = StudyFolder(folder)
         self.terms = self.folder.enrolment.terms
-        self.transport = post or self.folder.transport(exchange)
+        self.transport = post or self.folder.transport(exchange, timeout)
         self.coordinator = Coordinator(self.folder, self.transport, timeout)
 
     @classmethod

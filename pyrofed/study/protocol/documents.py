@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pyrofed.errors import FileError, StudyError
-from pyrofed.io.atomic import DRAFTS, FilePath, write_atomically
+from pyrofed.io.atomic import FilePath, sweep_drafts, write_atomically
 
 #: Version 1 knew no masks.
 VERSION: Final = 2
@@ -63,6 +63,5 @@ def sole_use(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise FileError(f"Cannot write in {str(folder)!r}: {error.strerror}.") from error
     with lock:
-        for draft in folder.glob(DRAFTS):  # left by a process that was killed while writing
-            draft.unlink()
+        sweep_drafts(folder)
         yield

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import math
-import os
-import posixpath
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
-from urllib.parse import urlsplit
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from pyrofed.errors import PyrofedError, StudyError, require
 from pyrofed.study.protocol.invitation import stem
-from pyrofed.study.protocol.sealing import Direction
-from pyrofed.support.extras import import_extra
+from pyrofed.study.protocol.sealing import HEADER, Direction
+from pyrofed.study.storage.addresses import protocol_of
+from pyrofed.study.storage.base import Stored
+from pyrofed.study.storage.connection import Connection, Unreachable
 from pyrofed.support.logs import log
 
-#: What an invitation may point to, with the package and the extra that each needs.
-PROTOCOLS = {"file": None, "s3": ("s3fs", "s3"), "sftp": ("paramiko", "sftp")}
-SHORTEST_PAUSE = 0.005
 #: Between looks at a local folder, and at storage that charges for each.
-LONGEST_LOCAL_PAUSE, LONGEST_REMOTE_PAUSE = 0.1, 30.0
+LONGEST_LOCAL_PAUSE, LONGEST_REMOTE_PAUSE = 0.25, 30.0
+#: The seconds for which a server may be silent. A study's timeout sets them, within these.
+LEAST_PATIENCE, MOST_PATIENCE = 5.0, 30.0
+#: A file that looks unchanged is read whole again, in case of damage that left no trace: this
+#: seldom at least, and so seldom that it costs these bytes a second.
+REREAD_SECONDS, REREAD_RATE = 10.0, 500
+#: The seconds between reminders of an outage.
+REMINDER = 600.0
 
 
 class Transport(Protocol):
     """One side's way to the other. It may lose, repeat, delay or damage anything."""
 
-    #: The most seconds between two looks.
+    #: The most seconds between two looks. The least are a hundredth of that.
     longest_pause: float
 
     def send(self, site: int, message: bytes) -> None:
@@ -38,38 +40,40 @@ class Transport(Protocol):
         """The other side's latest message, if any. More than ``most`` bytes need not be read."""
 
 
-class Unreachable(StudyError):
-    """The exchange folder cannot be read or written."""
+@dataclass(frozen=True)
+class Copy:
+    """A file as it was last read or written."""
 
+    stored: Stored
+    taken: float = field(default_factory=time.monotonic)
 
-def protocol_of(exchange: str) -> str:
-    return exchange.split("://")[0] if "://" in exchange else "file"
+    def matches(self, glance: Stored) -> bool:
+        """Sizes repeat and clocks are coarse, but each message's header has a nonce of its own."""
+        return glance == replace(self.stored, content=self.stored.content[: HEADER.size])
 
-
-def check_public(exchange: str) -> None:
-    """Refuse an address that must not stand in an invitation."""
-    require(
-        protocol_of(exchange) in PROTOCOLS and exchange.count("://") < 2,
-        "An invitation's exchange must be a folder, or begin with s3:// or sftp://. For other "
-        "storage, each side names it as its own `exchange`.",
-    )
-    require(
-        "://" not in exchange or urlsplit(exchange).password is None,
-        "The exchange's address holds a password, which every invitation would repeat. Leave it "
-        "out, and use a key or fsspec's own configuration.",
-    )
+    def serves(self, most: int) -> bool:
+        length = len(self.stored.content)
+        is_recent = time.monotonic() - self.taken < max(REREAD_SECONDS, length / REREAD_RATE)
+        return is_recent and length >= min(most, self.stored.size)
 
 
 class FolderTransport:
-    """An exchange folder, which holds each site's latest request and its latest reply."""
+    """An exchange folder, which holds each site's latest request and its latest reply.
 
-    def __init__(self, exchange: str, study: str, outgoing: Direction) -> None:
+    A look reads only a file's header, unless the file has changed.
+    """
+
+    def __init__(
+        self, exchange: str, study: str, outgoing: Direction, timeout: float | None = None
+    ) -> None:
         self.exchange = exchange
         self.study = study
         self.outgoing = outgoing
         is_local = protocol_of(exchange) == "file"
         self.longest_pause = LONGEST_LOCAL_PAUSE if is_local else LONGEST_REMOTE_PAUSE
-        self._opened: tuple[Any, str] | None = None
+        patience = min(max(timeout or math.inf, LEAST_PATIENCE), MOST_PATIENCE)
+        self._connection = Connection(exchange, patience)
+        self._copies: dict[str, Copy] = {}
 
     def name(self, site: int, direction: Direction) -> str:
         return f"{stem(self.study, site)}.{direction.name.lower()}"
@@ -79,65 +83,34 @@ class FolderTransport:
 
     def send(self, site: int, message: bytes) -> None:
         name = self.name(site, self.outgoing)
-        if self._read(name, len(message) + 1) == message:
+        glance = self._read(name, HEADER.size)
+        if _may_be(glance, message) and self._content(name, glance, len(message)) == message:
             return
-        with self._storage() as (storage, root):
-            if protocol_of(self.exchange) == "s3":  # where a write is atomic, and folders are names
-                storage.pipe_file(f"{root}/{name}", message)
-                return
-            # Others write here too, and could plant a link under a name that they can guess.
-            draft = f"{root}/.{name}.{secrets.token_hex(8)}.part"
-            _make_folder(storage, root)
-            storage.pipe_file(draft, message)
-            storage.mv(draft, f"{root}/{name}")
+        self._connection.run(lambda storage: storage.write(name, message))
+        glance = self._read(name, HEADER.size)
+        if glance is not None and _may_be(glance, message):
+            self._copies[name] = Copy(replace(glance, content=message))
 
     def fetch(self, site: int, most: int) -> bytes | None:
-        return self._read(self.name(site, Direction(1 - self.outgoing)), most)
+        name = self.name(site, Direction(1 - self.outgoing))
+        return self._content(name, self._read(name, HEADER.size), most)
 
-    def _read(self, name: str, most: int) -> bytes | None:
-        with self._storage() as (storage, root):
-            try:
-                path = f"{root}/{name}"
-                part = {"start": 0, "end": most} if storage.size(path) > most else {}
-                return storage.cat_file(path, **part)
-            except FileNotFoundError:
+    def _content(self, name: str, glance: Stored | None, most: int) -> bytes | None:
+        if glance is None:
+            return None
+        copy = self._copies.get(name)
+        if copy is None or not (copy.matches(glance) and copy.serves(most)):
+            if (stored := self._read(name, most)) is None:
                 return None
+            copy = self._copies[name] = Copy(stored)
+        return copy.stored.content[:most]
 
-    @contextmanager
-    def _storage(self) -> Iterator[tuple[Any, str]]:
-        try:
-            self._opened = self._opened or self._open()
-            self._opened[0].invalidate_cache()
-            yield self._opened
-        except PyrofedError:
-            raise
-        except Exception as error:  # each kind of storage has errors of its own
-            self._opened = None
-            raise Unreachable(f"Cannot use the exchange folder: {error}") from error
-
-    def _open(self) -> tuple[Any, str]:
-        import fsspec
-
-        if needed := PROTOCOLS.get(protocol_of(self.exchange)):
-            import_extra(*needed)
-        if "://" not in self.exchange:  # so that "::" in a folder's name stays text
-            return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(self.exchange))
-        options: dict[str, Any] = {"skip_instance_cache": True}
-        if protocol_of(self.exchange) == "sftp":
-            from pyrofed.study.protocol.known_hosts import KnownHosts
-
-            options["host_key_policy"] = KnownHosts
-        return fsspec.url_to_fs(self.exchange, **options)
+    def _read(self, name: str, most: int) -> Stored | None:
+        return self._connection.run(lambda storage: storage.read(name, most))
 
 
-def _make_folder(storage: Any, root: str) -> None:
-    """Only its last part, and never in silence: a mistyped folder would be waited on for ever."""
-    if storage.isdir(root):
-        return
-    if not storage.isdir(parent := posixpath.dirname(root)):
-        raise FileNotFoundError(f"there is no folder {parent!r}")
-    storage.makedirs(root, exist_ok=True)
-    log.warning("Made the exchange folder %r, which did not exist.", root)
+def _may_be(glance: Stored | None, message: bytes) -> bool:
+    return glance is not None and glance.size == len(message) and message.startswith(glance.content)
 
 
 class Polling:
@@ -146,7 +119,8 @@ class Polling:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._worked = False
-        self._outage = False
+        #: When the present outage was last reported.
+        self._reported: float | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -157,13 +131,13 @@ class Polling:
         """The seconds waited before each look. With a timeout of zero there is one look."""
         self.restart()
         limit = math.inf if timeout is None else timeout
+        longest = self._transport.longest_pause
         while True:
             yield time.monotonic() - self._started
             waited = time.monotonic() - self._started
             if waited >= limit:
                 return
-            pause = min(max(waited / 10, SHORTEST_PAUSE), self._transport.longest_pause)
-            time.sleep(min(pause, limit - waited))
+            time.sleep(min(max(waited / 10, longest / 100), longest, limit - waited))
 
     @contextmanager
     def through_outages(self) -> Iterator[None]:
@@ -172,9 +146,11 @@ class Polling:
         except Unreachable as error:
             if not self._worked:
                 raise
-            if not self._outage:
+            if self._reported is None or time.monotonic() - self._reported >= REMINDER:
                 log.warning("%s. Trying again.", error)
-            self._outage = True
+                self._reported = time.monotonic()
         else:
+            if self._reported is not None:
+                log.warning("The exchange folder works again.")
             self._worked = True
-            self._outage = False
+            self._reported = None

@@ -38,6 +38,7 @@ def _origin(state: Path, device: torch.device | str | None) -> bytes:
     facts = [
         file.st_ino,
         file.st_ctime_ns,
+        file.st_mtime_ns,  # on Windows, a copy over the file changes neither of those
         platform.machine(),
         torch.backends.cpu.get_cpu_capability(),
         torch.get_num_threads(),

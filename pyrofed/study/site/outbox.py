@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from pyrofed.errors import StudyError
-from pyrofed.io.atomic import PRIVATE_FILE, write_atomically
+from pyrofed.io.atomic import append_line, write_atomically, writing
 from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.sealing import Kind, Message, sha256
@@ -38,7 +37,8 @@ class Outbox:
         self.log(
             "sent", file=f"sent/{copy.name}", bytes=len(message), sha256=sha256(message), **code
         )
-        copy.parent.mkdir(exist_ok=True)
+        with writing(copy, "copy of a reply"):
+            copy.parent.mkdir(exist_ok=True)
         write_atomically(copy.with_suffix(".request"), request, "copy of a request")
         write_atomically(copy, message, "copy of a reply")
         log.info("Released reply %d, of %s bytes.", opened.serial, f"{len(message):,}")
@@ -61,9 +61,5 @@ class Outbox:
 
     def log(self, event: str, **details: object) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        with open(
-            self.folder / "log.jsonl", "a", opener=lambda n, f: os.open(n, f, PRIVATE_FILE)
-        ) as file:
-            file.write(json.dumps({"time": time, "event": event, **details}) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        line = json.dumps({"time": time, "event": event, **details})
+        append_line(self.folder / "log.jsonl", line, "site's log")

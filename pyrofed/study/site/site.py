@@ -16,7 +16,8 @@ import pandas as pd
 import torch
 
 from pyrofed.errors import MessageError, StudyError, require
-from pyrofed.io.atomic import PRIVATE_FOLDER, FilePath
+from pyrofed.io.atomic import FilePath
+from pyrofed.io.private import PRIVATE_FOLDER
 from pyrofed.study.coordinator.ledger import SET_UP_SERIAL
 from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.error_codes import Notice
@@ -24,11 +25,12 @@ from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message
 from pyrofed.study.protocol.terms import load_model, read_plan, require_model_choice
-from pyrofed.study.protocol.transport import FolderTransport, Polling, check_public, protocol_of
+from pyrofed.study.protocol.transport import FolderTransport, Polling
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.outbox import Outbox, Review
 from pyrofed.study.site.rehearsal import Rehearsal, rehearse
 from pyrofed.study.site.state import STATE_FILE, Responder, Saved, usual_folder
+from pyrofed.study.storage.addresses import check_public, protocol_of
 from pyrofed.support.logs import log
 from pyrofed.tables.options import TableOptions
 
@@ -145,7 +147,7 @@ class Site:
         released = self._outbox.count()
         for _ in polling.looks(0 if once else None):
             with polling.through_outages():
-                message = transport.fetch(number, MOST_READ) or set_up
+                message = transport.fetch(number, MOST_READ) or seen or set_up
                 if message not in (None, seen):
                     seen = message
                     saved = self._responder.load()

@@ -19,8 +19,9 @@ from pyrofed.disclosure.census import Census
 from pyrofed.errors import FileError, SiteError
 from pyrofed.federation.checkpoint import first_change
 from pyrofed.federation.clients import Envelope
-from pyrofed.io.atomic import PRIVATE_FILE, FilePath
+from pyrofed.io.atomic import FilePath
 from pyrofed.io.files import Format
+from pyrofed.io.private import PRIVATE_FILE
 from pyrofed.io.records import record
 from pyrofed.model.validation.report import Report
 from pyrofed.study.protocol.checksums import SetUpReply

@@ -6,7 +6,6 @@ import pickle
 import shutil
 from dataclasses import replace
 
-import paramiko
 import pytest
 import torch
 from study_tools import LASSO, NAMES, Direct, Trial, by_hand
@@ -14,11 +13,10 @@ from study_tools import LASSO, NAMES, Direct, Trial, by_hand
 import pyrofed
 from pyrofed.io.records import encode, map_tensors
 from pyrofed.study.protocol.documents import sole_use
-from pyrofed.study.protocol.known_hosts import KnownHosts
 from pyrofed.study.protocol.masks import NewSalt, TreeForm
 from pyrofed.study.protocol.payloads import pack, unpack
 from pyrofed.study.protocol.sealing import Kind
-from pyrofed.study.protocol.transport import Unreachable
+from pyrofed.study.storage.connection import Unreachable
 
 
 def resealed(change, packer=pack):
@@ -164,17 +162,6 @@ def test_a_damaged_invitation_is_named_and_its_key_is_not_quoted(tmp_path):
         with pytest.raises(pyrofed.FileError, match=complaint) as refusal:
             trial.site(0)
         assert key[5:20] not in str(refusal.value)
-
-
-def test_an_sftp_server_must_be_among_the_known_hosts(tmp_path, monkeypatch):
-    known, other = paramiko.ECDSAKey.generate(), paramiko.ECDSAKey.generate()
-    monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / ".ssh").mkdir()
-    (tmp_path / ".ssh/known_hosts").write_text(f"here {known.get_name()} {known.get_base64()}\n")
-    KnownHosts().missing_host_key(None, "here", known)
-    for host, key in (("here", other), ("elsewhere", known)):
-        with pytest.raises(pyrofed.StudyError, match="does not hold the key"):
-            KnownHosts().missing_host_key(None, host, key)
 
 
 def test_an_outage_is_waited_out_once_the_post_has_worked(tmp_path, caplog):
