@@ -1,5 +1,6 @@
 """What a waiting site reads from each kind of exchange, and how fast a message comes from afar."""
 
+import math
 import os
 import tempfile
 import time
@@ -50,7 +51,7 @@ def read_by_this_process() -> int:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        rows: list[tuple[object, ...]] = [("folder", *idle_rates(folder, read_by_this_process))]
+        rows = [("folder", *idle_rates(folder, read_by_this_process), math.nan)]
         for name, serving in (("S3", s3_server()), ("SFTP", sftp_server(Path(folder)))):
             with serving as server:
                 rates = idle_rates(server.address, lambda: server.line.received)

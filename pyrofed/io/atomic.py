@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,8 +35,8 @@ def write_atomically(path: FilePath, content: bytes, kind: str, mode: int = PRIV
 
 def append_line(path: Path, line: str, kind: str) -> None:
     """To a private file. A line that does not fit on the disk leaves no part of itself."""
-    opener = partial(open_with, PRIVATE_FILE)
-    with writing(path, kind), despite_locks(partial(open, opener=opener), path, "ab", 0) as file:
+    opening = partial(FileIO, mode="a", opener=partial(open_with, PRIVATE_FILE))
+    with writing(path, kind), despite_locks(opening, path) as file:
         end = file.tell()
         try:
             rest = f"{line}\n".encode()

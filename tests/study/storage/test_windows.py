@@ -26,7 +26,7 @@ def held(*_):
 
 @pytest.fixture
 def scanner(monkeypatch):
-    """A file with content is held for the first two tries to move or remove it, and no folder opens."""
+    """A file is held for the first two tries to move or remove it, and no folder opens."""
     tries, usual_open = Counter(), os.open
 
     def after_two_tries(operation):
