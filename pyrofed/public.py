@@ -20,6 +20,7 @@ from pyrofed.errors import (
     StudyError,
 )
 from pyrofed.fitting.fit import fit
+from pyrofed.fitting.run_plan import run_plan
 from pyrofed.formulas.model import Formula, formula
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.fedcef.compressors import (
@@ -35,6 +36,8 @@ from pyrofed.methods.fedcef.settings import FedCEF
 from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
 from pyrofed.model.inputs.data import Client
 from pyrofed.model.networks import bayesian
+from pyrofed.plans.analysis_plan import AnalysisPlan, read_plan
+from pyrofed.plans.findings import Finding, Findings
 from pyrofed.results.checks.comparison import Stack, compare, stack
 from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
@@ -50,6 +53,7 @@ from pyrofed.tables.frames import apply_dictionary
 __all__ = [
     "IVONADMM",
     "L1",
+    "AnalysisPlan",
     "ApproximationWarning",
     "AwaitingSites",
     "BayesADMM",
@@ -64,6 +68,8 @@ __all__ = [
     "Estimate",
     "FedCEF",
     "FileError",
+    "Finding",
+    "Findings",
     "Formula",
     "GroupLasso",
     "Labels",
@@ -101,6 +107,8 @@ __all__ = [
     "load",
     "partition",
     "plots",
+    "read_plan",
+    "run_plan",
     "stack",
     "survival",
     "table1",

@@ -1,4 +1,4 @@
-"""`pyrofed site`, `pyrofed rehearse` and `pyrofed inspect`: a site's commands."""
+"""`pyrofed site`, `rehearse`, `inspect` and `withdraw`: a site's commands."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,12 +19,17 @@ InvitationFile = Annotated[Path, _file("INVITATION", "The file that the coordina
 OwnFiles = Annotated[
     list[Path],
     _file(
-        "[MODEL.py] DATA",
-        "This site's own copy of the model file, unless the study is of a formula, and its rows.",
+        "[MODEL.py...] DATA",
+        "This site's own copy of each model file, unless the study is of formulas, and its rows.",
     ),
 ]
 RulesOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="This site's limits, in TOML.")
+]
+
+StateOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="For state and log. By default, beside INVITATION."),
 ]
 
 
@@ -32,6 +37,7 @@ def register(app: typer.Typer) -> None:
     app.command("rehearse")(rehearse)
     app.command("site")(site)
     app.command("inspect")(inspect)
+    app.command("withdraw")(withdraw)
 
 
 @with_table_options
@@ -39,6 +45,7 @@ def rehearse(
     invitation: InvitationFile,
     files: OwnFiles,
     rules: RulesOption = None,
+    state: StateOption = None,
     device: DeviceOption = None,
     *,
     options: TableOptions,
@@ -47,7 +54,12 @@ def rehearse(
     from pyrofed.study.site.site import Site
 
     rehearsal = Site(
-        invitation, *_model_and_data(files), rules=rules, options=options, device=device
+        invitation,
+        *_model_and_data(files),
+        rules=rules,
+        folder=state,
+        options=options,
+        device=device,
     ).rehearse()
     typer.echo(rehearsal)
     if rehearsal.refusal is not None:
@@ -65,10 +77,7 @@ def site(
         bool, typer.Option("--review", help="Show each reply, and ask before releasing it.")
     ] = False,
     rules: RulesOption = None,
-    state: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="For state and log. By default, beside INVITATION."),
-    ] = None,
+    state: StateOption = None,
     exchange: ExchangeOption = None,
     device: DeviceOption = None,
     *,
@@ -88,10 +97,23 @@ def site(
     ).run(once=once, exchange=exchange)
 
 
-def _model_and_data(files: list[Path]) -> tuple[Path | None, Path]:
-    if len(files) > 2:
-        raise typer.BadParameter("give one file of rows, after the model file if there is one.")
-    return files[0] if len(files) == 2 else None, files[-1]
+def _model_and_data(files: list[Path]) -> tuple[list[Path], Path]:
+    *models, data = files
+    if len(models) > 1 and any(path.suffix != ".py" for path in models):
+        raise typer.BadParameter("give one file of rows, after the model files if there are any.")
+    return models, data
+
+
+def withdraw(
+    invitation: InvitationFile, state: StateOption = None, exchange: ExchangeOption = None
+) -> None:
+    """Leave a study for good, and tell the coordinator. Stop `pyrofed site` first."""
+    from pyrofed.study.protocol.invitation import Invitation
+    from pyrofed.study.site.state import usual_folder
+    from pyrofed.study.site.withdrawal import withdraw
+
+    opened = Invitation.read(invitation)
+    withdraw(opened, (state or usual_folder(invitation, opened)).expanduser(), exchange)
 
 
 def _confirm(reply: str) -> bool:
@@ -114,7 +136,8 @@ def inspect(
     from pyrofed.io.files import is_tensor_file
     from pyrofed.results.saved.inspection import describe_result
     from pyrofed.study.protocol.invitation import Invitation
-    from pyrofed.study.site.inspection import describe_invitation, describe_message
+    from pyrofed.study.site.consent_form import describe_invitation
+    from pyrofed.study.site.inspection import describe_message
     from pyrofed.study.site.state import usual_folder
 
     if message is None and is_tensor_file(file):

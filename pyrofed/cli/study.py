@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -11,7 +11,6 @@ from pyrofed.cli.formula_options import (
     ColumnsOption,
     FamilyOption,
     ImputeOption,
-    ModelArgument,
     OnMissingOption,
     PriorOption,
     choose_model,
@@ -29,7 +28,7 @@ from pyrofed.cli.shared_options import (
     RoundsOption,
     SeedOption,
 )
-from pyrofed.errors import AwaitingSites
+from pyrofed.errors import AwaitingSites, require
 
 #: The exit status when the timeout has passed: EX_TEMPFAIL of sysexits.h.
 AWAITING = 75
@@ -46,7 +45,12 @@ def register(app: typer.Typer) -> None:
 @study.command()
 def init(
     folder: Folder,
-    model: ModelArgument,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A formula in quotes, a model file, or a plan's TOML file."
+        ),
+    ],
     sites: Annotated[list[str], typer.Argument(metavar="NAME...", help="The sites' names.")],
     exchange: Annotated[
         str | None,
@@ -74,30 +78,90 @@ def init(
 ) -> None:
     """Fix a study's terms, and write one invitation for each site.
 
-    The invitations carry a formula, which needs --columns. Of a model file, each site needs a copy.
+    The invitations carry a plan, or a formula, which needs --columns. Of a model file, each site
+    needs a copy.
     """
     from pyrofed.study.coordinator.study import Study
 
-    file = choose_model(model, family, columns, prior, on_missing, impute)
+    chosen = _model_or_plan(model, family, columns, prior, on_missing, impute)
+    is_plan = isinstance(chosen, str)
     created = Study.create(
         folder,
-        cast(Any, file.model) if file.is_data else file.path,
+        _as_model(chosen),
         sites,
         exchange=exchange,
-        method=choose_method(method, file.method),
-        local=list(dict.fromkeys([*file.local, *(local or ())])),
+        method=choose_method(method) if method else None,
+        local=list(dict.fromkeys([*(() if is_plan else chosen.local), *(local or ())])),
         rounds=rounds,
         exchanges=exchanges,
         seed=seed,
         coupled_rows=coupled_rows,
         masked=not unmasked,
     )
-    also = "" if file.is_data else f"{file.path.name} and "
-    typer.echo(f"Send each site {also}its invitation, which holds a secret key:")
-    for name, path in created.invitations.items():
-        typer.echo(f"  {name!r}: {path}")
+    _show_invitations(created, created.invitations)
     place = created.folder.enrolment.exchange
     typer.echo(f"Messages pass through {place}, where each site must be allowed to write.")
+
+
+def _model_or_plan(model: str, *formula_options: Any) -> Any:
+    """A plan's path, or a `ModelFile`."""
+    from pyrofed.plans.analysis_plan import is_plan_file
+
+    if not is_plan_file(model):
+        return choose_model(model, *formula_options)
+    require(not any(formula_options), "A plan gives its own family, columns, priors and gaps.")
+    return model
+
+
+def _as_model(chosen: Any) -> Any:
+    return chosen if isinstance(chosen, str) else chosen.model if chosen.is_data else chosen.path
+
+
+def _show_invitations(opened: Any, invitations: dict[str, Path]) -> None:
+    files = {fit.model: None for fit in opened.plan.document.fits.values() if fit.model}
+    also = "".join(f"{name} and " for name in files)
+    typer.echo(f"Send each of these sites {also}its invitation, which holds a secret key:")
+    for name, path in invitations.items():
+        typer.echo(f"  {name!r}: {path}")
+
+
+def _sites_option(text: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"{text} It may be repeated.")
+
+
+@study.command()
+def amend(
+    folder: Folder,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="As for init: all the analyses from now on."),
+    ] = None,
+    add: Annotated[list[str] | None, _sites_option("A site that joins.")] = None,
+    drop: Annotated[list[str] | None, _sites_option("A site that leaves.")] = None,
+    new_rows: Annotated[
+        bool, typer.Option("--new-rows", help="Let the sites bring other rows than before.")
+    ] = False,
+    reinvite: Annotated[
+        list[str] | None, _sites_option("A site whose invitation went astray.")
+    ] = None,
+    family: FamilyOption = None,
+    columns: ColumnsOption = None,
+    prior: PriorOption = None,
+    on_missing: OnMissingOption = None,
+    impute: ImputeOption = None,
+) -> None:
+    """Change the sites, the rows or the analyses, and write new invitations."""
+    from pyrofed.study.coordinator.study import Study
+
+    options = family, columns, prior, on_missing, impute
+    require(bool(model) or not any(options), "The options of a formula need that formula.")
+    plan = _as_model(_model_or_plan(model, *options)) if model else None
+    opened = Study(folder)
+    invitations = opened.amend(
+        plan, add=add or (), drop=drop or (), new_rows=new_rows, reinvite=reinvite or ()
+    )
+    _show_invitations(opened, invitations)
+    typer.echo("A site that has taken part puts it beside its old one, and runs with it.")
 
 
 @study.command()
@@ -112,6 +176,10 @@ def run(
     rounds: Annotated[
         int | None, typer.Option(metavar="N", help="Another budget than the invitations'.")
     ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="One of a plan's analyses to leave out."),
+    ] = None,
     keep_open: Annotated[
         bool, typer.Option("--keep-open", help="Leave the sites waiting afterwards, as for LOO.")
     ] = False,
@@ -123,25 +191,39 @@ def run(
     prob: ProbOption = None,
     exchange: ExchangeOption = None,
 ) -> None:
-    """Coordinate the fit. Stop it at any moment: the same command takes it up again."""
+    """Coordinate the analyses. Stop it at any moment: the same command takes it up again."""
     check_destination(out, folder.glob("*"))
     shown = summary_options(exp, prob)
     # Whatever the model file prints must not spoil the JSON.
     with redirect_stdout(sys.stderr), exiting_at_once():
-        from pyrofed.fitting.fit import fit
+        from pyrofed.fitting.run_plan import run_plan
         from pyrofed.study.coordinator.study import Study
 
         opened = Study(folder, timeout=0 if once else timeout, exchange=exchange)
-        check_summary(shown, opened.coordinator.plan().method)
+        plan = opened.plan
+        require(
+            plan.is_one_model or not (shown or out or as_json),
+            "A plan sets `exp` and `prob` itself, and its findings are saved in "
+            f"{opened.folder.results}. Leave out --exp, --prob, --out and --json.",
+        )
+        check_summary(shown, next(iter(plan.fits.values())).plan.method)
         try:
-            result = fit(opened.model, opened, rounds=rounds, progress=sys.stderr.isatty())
+            found = run_plan(
+                plan, opened, skip=skip or (), rounds=rounds, progress=sys.stderr.isatty()
+            )
         except AwaitingSites as error:
             typer.echo(str(error), err=True)
             for name, path in opened.folder.requests(exchange).items():
                 if name in error.sites:
                     typer.echo(f"  {name!r} needs {path}", err=True)
             raise typer.Exit(0 if once else AWAITING) from None
-    report(result, out, as_json, shown)
+    if plan.is_one_model and found:
+        report(next(iter(found.values())), out, as_json, shown)
+    else:
+        typer.echo(repr(found))
+        typer.echo(f"The findings are in {opened.folder.results}", err=True)
+    if len(found) < len(found.details):
+        raise typer.Exit(1)
     if not keep_open:
         opened.close()
 

@@ -28,17 +28,17 @@ class Question(Stage, ABC):
     """A stage whose state is one `Progress`. The last outcome is the answer."""
 
     name = "question"
-    #: The prior of the result that it is about, if it is about one.
-    about: Prior | None = None
+    #: The prior of each result that it is about.
+    about: tuple[Prior, ...] = ()
     seed: int = 0
     device: torch.device | None = None
 
     @abstractmethod
     def first_request(self) -> Request: ...
 
-    @abstractmethod
     def party(self, clients: dict[str, Client]) -> Party:
-        """These clients, ready to answer."""
+        """These clients, ready to answer. A question that only a study is asked needs none."""
+        raise NotImplementedError
 
     def server_step(self, sent: Progress, total: Any) -> Progress:
         return Progress(None, total, None, {})
@@ -59,7 +59,7 @@ def ask(question: Question, clients: Any, distributed: bool) -> Any:
     """``clients`` are as for `fit`. If ``distributed``, every rank of a job makes this call."""
     scope = partial(isolated, question.seed, question.device)
     if isinstance(clients, Remote):
-        with clients.reach(question.about) as sites:
+        with clients.reach(*question.about) as sites:
             return _answer(question, sites, scope)
     ranks = Ranks.launched() if distributed else None
     with ranks.together() if ranks else nullcontext():
@@ -80,7 +80,7 @@ def ask(question: Question, clients: Any, distributed: bool) -> Any:
 
 
 def _answer(question: Question, clients: Clients, scope: Callable[[], Any]) -> Any:
-    factors = () if question.about is None else question.about.specification.factors
+    factors = question.about[0].specification.factors if question.about else ()
     loop = Loop(clients, scope, factors=factors)
     loop.run([question])
     return loop.state.outcome

@@ -10,8 +10,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 import torch
 
-from pyrofed.dictionary.coding import MissingValuesWarning
-from pyrofed.errors import require, require_count, warn
+from pyrofed.errors import require, require_count
 from pyrofed.federation.clients import Clients
 from pyrofed.federation.groups import Groups
 from pyrofed.federation.plan import Plan
@@ -19,6 +18,7 @@ from pyrofed.federation.ranks import Ranks
 from pyrofed.federation.spread import Share, Spread
 from pyrofed.fitting.ending import Ending, conclude
 from pyrofed.fitting.run import Run
+from pyrofed.fitting.study_fit import fit_study
 from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.methods.bayes_admm.settings import BayesADMM
@@ -121,7 +121,7 @@ def fit(
             require(checkpoint is None, "A study keeps its own checkpoint: leave that out.")
             with isolated(seed):
                 plan = Plan.checked(method, local, constants, seed, coupled_rows)
-            return conclude(*_coordinate(model, clients, plan, rounds, device, progress, callback))
+            return conclude(*fit_study(model, clients, plan, rounds, device, progress, callback))
         roster = Roster(clients)
         scope = partial(isolated, seed, ranks.device(device) if ranks else device)
         with scope():
@@ -148,42 +148,11 @@ def fit(
 def _completed(model: Formula, clients: Any, is_spread: bool) -> tuple[Formula, Any]:
     """A formula with all its levels and scales, and the clients to fit it to."""
     if isinstance(clients, Study):
-        require(model.lacking is None, f"A study cannot look at its sites' rows: {model.lacking}.")
-        return model, clients
+        return model.for_clients(clients), clients
     # A rank need not load the others' clients if there is nothing to learn or to count.
     if is_spread and model.lacking is None and model.missing == "refuse":
         return model, clients
     return model.meet(Roster(clients))
-
-
-def _coordinate(
-    model: Model,
-    study: Study,
-    given: Plan,
-    rounds: int | None,
-    device: torch.device | str | None,
-    progress: bool,
-    callback: Callable[[Any], Any] | None,
-) -> tuple[Posterior | Estimate, Ending]:
-    coordinator = study.coordinator
-    plan = coordinator.plan(device, given)
-    folder = coordinator.folder
-    scope = partial(isolated, plan.seed, device)
-    with coordinator.sites(model) as sites:
-        left_out = sites.note_on_rows()
-        if isinstance(model, Formula):
-            data = model.as_data()
-            imputed = (
-                data["impute"] and f"Missing values are imputed in {', '.join(data['impute'])}."
-            )
-            model = Formula.from_data(data, filter(None, [left_out, imputed]))
-        if left_out:
-            warn(left_out, MissingValuesWarning)
-        run = Run(model, sites, plan, scope, folder.checkpoint)
-        result, ending = run.finish(rounds or study.terms.rounds, progress, callback)
-        if not ending.interrupted:
-            result.save(folder.result)
-    return result, ending
 
 
 def _follow(share: Share, model: Model, plan: Plan) -> tuple[Posterior | Estimate, Ending]:

@@ -17,6 +17,7 @@ from pyrofed.federation.plan import Plan
 from pyrofed.fitting.ending import Ending
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import map_tensors
+from pyrofed.methods.protocol import Progress
 from pyrofed.methods.stages import ROUND, FitState, Stage, rounds_in
 from pyrofed.model.inputs.data import Model
 from pyrofed.results.estimate import Estimate
@@ -37,7 +38,9 @@ class Run:
         plan: Plan,
         scope: Callable[[], AbstractContextManager[None]],
         checkpoint: FilePath | None = None,
+        earlier: Progress | None = None,
     ) -> None:
+        """``earlier`` is how far the same model's rounds came on other rows."""
         self.plan = plan
         self.loop = loop = Loop(clients, scope, save=self._save)
         self.slowdowns = Slowdowns()
@@ -53,7 +56,8 @@ class Run:
                 loop.history = snapshot.history
                 loop.state = snapshot.server
             else:
-                loop.state = FitState(plan.method.start(self.server))
+                start = earlier and plan.method.start_from(self.server, earlier)
+                loop.state = FitState(start or plan.method.start(self.server))
                 self._save()
 
     def _identity(self) -> dict[str, str | Tensor]:

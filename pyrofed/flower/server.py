@@ -36,17 +36,13 @@ def main(grid: Grid, context: Context) -> None:
 
 def coordinate(folder: StudyFolder, transport: FlowerTransport) -> None:
     """What `pyrofed study run` does. Flower returns no files, so the result stays in the folder."""
-    from pyrofed.fitting.fit import fit  # It imports torch, which a relay does not need.
+    from pyrofed.fitting.run_plan import run_plan  # It imports torch, which a relay does not need.
     from pyrofed.study.coordinator.study import Study
 
     study = Study(folder.path, post=transport)
-    result = fit(
-        study.model,
-        study,
-        progress=False,
-        callback=lambda so_far: log.info("Round %d is done.", so_far.rounds),
-    )
-    log.info("%r\nThe result is %s", result, folder.result)
+    found = run_plan(study.plan, study, progress=False)
+    shown = next(iter(found.values())) if study.plan.is_one_model else found
+    log.info("%r\nThe result is %s", shown, folder.outcome)
     study.close()
     if untold := transport.flush(CLOSING_SECONDS):
         log.warning("%s could not be told that the study is over.", ", ".join(map(repr, untold)))

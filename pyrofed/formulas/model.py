@@ -27,6 +27,7 @@ from pyrofed.formulas.specification import Specification, values_of
 from pyrofed.formulas.terms import columns_in
 from pyrofed.formulas.variables import Variables
 from pyrofed.model.inputs.data import Client, named_clients
+from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.inputs.roster import Roster
 from pyrofed.model.inputs.tabular import Beside, TabularModel
 
@@ -210,6 +211,11 @@ class Formula(TabularModel):
 
     def for_clients(self, clients: Any) -> Formula:
         """This formula with the levels and scales that `fit` would take from these clients."""
+        if isinstance(clients, Remote):
+            require(
+                self.lacking is None, f"A study cannot look at its sites' rows: {self.lacking}."
+            )
+            return self
         return self.meet(Roster(clients))[0]
 
     def meet(self, roster: Roster) -> tuple[Formula, dict[str, Client]]:

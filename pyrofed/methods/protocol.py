@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -56,6 +56,11 @@ class Party:
     factors: tuple[str, ...] = ()
     #: The rule of a study's site, for a question that applies it to the site's own rows.
     min_cell: int = 0
+    #: At a study's site: its parties for the results that a question is about, the total of that
+    #: question's tally, and a text that nobody else knows, from which to draw noise.
+    peers: Sequence[Party] = ()
+    pooled_counts: Tensor | None = None
+    secret: str = field(default="", repr=False)
 
     def __len__(self) -> int:
         return len(self.clients or self.columns)

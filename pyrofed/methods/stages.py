@@ -78,6 +78,10 @@ class Method(ABC):
     def start(self, server: Server) -> Progress:
         """The first request. The outcome of each `Progress` is an `Outcome`."""
 
+    def start_from(self, server: Server, earlier: Progress) -> Progress | None:
+        """The same, given how far its rounds came on other rows. None if that is of no use."""
+        return None
+
     @abstractmethod
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         """Advance, given only the sum of the clients' replies."""

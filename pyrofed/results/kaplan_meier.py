@@ -14,7 +14,6 @@ from pyrofed.errors import DataError, require
 from pyrofed.federation.questions import ask
 from pyrofed.methods.protocol import Request
 from pyrofed.model.inputs.remote import Remote
-from pyrofed.results.table1.variables import ModelColumns
 from pyrofed.survival.estimator import KaplanMeier
 from pyrofed.survival.follow_up import CurveColumns
 from pyrofed.survival.life_tables import CurveRequest, LifeTableRequest, LifeTables, ReachRequest
@@ -59,7 +58,7 @@ def kaplan_meier(
     ):
         require(isinstance(column, str), f"`{name}` must be the name of a column.")
     names = CurveColumns(time, event, by, entry)
-    declared = {} if columns is None else checked_columns(columns)
+    declared: Columns = {} if columns is None else checked_columns(columns)
     is_study = isinstance(clients, Remote)
     first: Request = ReachRequest()
     if is_study:
@@ -82,7 +81,7 @@ def kaplan_meier(
 def _study_columns(study: Remote, names: CurveColumns, given: Columns) -> Columns:
     """The entries to which the sites have consented."""
     with study.reach() as sites:
-        offered = ModelColumns.of(sites.server.prior)
+        offered = sites.columns
     for name in filter(None, astuple(names)):
         require(
             name in offered.names,

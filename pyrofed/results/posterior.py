@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -21,8 +23,10 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.results.averages.average import AverageRequest, averages_of, require_separate_rows
 from pyrofed.results.averages.settings import grid_of
 from pyrofed.results.averages.site_effects import SiteEffectsRequest, effects_table
-from pyrofed.results.checks.checking import Statistics, check_table, influence_table, replicate_sums
+from pyrofed.results.checks.checking import Statistics, check_table, replicate_sums
+from pyrofed.results.checks.influence import Influence
 from pyrofed.results.checks.leave_one_out import ClientScores, Loo, LooRequest, leave_rows_out
+from pyrofed.results.checks.requests import CheckRequest
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.estimate import Estimate
@@ -32,7 +36,7 @@ from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
 from pyrofed.results.posterior_questions import PosteriorQuestion
 from pyrofed.results.ratios import Exp, chosen_sites, exponentiated, note_on_ratios
-from pyrofed.results.result import Result
+from pyrofed.results.result import Result, ask_study
 from pyrofed.results.sensitivity.other_prior import other_prior
 from pyrofed.results.sensitivity.reweighting import reweighted
 from pyrofed.results.summaries import noted, quantile_levels, require_probability, summarise
@@ -116,14 +120,13 @@ class Posterior(Result):
             seed: The same seed gives the same figures.
         """
         levels = quantile_levels(prob)
-        is_study = isinstance(clients, Remote)
-        names = tuple(self._record.evaluators if is_study else listed_clients(clients))
+        names = _names_of(clients)
         with self._scope(seed):
             context = self._context(draws, seed)
             request = SiteEffectsRequest(
                 context.theta, int(seed), names, site, index, bool(exp), torch.tensor(levels)
             )
-            if is_study:  # a slip in a name would otherwise stop every site
+            if isinstance(clients, Remote):  # a slip in a name would otherwise stop every site
                 request.require_known(self._prior)
         total = ask(PosteriorQuestion(context, request, seed), clients, distributed=False)
         return noted(effects_table(request, total), self.notes)
@@ -180,11 +183,16 @@ class Posterior(Result):
         Args:
             clients: The fitted clients. Only sums leave each.
             statistics: Name → an elementwise function of the outcome, whose mean is checked
-                beside the outcome's mean, sd and share of zeros.
+                beside the outcome's mean, sd and share of zeros. A study takes none.
             site: The outcome to check, if there are several.
             draws: The number of replicated data sets.
             seed: The same seed gives the same check.
         """
+        if isinstance(clients, Remote):
+            require(not statistics, "A study's sites run no Python of yours: omit `statistics`.")
+            sums = ask_study([self], partial(CheckRequest, site=site), clients, draws, seed)
+            with self._scope():
+                return check_table(sums, {})
         with self._scope(seed):
             context = self._context(draws, seed)
             sums = sum_trees(
@@ -219,14 +227,15 @@ class Posterior(Result):
             return survival_curves(self._context(draws, seed), rows, new, known, times, prob)
 
     def influence(self, clients: Any) -> pd.DataFrame:
-        """How much each fitted client at hand moves the answer, from one Newton step.
+        """How much each fitted client moves the answer, from one Newton step.
 
         ``information`` is its share of the posterior precision. ``shift`` is the most that a
-        shared value would move without it, in posterior sds, and ``site`` is where.
+        shared value would move without it, in posterior sds, and ``site`` is where. A study's
+        sites give these only if their rule ``questions`` has "influence".
         """
         with self._scope():
-            context = self._context(1, 0)
-            return influence_table(context, self._record, context.bind_clients(clients))
+            question = Influence(self._context(1, 0), self._record, _names_of(clients))
+        return ask(question, clients, distributed=False)
 
     def to_arviz(
         self,
@@ -363,19 +372,31 @@ class Posterior(Result):
         return from_weighted(draws, log_weights, count, seed, shuffled)
 
 
+def _names_of(clients: Any) -> tuple[str, ...]:
+    return clients.names if isinstance(clients, Remote) else tuple(listed_clients(clients))
+
+
 def result_of(prior: Prior, fitted: FitRecord) -> Posterior | Estimate:
     return (Estimate if prior.program.point else Posterior)(prior, fitted)
+
+
+@dataclass(frozen=True)
+class ClientsByModel:
+    """The same clients, as each of a plan's models has prepared their rows."""
+
+    each: Sequence[Any]
 
 
 def client_scores(
     posteriors: list[Posterior], clients: Any, draws: int, seed: int
 ) -> list[ClientScores]:
     """Have each client score its rows under each posterior."""
+    each = clients.each if isinstance(clients, ClientsByModel) else [clients] * len(posteriors)
     by_model = []
-    for posterior in posteriors:
+    for posterior, own in zip(posteriors, each, strict=True):
         with posterior._scope(seed):
             context = posterior._context(draws, seed)
-            bound = list(context.bind_clients(clients).values())
+            bound = list(context.bind_clients(own).values())
             by_model.append(leave_rows_out(context, bound, posterior._record.temperature))
     return [
         ClientScores(client.owner, scores) for client, *scores in zip(bound, *by_model, strict=True)

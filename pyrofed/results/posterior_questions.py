@@ -18,17 +18,21 @@ from pyrofed.model.priors.prior import Prior
 from pyrofed.results.context import Context
 
 
+def context_at(party: Party, theta: Tensor, factors: tuple[str, ...]) -> Context:
+    prior = party.prior
+    assert prior is not None
+    # A study's site, which sees no other, may count fewer terms as priors than the fit did.
+    if factors != prior.specification.factors:
+        prior = Prior(prior.model, replace(prior.specification, factors=factors))
+    return Context(prior, len(theta), theta.__getitem__)
+
+
 class DrawsRequest(Request, ABC):
     #: Draws of the unconstrained shared sites, (draws, dim).
     theta: Tensor
 
     def context(self, party: Party) -> Context:
-        prior = party.prior
-        assert prior is not None
-        # A study's site, which sees no other, may count fewer terms as priors than the fit did.
-        if party.factors != prior.specification.factors:
-            prior = Prior(prior.model, replace(prior.specification, factors=party.factors))
-        return Context(prior, len(self.theta), self.theta.__getitem__)
+        return context_at(party, self.theta, party.factors)
 
     def evaluations(self, server: Server) -> int:
         require_due(self.theta.dim() == 2 and self.theta.shape[1] == server.dim)
@@ -41,7 +45,7 @@ class PosteriorQuestion(Question):
     def __init__(self, context: Context, request: DrawsRequest, seed: int) -> None:
         self._context = context
         self._request = request
-        self.about = context.prior
+        self.about = (context.prior,)
         self.seed = seed
         self.device = context.theta.device
 
@@ -50,7 +54,7 @@ class PosteriorQuestion(Question):
 
     def party(self, clients: dict[str, Client]) -> Party:
         tables = {name: client.data for name, client in clients.items()}
-        return Party(self._context.bind_clients(clients), prior=self.about, columns=tables)
+        return Party(self._context.bind_clients(clients), prior=self._context.prior, columns=tables)
 
 
 def own_local_draws(context: Context, name: str, bound: Bound, seed: int) -> Values:

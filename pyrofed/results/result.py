@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
@@ -14,13 +14,17 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import require, require_count
+from pyrofed.federation.questions import ask
 from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import sum_trees
+from pyrofed.methods.protocol import Request
 from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.inputs.data import Bound, Model, named_clients
+from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
+from pyrofed.results.checks.requests import ResultDraws, ScoreRequest, StudyQuestion
 from pyrofed.results.checks.scoring import RowScores, Score, score_rows
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
@@ -127,13 +131,16 @@ class Result(ABC):
         """The log density, accuracy and calibration on held-out data. Only totals leave a client.
 
         Args:
-            clients: The held-out data, as for `fit`.
+            clients: The held-out data, as for `fit`. The sites of a `Study` join bins until none
+                has fewer rows, with or without the outcome, than their rule ``min_cell`` allows.
             given: The fitted clients. Held-out data of the same name is then predicted with that
-                client's local sites. Any other is a new client's.
+                client's local sites. Any other is a new client's. With a study, only that study.
             site: The outcome whose accuracy and calibration to report, if there are several.
             draws: The number of posterior draws.
             seed: The same seed gives the same score.
         """
+        if isinstance(clients, Remote):
+            return score_in_study([(self, 1.0)], clients, given, site, draws, seed)
         if isinstance(self._prior.formula, Formula):
             self._prior.formula.count_gaps(clients)
         with self._scope(seed):
@@ -248,3 +255,39 @@ class Result(ABC):
         if self._prior.shared.dim > SHOWN_DIM:
             return paragraphs(self._headline() + self.notes)
         return paragraphs(self._headline()) + (self.summary()._repr_html_() or "")
+
+
+def ask_study(
+    results: Sequence[Result],
+    request: Callable[[tuple[ResultDraws, ...]], Request],
+    study: Remote,
+    draws: int,
+    seed: int,
+) -> Any:
+    """The total of the sites' replies to a request about these results."""
+    contexts = []
+    sent = []
+    for result in results:
+        with result._scope(seed):
+            contexts.append(result._context(draws, seed))
+            sent.append(ResultDraws.of(contexts[-1], result._record.temperature))
+    return ask(StudyQuestion(contexts, request(tuple(sent)), seed), study, distributed=False)
+
+
+def score_in_study(
+    weighted: Sequence[tuple[Result, float]],
+    study: Remote,
+    given: Any,
+    site: str | None,
+    draws: int,
+    seed: int,
+) -> Score:
+    require(
+        given is None or given is study,
+        "A study's sites have only their own rows, so `given` can be only that same study.",
+    )
+    results, weights = zip(*weighted, strict=True)
+    request = partial(ScoreRequest, weights=weights, site=site, is_known=given is not None)
+    total = ask_study(results, request, study, draws, seed)
+    with results[0]._scope():
+        return ScoreRequest.score(total)

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pyrofed.dictionary.coding import note_gaps
-from pyrofed.dictionary.entries import spelling
+from pyrofed.dictionary.entries import Columns, spelling
 from pyrofed.dictionary.units import check_scales
 from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
@@ -27,16 +27,17 @@ from pyrofed.tables.values.columns import Column
 class FormulaFeeder(Feeder):
     """It gives DataFrames whose index is the file's row numbers, so that errors can name those."""
 
-    def __init__(self, path: Path, model: Formula, how: str) -> None:
+    def __init__(self, path: Path, model: Formula, how: str, described: Columns) -> None:
         super().__init__(path, Signature.of(model), (), None)
         specification = model._specification
-        self.wanted = tuple(specification.terms.columns)
+        self.wanted = (*specification.terms.columns, *described)
         imputed = specification.imputable if specification.impute is None else specification.impute
-        complete = [name for name in self.wanted if name not in imputed]
+        complete = [name for name in specification.terms.columns if name not in imputed]
+        self.described = Dictionary(described, "impute", how)
         self.dictionary = Dictionary(model.columns, model.missing, how, complete)
 
     def _scan(self, path: FilePath, options: TableOptions, by: str | None = None) -> Table:
-        declared = self.dictionary.columns
+        declared = {**self.dictionary.columns, **self.described.columns}
         return scan_table(path, options, self.wanted, only_wanted=True, by=by, declared=declared)
 
     def _one_client(self, table: Table, repeated_rows: bool) -> Any:
@@ -56,7 +57,9 @@ class FormulaFeeder(Feeder):
 
     def _frames(self, splits: Splits, repeated_rows: bool, by: str | None) -> dict[str, Any]:
         tables = [table for table, _ in splits]
-        others = [name for name in self.wanted if name not in self.dictionary.columns]
+        declared = {*self.dictionary.columns, *self.described.columns}
+        others = [name for name in self.wanted if name not in declared]
+        self.described.code(splits)
         self._check_undeclared(tables, others)
         clients: dict[str, Any] = {}
         for table, rows in splits:

@@ -74,6 +74,8 @@ class ModelFile:
     is_data: bool = False
     #: How this user would make another choice for a formula's gaps, with {} for the choice.
     how: str = _IN_FORMULA
+    #: The columns that are read beside a formula's own, for a Table 1. They may have gaps.
+    described: Mapping[str, Entry] = field(default_factory=dict)
 
     @classmethod
     def of_formula(cls, model: Formula, how: str = _IN_FORMULA) -> ModelFile:
@@ -151,7 +153,7 @@ class ModelFile:
 
     def _feeder(self) -> Feeder:
         if isinstance(self.model, Formula):
-            return FormulaFeeder(self.path, self.model, self.how)
+            return FormulaFeeder(self.path, self.model, self.how, self.described)
         signature = Signature.of(self.model)
         parameters = tuple(name for name in signature.names if name not in self.constants)
         prepare = None

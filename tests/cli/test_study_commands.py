@@ -152,4 +152,4 @@ def test_init_states_coupled_rows_in_the_invitations(tmp_path):
     (model := tmp_path / "model.py").write_text(LASSO)
     command = ["study", "init", tmp_path / "study", model, "Oslo", "--coupled-rows"]
     assert finish([start(command, tmp_path / "output")]) == [0]
-    assert pyrofed.Study(tmp_path / "study").coordinator.plan().coupled_rows
+    assert pyrofed.Study(tmp_path / "study").plan.fits["fit"].plan.coupled_rows

@@ -20,10 +20,10 @@ class Dishonest:
         self.links = [trial.study.terms.digest] * 3
         self.keys = tuple(self.send(number, b"").key for number in range(3))
 
-    def request(self, turn=2, body=None, **changes):
+    def request(self, turn=2, body=None, census=None, **changes):
         envelope = Envelope(1, None, (), body or Draws(torch.zeros(20, 3).double(), 3))
         request = MaskedRequest(turn, self.keys, dict.fromkeys((1, 2, 3)), {}, (), envelope)
-        return replace(request, **changes)
+        return replace(request, census={0: census} if census else {}, **changes)
 
     def ask(self, number, request):
         return self.send(number, pack(request))

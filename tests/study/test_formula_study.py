@@ -12,7 +12,7 @@ import pyrofed
 from pyrofed import ModelError, SettingsError, SiteError
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.sealing import Kind
-from pyrofed.study.site.inspection import describe_invitation
+from pyrofed.study.site.consent_form import describe_invitation
 from pyrofed.tables.messages import TableError
 from pyrofed.tables.model_file import ModelFile
 

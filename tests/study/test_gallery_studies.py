@@ -33,7 +33,7 @@ def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
     study = pyrofed.Study(tmp_path / "study", post=Direct(sites), timeout=5)
     actual = pyrofed.fit(study.model, study, progress=False)
 
-    file, plan = ModelFile.load(model), study.coordinator.plan()
+    file, plan = ModelFile.load(model), study.plan.fits["fit"].plan
     clients = {name: file.read(path) for name, path in files.items()}
     terms = {"method": plan.method, "local": plan.local, "constants": file.constants}
     expected = pyrofed.fit(study.model, clients, **terms, rounds=2, progress=False)

@@ -14,6 +14,7 @@ from pyrofed import Rules, SiteError
 from pyrofed.cli.app import main
 from pyrofed.disclosure.census import Questionnaire
 from pyrofed.results.describing import SquaresRequest
+from pyrofed.study.protocol.differences import CensusQuestions
 from pyrofed.study.protocol.masks import MaskedReply, NewSalt
 from pyrofed.study.protocol.payloads import unpack
 from pyrofed.study.protocol.sealed_counts import CensusRequest, SealedCounts, total_rows
@@ -112,8 +113,8 @@ def test_a_review_shows_the_sites_own_counts(tmp_path):
 QUESTIONS = Questionnaire(("age", "dialysis", "y"), {"y": 0}, 3)
 
 
-def census(coordinator, questions=QUESTIONS):
-    request = CensusRequest(coordinator.keys, questions, {})
+def census(coordinator, questions=QUESTIONS, turn=1):
+    request = CensusRequest(turn, coordinator.keys, {}, CensusQuestions(questions, 1, 0))
     return tuple(coordinator.ask(number, request) for number in range(3))
 
 
@@ -140,7 +141,7 @@ def test_a_site_adds_nothing_to_the_squares_of_a_column_that_it_lacks(tmp_path):
 def test_counts_cannot_be_altered_repeated_or_left_out(tmp_path):
     coordinator = Dishonest(trial_with(tmp_path, (1, 3, 0)))
     other = census(coordinator, replace(QUESTIONS, columns=("y", "dialysis", "age")))
-    first, second, third = census(coordinator)
+    first, second, third = census(coordinator, turn=2)
     altered = replace(second, counts=bytes([second.counts[0] ^ 1]) + second.counts[1:])
     for passed in [
         (first, altered, third),
@@ -150,8 +151,8 @@ def test_counts_cannot_be_altered_repeated_or_left_out(tmp_path):
         other,
         (first, second, "text"),
     ]:
-        assert coordinator.ask(0, coordinator.request(census=passed)) == "other-counts"
-    honest = coordinator.request(census=(first, second, third))
+        assert coordinator.ask(0, coordinator.request(3, census=passed)) == "other-counts"
+    honest = coordinator.request(3, census=(first, second, third))
     assert coordinator.ask(0, honest) == "rare-cell\ndialysis"
 
 

@@ -154,7 +154,7 @@ OWN_COMPRESSOR = LASSO + (
 
 def test_a_compressor_that_the_model_file_defines_travels(tmp_path):
     trial = Trial.create(tmp_path, OWN_COMPRESSOR, rules=COMPRESSED, rounds=6)
-    expected = trial.in_process(method=trial.study.coordinator.plan().method, rounds=6)
+    expected = trial.in_process(method=trial.study.plan.fits["fit"].plan.method, rounds=6)
     torch.testing.assert_close(trial.fit(trial.direct()).values, expected.values)
 
 
@@ -163,14 +163,15 @@ def test_the_command_takes_a_compressor_that_the_model_file_defines(tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["study", "init", str(tmp_path / "study"), str(tmp_path / "model.py"), "Oslo"])
     assert (
-        repr(pyrofed.Study(tmp_path / "study").coordinator.plan().method.compressor) == "Halved()"
+        repr(pyrofed.Study(tmp_path / "study").plan.fits["fit"].plan.method.compressor)
+        == "Halved()"
     )
 
 
 def test_a_study_keeps_its_compressor_when_another_defines_one_of_that_name(tmp_path):
     first = Trial.create(tmp_path / "first", OWN_COMPRESSOR).study
     Trial.create(tmp_path / "second", OWN_COMPRESSOR.replace("/ 2", "/ 4"))
-    assert first.coordinator.plan().method.compressor.compress(8, 0) == 4
+    assert first.plan.fits["fit"].plan.method.compressor.compress(8, 0) == 4
 
 
 def test_constants_given_to_the_study_need_no_column_and_bind_its_questions(tmp_path):

@@ -12,8 +12,14 @@ from pyrofed.io.records import encodable
 from pyrofed.methods.bayes_admm.bayes_admm import Iteration
 from pyrofed.methods.bayes_admm.drift import flat_values
 from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
+from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.bayes_admm.multi_start import MULTI_START_REQUESTS, MultiStart, can_search
-from pyrofed.methods.bayes_admm.natural_gradient import NaturalGradientVI, convex_gap
+from pyrofed.methods.bayes_admm.natural_gradient import (
+    NaturalGradientVI,
+    SearchMemory,
+    continue_from,
+    convex_gap,
+)
 from pyrofed.methods.bayes_admm.plateau import PlateauTest
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.bayes_admm.schedule import FixedPenalty, PenaltySchedule
@@ -160,6 +166,15 @@ class BayesADMM(Method):
             FULL_GUIDE.check(server.dim)
         first = self.schedule(server.dim).start(server)
         return MultiStart.start(server, first) if self.has_several_starts(server.dim) else first
+
+    def start_from(self, server: Server, earlier: Progress) -> Progress | None:
+        memory = earlier.memory
+        # Other rows may favour another mode.
+        is_searched = self.has_several_starts(server.dim) and needs_search(server.prior)
+        if is_searched or not isinstance(memory, SearchMemory) or earlier.outcome.failure:
+            return None
+        q = earlier.outcome.gaussian if earlier.request is None else memory.search.candidate
+        return continue_from(server, q, memory.prior) if q.dim == server.dim else None
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
         if (begun := self.as_begun(progress.outcome.gaussian)) is not self:

@@ -137,8 +137,8 @@ def listed_clients(clients: Any) -> dict[str, Client]:
         clients = dict(enumerate(clients))
     require(
         not isinstance(clients, Remote),
-        "This call needs the rows at hand. A study's sites answer `fit`, `describe` and `loo`, "
-        "as well as `table1`, `kaplan_meier`, `average` and `site_effects`.",
+        "This would need a figure for each row, and a study's sites send only sums. Leave the "
+        "study out, or make this call at a site, on its own rows.",
     )
     require(
         isinstance(clients, Mapping),

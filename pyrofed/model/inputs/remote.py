@@ -6,6 +6,11 @@ from typing import Any
 
 
 class Remote(ABC):
+    @property
     @abstractmethod
-    def reach(self, about: Any = None) -> AbstractContextManager[Any]:
-        """Its `Clients`. ``about`` is the prior of the result that they will be asked about."""
+    def names(self) -> tuple[str, ...]:
+        """Those of its sites."""
+
+    @abstractmethod
+    def reach(self, *about: Any) -> AbstractContextManager[Any]:
+        """Its `Clients`. ``about`` is the prior of each result that they will be asked about."""

@@ -46,9 +46,12 @@ def grid_of(at: Mapping[str, Any] | None, prior: Prior) -> Grid:
     grid = {}
     for name, given in at.items():
         require_settable(name, prior)
-        entry = declared.get(name)
-        grid[name] = _numbers(name, given if entry is None else _codes(name, given, entry))
+        grid[name] = coded_setting(name, given, declared.get(name))
     return grid
+
+
+def coded_setting(name: str, given: Any, entry: Entry | None) -> Tensor:
+    return _numbers(name, given if entry is None else _codes(name, given, entry))
 
 
 def require_settable(name: str, prior: Prior) -> None:

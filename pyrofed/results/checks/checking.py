@@ -1,4 +1,4 @@
-"""Posterior predictive checks on sums, and each client's pull on the answer."""
+"""Posterior predictive checks on sums."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import require
-from pyrofed.io.records import map_tensors
-from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.model.forward.observations import seen
 from pyrofed.model.forward.replicates import weighted_sums
 from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.forward.weights import element_weights, is_weighted
-from pyrofed.model.inputs.data import Bound
 from pyrofed.results.checks.scoring import choose_outcome, observed_sites, require_comparable
 from pyrofed.results.context import Context
-from pyrofed.results.fit_record import FitRecord
-from pyrofed.solvers.expectation import expect
-from pyrofed.solvers.variational import noise_for
 from pyrofed.survival.baseline import FollowUp
 from pyrofed.survival.cox import PartialLikelihood
 
 Statistics = Mapping[str, Callable[[Tensor], Tensor]]
+#: How many sums `replicate_sums` gives beside the user's own, and the place of that of the zeros.
+SUMS, ZEROS = 4, 3
 
 
 def replicate_sums(
@@ -77,38 +73,8 @@ def check_table(sums: Tensor, statistics: Statistics) -> pd.DataFrame:
         replicated = values[1:]
         tied = replicated.isclose(real, rtol=1e-13, atol=0)  # sums in another order round apart
         p_value = torch.where(tied, 0.5, (replicated > real).double()).mean()
+        p_value = p_value.where(~real.isnan(), real)  # a study's sites may withhold a figure
         row = real, replicated.mean(), *replicated.quantile(torch.tensor([0.05, 0.95])), p_value
         rows[name] = list(map(float, row))
     columns = ["observed", "replicated", "5%", "95%", "p_value"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns)
-
-
-def influence_table(
-    context: Context, fitted: FitRecord, clients: Mapping[str, Bound]
-) -> pd.DataFrame:
-    """One Newton step for each client, on the pooled objective without that client's terms."""
-    likelihood = context.likelihood(list(clients.values()))
-    q = map_tensors(lambda tensor: tensor[None], fitted.gaussian)
-    loss = likelihood.losses(INTEGRAL_TOLERANCE / len(clients))
-    noise = noise_for(q, 0)
-    expected = expect(loss, q, noise) * (1 / fitted.temperature)
-    own = expected.natural(q)
-    whole = q.natural
-    if clients.keys() == fitted.evaluators.keys():
-        # A total from these same draws cancels exactly where only one client has information.
-        summed = map_tensors(lambda tensor: tensor.sum(0, keepdim=True), own)
-        whole = summed + expect(context.prior, q, noise).natural(q)
-    without = type(q).from_natural(whole - own)
-    # If the other clients and the prior leave some direction undetermined, the shift is unbounded.
-    moves = ((q.loc - without.loc) / q.scale).masked_fill(without.scale > 1e6 * q.scale, torch.inf)
-    shift, where = moves.abs().nan_to_num(torch.inf, torch.inf).max(1)
-    columns = {
-        "rows": [report.rows for report in likelihood.reports],
-        "information": (q.trace(q.whiten(expected.curvature)) / q.dim).tolist(),
-        "shift": shift.tolist(),
-        "site": [
-            likelihood.shared.site_at(int(i)) if s.isfinite() else None
-            for s, i in zip(shift, where, strict=True)
-        ],
-    }
-    return pd.DataFrame(columns, index=pd.Index(clients, name="client"))

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from pyrofed.errors import require, require_count
+from pyrofed.errors import DataError, require, require_count
 from pyrofed.gaussians.noise import derive_seed, permutation
-from pyrofed.io.records import sum_trees
+from pyrofed.io.records import map_tensors, sum_trees
+from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
-from pyrofed.results.checks.leave_one_out import ClientScores, LooTotals
+from pyrofed.results.checks.leave_one_out import LooTotals
+from pyrofed.results.checks.requests import ComparisonRequest
 from pyrofed.results.checks.scoring import RowScores, Score
+from pyrofed.results.checks.stacking import best_weights
 from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
 from pyrofed.results.predictions.prediction import Ensemble
 from pyrofed.results.predictions.quantiles import quantile
-
-#: Stacking stops when no weights could score higher by more than this many nats.
-STACKING_GAP = 1e-4
-MAX_STACKING_STEPS = 200
+from pyrofed.results.result import ask_study, score_in_study
 
 
 def compare(
@@ -31,7 +31,8 @@ def compare(
     """Rank models that were fitted to the same clients, best first.
 
     The columns are each model's `Loo` figures, its difference from the best with that
-    difference's standard error, and its stacking weight.
+    difference's standard error, and its stacking weight. A study's sites take one exchange, and
+    give the weights to about 0.02.
     """
     require(
         isinstance(posteriors, Mapping)
@@ -39,12 +40,10 @@ def compare(
         and all(isinstance(p, Posterior) for p in posteriors.values()),
         "`posteriors` must be a mapping from name to Posterior.",
     )
-    scores = client_scores(list(posteriors.values()), clients, draws, seed)
-    with isolated():
-        totals: LooTotals = sum_trees(client.totals() for client in scores)
-        alone = torch.eye(len(posteriors))
-        best = int(totals.scores.argmax())
-        weights = _stacking_weights(scores, len(posteriors))
+    scored = _in_study if isinstance(clients, Remote) else _at_hand
+    totals, weights = scored(list(posteriors.values()), clients, draws, seed)
+    alone = torch.eye(len(posteriors)).to(totals.scores)
+    best = int(totals.scores.argmax())
     loos = [totals.of_model(index) for index in range(len(posteriors))]
     warn_if_unreliable(max(loos, key=lambda loo: loo.unreliable))
     table = pd.DataFrame(map(vars, loos), index=list(posteriors))
@@ -54,23 +53,30 @@ def compare(
     return table.sort_values("elpd", ascending=False)
 
 
-def _stacking_weights(clients: list[ClientScores], models: int) -> Tensor:
-    """Maximise the mixture's score (Yao et al., 2018) by Newton's method with a log barrier."""
-    weights = torch.full((models,), 1 / models)
-    barrier = 1.0
-    for _ in range(MAX_STACKING_STEPS):
-        _, slope, curvature = sum_trees(client.mixture(weights) for client in clients)
-        # The score is concave, so this bounds what is left to gain.
-        gap = float(slope.max() - slope @ weights)
-        if gap < STACKING_GAP:
-            break
-        barrier = min(barrier, gap / (4 * models))
-        inverse = torch.linalg.inv(curvature + torch.diag(barrier / weights**2))
-        uphill = inverse @ (slope + barrier / weights)
-        across = inverse.sum(1)
-        step = uphill - across * uphill.sum() / across.sum()
-        weights = weights + step * min(1.0, 0.9 / float((-step / weights).max().clamp(min=1e-12)))
-    return weights / weights.sum()
+def _at_hand(
+    posteriors: list[Posterior], clients: Any, draws: int, seed: int
+) -> tuple[LooTotals, Tensor]:
+    scores = client_scores(posteriors, clients, draws, seed)
+
+    def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
+        return sum_trees(client.mixture(weights) for client in scores)[1:]
+
+    with isolated():
+        totals = sum_trees(client.totals() for client in scores)
+        return totals, best_weights(derivatives, len(posteriors))
+
+
+def _in_study(
+    posteriors: list[Posterior], study: Remote, draws: int, seed: int
+) -> tuple[LooTotals, Tensor]:
+    if len({posterior._record.rows for posterior in posteriors}) > 1:
+        raise DataError(
+            "The models were fitted to different numbers of rows, so their scores cannot be "
+            "compared. One of them may leave out more rows as incomplete."
+        )
+    totals, figures = ask_study(posteriors, ComparisonRequest, study, draws, seed)
+    with isolated():
+        return map_tensors(Tensor.cpu, totals), figures.best_weights()
 
 
 def stack(
@@ -148,6 +154,9 @@ class Stack:
         seed: int = 0,
     ) -> Score:
         """As `Posterior.score`."""
+        if isinstance(clients, Remote):
+            weighted = [(self.posteriors[name], weight) for name, weight in self.weights.items()]
+            return score_in_study(weighted, clients, given, site, draws, seed)
         by_model = []
         for posterior in self.posteriors.values():
             with posterior._scope(seed):

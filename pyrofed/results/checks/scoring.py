@@ -51,20 +51,23 @@ class ScoreTotals:
     moments: Tensor
     #: (bins, 3): the count, the sum of predicted probabilities and the sum of outcomes.
     bins: Tensor
-    #: The number of right classes. NaN if the outcome is no class.
+    #: The number of right classes. NaN if the outcome is no class, and infinite if it is withheld.
     right: Tensor
 
-    def score(self) -> Score:
+    def score(self, ends: Tensor | None = None) -> Score:
+        """If bins have been joined, ``ends`` marks the last of each run, which has its totals."""
         count, first, second = self.moments.tolist()
         if not count:
             raise DataError("There is nothing to score: masks hide every row.")
         counts, predicted, observed = self.bins.unbind(1)
-        accuracy = None if self.right.isnan() else float(self.right / counts.sum())
+        share = (self.right / counts.sum()).nan_to_num(math.nan, math.nan)
+        accuracy = None if self.right.isnan() else float(share)
         if accuracy is None:
             below = (counts.cumsum(0) / counts.sum())[:-1]
             table = torch.stack(
                 [torch.arange(1, BINS) / BINS, below, counts.sum().expand(BINS - 1)], 1
             )
+            table = table if ends is None else table[ends[:-1]]
         else:
             table = torch.stack([predicted / counts, observed / counts, counts], 1)[counts > 0]
         error = float((table[:, 0] - table[:, 1]).abs() @ table[:, 2] / table[:, 2].sum())

@@ -17,7 +17,7 @@ from pyrofed.model.inputs.remote import Remote
 from pyrofed.results.summaries import noted
 from pyrofed.results.table1.layout import Layout
 from pyrofed.results.table1.sums import TableRows, TableShape, TableSums
-from pyrofed.results.table1.variables import CLIENT, ModelColumns, Tables, shape_of
+from pyrofed.results.table1.variables import CLIENT, Tables, shape_of
 
 
 def table1(
@@ -121,13 +121,12 @@ def _of_tables(
 
 def _of_study(study: Remote, names: list[str] | None, by: str | None, declared: Columns) -> _Table:
     with study.reach() as sites:
-        offered = ModelColumns.of(sites.server.prior)
-        site_names = list(sites.set_up())
+        offered = sites.columns
     for name, entry in declared.items():
         require(
             name not in offered.names or offered.declared.get(name) == entry,
             f"The sites have consented to another entry for {name!r}, or to none. Leave out "
             "`columns`: a study takes them from its model.",
         )
-    shape = offered.shape(offered.names if names is None else names, by, site_names)
+    shape = offered.shape(offered.names if names is None else names, by, study.names)
     return _Table(shape, offered.declared, {}, [])

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pyrofed.dictionary.coding import code_columns
 from pyrofed.dictionary.entries import Binary, Columns, Entry, Labels, Levels, Number
@@ -144,12 +145,22 @@ class ModelColumns:
     forms: Mapping[str, Any]
     declared: Columns
     formula: Formula | None
+    #: Those among ``declared`` that a plan describes, though the formula does not use them.
+    described: Columns
 
     @classmethod
-    def of(cls, prior: Prior) -> ModelColumns:
-        return cls(
-            prior.specification.forms, declared_columns(prior.model), formula_of(prior.model)
-        )
+    def of(cls, prior: Prior, described: Columns) -> ModelColumns:
+        declared = {**declared_columns(prior.model), **described}
+        return cls(prior.specification.forms, declared, formula_of(prior.model), described)
+
+    def values(self, bound: Bound, table: Any) -> dict[str, Tensor]:
+        """A client's columns in the rows of the fit. ``table`` is its data as it came."""
+        values = column_values(bound, table, self.forms)
+        if self.formula is None or not self.described:
+            return values
+        kept = self.formula.coded(table, bound.owner).kept
+        further = code_columns(table, self.described, "impute", bound.owner).values
+        return values | {name: torch.tensor(codes[kept]) for name, codes in further.items()}
 
     @property
     def names(self) -> list[str]:
@@ -173,7 +184,7 @@ class ModelColumns:
 
     def rows(self, client: str, bound: Bound, table: Any, shape: TableShape) -> TableRows:
         """Only the rows of the fit, or the table and the fit would differ by those left out."""
-        values = column_values(bound, table, self.forms)
+        values = self.values(bound, table)
         if shape.by is not None:
             groups = values[shape.by].nan_to_num(0.0)
             if not torch.isin(groups, torch.arange(shape.levels)).all():

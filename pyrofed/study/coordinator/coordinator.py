@@ -1,100 +1,134 @@
-"""Opening a study for one call, such as a fit.
+"""A study while one call has it open, such as a fit or a whole plan.
 
-The coordinator checks that the call has the model and the plan to which the sites consented, and
-that their reports agree. It then offers the sites as the call's clients.
+The coordinator checks that the call has a model to which the sites consented, and that their
+reports agree. It then offers the sites as the call's clients.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
-import torch
-
-from pyrofed.errors import DataError, ModelError, PyrofedError, require
-from pyrofed.federation.plan import Plan
-from pyrofed.formulas.model import Formula
-from pyrofed.io.records import encode, map_tensors
-from pyrofed.methods.bayes_admm.settings import BayesADMM
-from pyrofed.methods.protocol import Server
+from pyrofed.disclosure.census import Questionnaire
+from pyrofed.errors import DataError, PyrofedError
 from pyrofed.model.inputs.data import Model
+from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.report import Report
-from pyrofed.results.saved.storage import differing_site, fingerprint
-from pyrofed.results.sensitivity.other_prior import stands_in_for
-from pyrofed.study.coordinator.exchanges import Exchanges
-from pyrofed.study.coordinator.folder import StudyFolder
-from pyrofed.study.coordinator.remote_clients import RemoteClients
+from pyrofed.plans.analysis_plan import AnalysisPlan
+from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
+from pyrofed.study.coordinator.ledger import SET_UP_TITLE, Asked
+from pyrofed.study.coordinator.matching import candidates, matching
+from pyrofed.study.coordinator.remote_clients import LONGEST_REPORT, AgreedModel, RemoteClients, ask
+from pyrofed.study.coordinator.set_up_replies import checked_key, checked_set_up_reply
 from pyrofed.study.protocol.checksums import SetUpReply, require_distinct_rows
-from pyrofed.study.protocol.documents import sole_use
-from pyrofed.study.protocol.terms import load_model, read_plan
-from pyrofed.study.protocol.transport import Transport
+from pyrofed.study.protocol.differences import CensusQuestions
+from pyrofed.study.protocol.error_codes import concerning
+from pyrofed.study.protocol.exposure import has_census
+from pyrofed.study.protocol.invitation import Terms
+from pyrofed.study.protocol.payloads import KEY_REQUEST
+from pyrofed.study.protocol.sealing import sha256
 
 
 class Coordinator:
-    def __init__(self, folder: StudyFolder, transport: Transport, timeout: float | None) -> None:
-        self.folder = folder
-        self.transport = transport
-        self.timeout = timeout
-        self.model: Model = load_model(folder.model, folder.enrolment.terms).model
-        # Later, another model file may have defined a compressor of the same name.
-        self._plan = read_plan(folder.enrolment.terms)
+    def __init__(self, terms: Terms, plan: AnalysisPlan, exchanges: Exchanges) -> None:
+        self.exchanges = exchanges
+        self._terms = terms
+        self._plan = plan
+        self._fits = list(plan.fits.values())
 
-    def plan(self, device: torch.device | str | None = None, given: Plan | None = None) -> Plan:
-        """The invitations' plan. A call's own, ``given``, may repeat it but not change it."""
-        with isolated(device=device):
-            plan = map_tensors(lambda tensor: tensor.to(torch.get_default_device()), self._plan)
-        if given is None:
-            return plan
-        defaults = Plan(BayesADMM(), (), {}, 0, False)
-        for name in (field.name for field in fields(Plan)):
-            asked, *allowed = (encode(getattr(p, name)) for p in (given, defaults, plan))
-            require(
-                asked in allowed,
-                f"The study's invitations fix `{name}` as {getattr(plan, name)!r}. Leave it out, "
-                "or create a new study.",
-            )
-        return plan
+    def place_of(self, model: Model, fitted: Prior | None = None) -> int:
+        """Of the study's model that is this one, as it was ``fitted``."""
+        places = candidates(model, [fit.file.model for fit in self._fits])
+        priors = {place: self._agreed[place].server.prior for place in places}
+        with isolated(self._fits[0].plan.seed):
+            return matching(model, fitted, priors)
 
-    @contextmanager
-    def exchanges(self) -> Iterator[Exchanges]:
-        with sole_use(self.folder.path):
-            yield Exchanges(self.folder.path, self.folder.enrolment, self.transport, self.timeout)
+    def sites(self, *places: int) -> RemoteClients:
+        """For these models, once each site has consented and counted its rows."""
+        return self._sites([self.counted[place] for place in places])
 
-    @contextmanager
-    def sites(self, model: Model, fitted: Prior | None = None) -> Iterator[RemoteClients]:
-        """The sites, once each has consented, and if they run ``model``, as it was ``fitted``."""
-        _require_same_formula(model, self.model)
-        plan = self.plan()
-        with self.exchanges() as exchanges:
-            sites = RemoteClients(exchanges, self.folder.enrolment.terms)
-            with isolated(plan.seed):
-                sites.server = self._agree(sites.set_up_replies, plan, exchanges)
-                own = sites.server.prior
-                try:
-                    if model is not self.model:
-                        _require_same_model(model, own)
-                    if fitted is not None:
-                        _require_same_terms(fitted, own)
-                except ModelError:
-                    # Sites compute only the likelihood, which a result of `with_prior` shares.
-                    if fitted is None or not stands_in_for(fitted, own):
-                        raise
-                sites.take_census()
-            yield sites
+    def sites_about(self, results: Sequence[Prior], usual: int) -> RemoteClients:
+        """For a question about these results, or else about the ``usual`` model's rows."""
+        return self.sites(*([self.place_of(prior.model, prior) for prior in results] or [usual]))
 
-    def _agree(self, sites: dict[str, SetUpReply], plan: Plan, asked: Exchanges) -> Server:
-        reports = {name: reply.report for name, reply in sites.items()}
+    def _sites(self, models: Sequence[AgreedModel]) -> RemoteClients:
+        return RemoteClients(self.exchanges, self._terms, lambda: self._keys, models)
+
+    @cached_property
+    def counted(self) -> list[AgreedModel]:
+        """All the models' censuses go in one exchange."""
+        return self.exchanges.together([partial(self._census, model) for model in self._agreed])
+
+    def _census(self, model: AgreedModel) -> AgreedModel:
+        if not has_census(self._terms, model.server.method):
+            return model
+        with isolated(model.fit.plan.seed):
+            cells = Questionnaire.of(list(model.reports.values()), model.server.prior)
+        questions = CensusQuestions.of(cells, self._terms)
+        return model.counted(self._sites([model]).sealed_counts("the census", questions))
+
+    @cached_property
+    def _agreed(self) -> list[AgreedModel]:
+        sites = self._set_up_replies
         try:
-            require_distinct_rows(sites)
-            _require_same_arguments(reports)
-            return plan.server(self.model, reports)
+            return [
+                self._agree(place, {n: (r, *r.further)[place] for n, r in sites.items()})
+                for place in range(len(self._fits))
+            ]
         except PyrofedError:
             # So that a site can mend its file without a new study.
-            asked.ledger.reopen()
+            self.exchanges.ledger.reopen()
             raise
+
+    def _agree(self, place: int, replies: dict[str, SetUpReply]) -> AgreedModel:
+        fit = self._fits[place]
+        reports = {name: reply.report for name, reply in replies.items()}
+        with concerning(place, list(self._plan.fits)), isolated(fit.plan.seed):
+            require_distinct_rows(replies)
+            _require_same_arguments(reports)
+            return AgreedModel(place, fit, reports, fit.plan.server(fit.file.model, reports))
+
+    @cached_property
+    def _set_up_replies(self) -> dict[str, SetUpReply]:
+        has_key = bool(self._terms.sites)
+        read = partial(checked_set_up_reply, has_key=has_key, models=len(self._fits))
+        answers = self._ask_all(SET_UP_TITLE, b"", read)
+        return dict(zip(self.exchanges.names.values(), answers, strict=True))
+
+    @cached_property
+    def _keys(self) -> tuple[str, ...]:
+        """The sites' public keys. A study that 0.1.0 began needs one more exchange for them."""
+        if self._terms.sites:
+            return tuple(str(reply.key) for reply in self._set_up_replies.values())
+        title = "the request for keys"
+        return tuple(self._ask_all(title, KEY_REQUEST, lambda answer: checked_key(answer.key)))
+
+    def _ask_all(self, title: str, payload: bytes, read: Callable[[Any], Any]) -> Iterator[Any]:
+        sites = self.exchanges.names
+        entry = Asked(title=title, asked=dict.fromkeys(sites, sha256(payload)), lasting=True)
+        payloads = dict.fromkeys(sites, payload)
+        return ask(self.exchanges, Outgoing(entry, lambda *_: payloads, LONGEST_REPORT, read))
+
+
+@dataclass(frozen=True)
+class OpenStudy(Remote):
+    """The clients of one of a plan's analyses, while the plan has the study open."""
+
+    coordinator: Coordinator
+    #: The places of the models that the analysis is of.
+    places: tuple[int, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.coordinator.exchanges.names.values())
+
+    def reach(self, *about: Prior) -> AbstractContextManager[RemoteClients]:
+        return nullcontext(self.coordinator.sites(*self.places))
 
 
 def _require_same_arguments(reports: dict[str, Report]) -> None:
@@ -106,34 +140,3 @@ def _require_same_arguments(reports: dict[str, Report]) -> None:
                 f"Site {holders[missing[0]]!r} gives the model {missing[0]!r}, but site {name!r} "
                 "does not. Once every site's file has the same columns, run the study again."
             )
-
-
-def _require_same_formula(model: Model, own: Model) -> None:
-    """Formulas of other columns can have the same sites. Priors are compared as for any model."""
-    if model is own or not (isinstance(model, Formula) or isinstance(own, Formula)):
-        return
-    if not (isinstance(model, Formula) and isinstance(own, Formula)):
-        raise ModelError("This is not the study's model. Use `study.model`.")
-    given, invited = (Formula.from_data(f.as_data() | {"priors": {}}) for f in (model, own))
-    if difference := invited.difference_from(given):
-        raise ModelError(f"The study is of {own!r}, {difference}. Use `study.model`.")
-
-
-def _require_same_model(model: Model, own: Prior) -> None:
-    """Sites run the study's file. With another model the result would predict wrongly."""
-    problem = "This is not the model in the study's model file or invitations. Use `study.model`."
-    try:
-        given = Prior(model, own.specification)
-    except ModelError as error:
-        raise ModelError(problem) from error
-    if site := differing_site(fingerprint(given), fingerprint(own)):
-        raise ModelError(f"Site {site!r} differs. {problem}")
-
-
-def _require_same_terms(fitted: Prior, own: Prior) -> None:
-    """Sites would score the result's draws under the study's constants and local sites."""
-    specification = replace(own.specification, constants=fitted.specification.constants)
-    if list(fitted.shared.shapes.items()) != list(own.shared.shapes.items()) or differing_site(
-        fingerprint(Prior(own.model, specification)), fingerprint(own)
-    ):
-        raise ModelError("This result has other `constants` or shared sites than the study.")

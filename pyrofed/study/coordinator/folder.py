@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from pyrofed.errors import FileError, require
-from pyrofed.io.atomic import FilePath, write_atomically
+from pyrofed.errors import FileError, StudyError, require
+from pyrofed.io.atomic import FilePath, write_atomically, writing
 from pyrofed.io.private import PRIVATE_FOLDER, make_private
 from pyrofed.study.coordinator.ledger import Ledger
+from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.invitation import Enrolment, Invitation, InvitedSite, Terms, stem
 from pyrofed.study.protocol.sealing import Direction
 from pyrofed.study.protocol.transport import FolderTransport
@@ -18,39 +20,54 @@ from pyrofed.study.storage.addresses import check_public, protocol_of
 
 
 class StudyFolder:
+    """Each amendment has a folder of its own inside, so all that went before stays as it was."""
+
     def __init__(self, path: FilePath) -> None:
         self.path = Path(path).expanduser()
         self.enrolment = Enrolment.read(self.path / "study.json")
-        self.model, self.checkpoint = self.path / "model.py", self.path / "checkpoint"
-        self.result = self.path / "result.safetensors"
+        #: Where the present terms' ledger, checkpoints and results are.
+        self.work = work_folder(self.path, len(self.enrolment.terms.amendments))
+        self.result = self.work / "result.safetensors"
+        self.results = self.work / "results"
 
     @classmethod
     def create(
-        cls,
-        path: FilePath,
-        model: bytes | None,
-        exchange: FilePath | None,
-        terms: Terms,
+        cls, path: FilePath, models: Iterable[bytes], exchange: FilePath | None, terms: Terms
     ) -> None:
         folder = Path(path).expanduser().resolve()
         shared = _exchange(folder, exchange)
-        sites = [
-            InvitedSite(name=n, number=i, key=secrets.token_hex(32))
-            for i, n in enumerate(terms.sites, 1)
-        ]
+        sites = tuple(invited(name, number) for number, name in enumerate(terms.sites, 1))
         _make(folder, shared)
-        if model is not None:
-            write_atomically(folder / "model.py", model, "model file")
-        Ledger.create(folder, [site.number for site in sites], terms.digest)
-        for site in sites:
-            invitation = Invitation(site=site, exchange=shared, terms=terms)
-            invitation.write(_invitation(folder, terms, site))
-        Enrolment(sites=tuple(sites), exchange=shared, terms=terms).write(folder / "study.json")
+        prepare(folder, models, terms, {})
+        enrol(folder, Enrolment(sites=sites, exchange=shared, terms=terms))
+
+    @property
+    def outcome(self) -> Path:
+        """The one model's result, or the folder of a plan's findings."""
+        return self.result if self.enrolment.terms.analyses is None else self.results
+
+    @property
+    def model_files(self) -> list[Path]:
+        return sorted(self.path.glob("model*.py"))
 
     @property
     def invitations(self) -> dict[str, Path]:
         terms = self.enrolment.terms
         return {site.name: _invitation(self.path, terms, site) for site in self.enrolment.sites}
+
+    def checkpoint(self, model: int, amendments: int | None = None) -> Path:
+        """Of the model at this place, under the terms after so many amendments."""
+        work = self.work if amendments is None else work_folder(self.path, amendments)
+        return work / (f"checkpoint-{model}" if model else "checkpoint")
+
+    @contextmanager
+    def sole_use(self) -> Iterator[None]:
+        with sole_use(self.path):
+            if Enrolment.read(self.path / "study.json") != self.enrolment:
+                raise StudyError(
+                    f"The study in {str(self.path)!r} has been amended. Open it again."
+                )
+            yield
 
     def requests(self, exchange: FilePath | None = None) -> dict[str, str]:
         """Site → where its request lies."""
@@ -67,8 +84,40 @@ class StudyFolder:
         return FolderTransport(place, self.enrolment.terms.study, Direction.REQUEST, timeout)
 
 
+def invited(name: str, number: int) -> InvitedSite:
+    return InvitedSite(name=name, number=number, key=secrets.token_hex(32))
+
+
+def work_folder(folder: Path, amendments: int) -> Path:
+    return folder / f"amendment-{amendments}" if amendments else folder
+
+
+def prepare(folder: Path, models: Iterable[bytes], terms: Terms, salts: dict[int, str]) -> None:
+    """Make the folders and files that these terms need before their first exchange."""
+    work = work_folder(folder, len(terms.amendments))
+    with writing(work, "study's folder"):
+        for name in ("invitations", "answers"):
+            (work / name).mkdir(PRIVATE_FOLDER, parents=True)
+    for content in models:
+        copies = list(folder.glob("model*.py"))
+        if content not in [copy.read_bytes() for copy in copies]:
+            name = f"model-{len(copies) + 1}.py" if copies else "model.py"
+            write_atomically(folder / name, content, "model file")
+    Ledger.create(work, terms, salts)
+
+
+def enrol(folder: Path, enrolment: Enrolment) -> None:
+    """Write the invitations. Nothing counts until the last file, `study.json`, is written."""
+    for site in enrolment.sites:
+        invitation = Invitation(site=site, exchange=enrolment.exchange, terms=enrolment.terms)
+        invitation.write(_invitation(folder, enrolment.terms, site))
+    enrolment.write(folder / "study.json")
+
+
 def _invitation(folder: Path, terms: Terms, site: InvitedSite) -> Path:
-    return folder / "invitations" / f"{stem(terms.study, site.number)}.invitation"
+    count = len(terms.amendments)
+    name = stem(terms.study, site.number) + (f"-amendment-{count}" if count else "")
+    return work_folder(folder, count) / "invitations" / f"{name}.invitation"
 
 
 def checked_names(sites: Iterable[str]) -> tuple[str, ...]:
@@ -101,6 +150,5 @@ def _make(folder: Path, exchange: str) -> None:
             Path(exchange).mkdir(parents=True, exist_ok=True)
         folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         make_private(folder)
-        (folder / "invitations").mkdir(PRIVATE_FOLDER)
     except OSError as error:
         raise FileError(f"Cannot make {str(error.filename)!r}: {error.strerror}.") from error

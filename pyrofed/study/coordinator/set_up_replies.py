@@ -21,12 +21,14 @@ from pyrofed.support.limits import MAX_MESSAGE_BYTES
 MOST_NUMBERS = MAX_MESSAGE_BYTES // 8
 
 
-def checked_set_up_reply(answer: Any, has_key: bool) -> SetUpReply:
+def checked_set_up_reply(answer: Any, has_key: bool, models: int) -> SetUpReply:
     if not isinstance(answer, SetUpReply):
         answer = SetUpReply(answer, ())
     require_shape(type(answer.checksums) is tuple and all(type(c) is str for c in answer.checksums))
     key = checked_key(answer.key) if has_key else None
-    return SetUpReply(_report(answer.report), answer.checksums, key)
+    require_shape(len(answer.further) == models - 1)
+    further = tuple(checked_set_up_reply(reply, False, 1) for reply in answer.further)
+    return SetUpReply(_report(answer.report), answer.checksums, key, further)
 
 
 def checked_key(key: Any) -> str:

@@ -9,8 +9,14 @@ from pyrofed.errors import MessageError
 from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.ledger import Ledger
 from pyrofed.study.protocol.error_codes import Notice
-from pyrofed.study.protocol.invitation import InvitedSite
-from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, stated_serial
+from pyrofed.study.protocol.sealing import (
+    LAST_SERIAL,
+    MOST_READ,
+    Direction,
+    Kind,
+    Seal,
+    stated_serial,
+)
 from pyrofed.study.protocol.transport import Transport
 
 AWAITED = "awaited"
@@ -22,12 +28,14 @@ class Status:
 
     #: The present exchange.
     exchange: str
+    #: The exchanges since the invitations were last written, with the present one.
+    exchanges: int
     closed: bool
     #: Site → what it has done in that exchange, in words.
     sites: dict[str, str]
     #: The sites from which no answer has come.
     awaited: list[str]
-    #: The saved result, once there is one.
+    #: The saved result, or the folder of a plan's results, once there is one.
     result: Path | None
 
     def __repr__(self) -> str:
@@ -37,29 +45,32 @@ class Status:
 
 
 def status_of(folder: StudyFolder, transport: Transport) -> Status:
-    ledger = Ledger(folder.path)
-    awaited = ledger.awaited(ledger.present)
-
-    def standing(site: InvitedSite) -> str:
-        if site.number not in ledger.present.asked:
-            return "not asked"
-        return _pending(folder, ledger, site, transport) if site.number in awaited else "answered"
-
-    sites = {site.name: standing(site) for site in folder.enrolment.sites}
+    ledger = Ledger(folder.work)
+    sites = {
+        site.name: _standing(ledger, place, site.seal(folder.enrolment.terms), transport)
+        for place, site in enumerate(folder.enrolment.sites, 1)
+    }
     names = [name for name, words in sites.items() if words.startswith(AWAITED)]
-    result = folder.result if folder.result.exists() else None
-    return Status(ledger.present.title, ledger.entries.closed, sites, names, result)
+    result = folder.outcome
+    has_result = result.is_file() or any(result.glob("*.json"))
+    entries = ledger.entries
+    return Status(
+        ledger.title, entries.count, entries.closed, sites, names, result if has_result else None
+    )
 
 
-def _pending(folder: StudyFolder, ledger: Ledger, site: InvitedSite, transport: Transport) -> str:
+def _standing(ledger: Ledger, place: int, seal: Seal, transport: Transport) -> str:
     """A reply may have arrived that no run has collected yet."""
-    message = transport.fetch(site.number, MOST_READ)
-    if message is None or 0 <= stated_serial(message) < ledger.present.first:
+    message = transport.fetch(seal.site, MOST_READ)
+    is_withdrawal = message is not None and stated_serial(message) == LAST_SERIAL
+    if place not in ledger.awaited and not is_withdrawal:
+        return "answered" if place in ledger.members else "not asked"
+    if message is None or 0 <= stated_serial(message) < ledger.first:
         return AWAITED
     try:
-        reply = site.seal(folder.enrolment.terms).decrypt(message, Direction.REPLY)
+        reply = seal.decrypt(message, Direction.REPLY)
     except MessageError as error:
         return f"{AWAITED}; its reply is {error.reason}"
     if reply.kind is Kind.ANSWER:
         return "replied, to be collected"
-    return f"{AWAITED}; {Notice.read(reply.payload).words}"
+    return "withdrawn" if is_withdrawal else f"{AWAITED}; {Notice.read(reply.payload).words}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+import copy
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,19 +13,22 @@ from typing import Any
 
 from pyrofed.errors import ModelError, require, require_count
 from pyrofed.federation.clients import Clients
-from pyrofed.federation.plan import Plan
 from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
-from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Model
 from pyrofed.model.inputs.remote import Remote
-from pyrofed.model.priors.prior import Prior, check_constants
-from pyrofed.model.runs.scope import isolated
+from pyrofed.model.priors.prior import Prior
+from pyrofed.plans.analysis_plan import AnalysisPlan, is_plan_file, read_plan
+from pyrofed.plans.findings import Findings
+from pyrofed.plans.planned_fit import PlannedFit
+from pyrofed.study.coordinator.amending import Changes, amend
 from pyrofed.study.coordinator.coordinator import Coordinator
+from pyrofed.study.coordinator.exchanges import Exchanges
 from pyrofed.study.coordinator.folder import StudyFolder, checked_names
 from pyrofed.study.coordinator.status import Status, status_of
-from pyrofed.study.protocol.terms import make_terms
+from pyrofed.study.coordinator.stored_findings import StoredFindings
+from pyrofed.study.protocol.terms import load_plan, make_terms
 from pyrofed.study.protocol.transport import Transport
 from pyrofed.tables.model_file import ModelFile
 
@@ -31,9 +36,8 @@ from pyrofed.tables.model_file import ModelFile
 class Study(Remote):
     """The coordinator's side of a study whose sites run as separate processes.
 
-    Pass it in place of the clients to `fit`, `describe`, `table1`, `kaplan_meier`, or a
-    posterior's `loo`, `average` and `site_effects`. Each of them can be stopped at any moment, and
-    the same call takes it up again.
+    Pass it in place of the clients to `fit`, to `run_plan`, and to any other call that takes
+    clients. Each of them can be stopped at any moment, and the same call takes it up again.
 
     Args:
         folder: What `create` made.
@@ -52,16 +56,23 @@ class Study(Remote):
         post: Transport | None = None,
     ) -> None:
         require(timeout is None or timeout >= 0, f"`timeout` must be seconds, not {timeout!r}.")
+        self._timeout = timeout
+        #: The place of the model whose rows `describe`, `table1` and `kaplan_meier` are of.
+        self._usual = 0
+        self._read(folder)
+        self.transport = post or self.folder.transport(exchange, timeout)
+
+    def _read(self, folder: FilePath) -> None:
         self.folder = StudyFolder(folder)
         self.terms = self.folder.enrolment.terms
-        self.transport = post or self.folder.transport(exchange, timeout)
-        self.coordinator = Coordinator(self.folder, self.transport, timeout)
+        self._plan = load_plan(self.folder.model_files, self.terms)
+        self.stored = StoredFindings(self.folder, self._plan)
 
     @classmethod
     def create(
         cls,
         folder: FilePath,
-        model: FilePath | Formula,
+        model: FilePath | Formula | AnalysisPlan,
         sites: Iterable[str],
         *,
         exchange: FilePath | None = None,
@@ -80,7 +91,8 @@ class Study(Remote):
         Args:
             folder: A new folder, for the coordinator alone. It holds every site's key.
             model: A `formula` whose columns are all declared, which the invitations then carry.
-                Or a model file, of which each site needs a copy with the same content.
+                Or a model file, of which each site needs a copy with the same content. Or a
+                plan of several analyses, or its TOML file, which then says how each is fitted.
             sites: The sites' names.
             exchange: The folder, or the ``s3://`` or ``sftp://`` address, through which messages
                 pass. The default is a folder beside ``folder``.
@@ -90,8 +102,8 @@ class Study(Remote):
             rounds: As for `fit`.
             seed: As for `fit`.
             coupled_rows: As for `fit`.
-            exchanges: How many the invitation asks each site to allow. The default follows from
-                the method and ``rounds``.
+            exchanges: How many the invitation asks each site to allow for each model. The default
+                follows from the method and ``rounds``.
             masked: If False, the coordinator reads each site's own replies, which are then much
                 shorter. Each site's rules must allow that.
             timeout: As for `Study`.
@@ -101,30 +113,49 @@ class Study(Remote):
                 require_count(name, count)
         require(isinstance(seed, int), f"`seed` must be an integer, not {seed!r}.")
         names = checked_names(sites)
-        file = ModelFile.of_formula(model) if isinstance(model, Formula) else _loaded(model)
-        if isinstance(formula := file.model, Formula):
-            require(
-                formula.lacking is None,
-                f"A study cannot look at its sites' rows: {formula.lacking}.",
-            )
-            require(
-                not (local or constants or file.local or file.constants),
-                "A formula knows its local sites, and takes no `local` or `constants`.",
-            )
-            local = formula.local
-            coupled_rows = coupled_rows or formula.coupled_rows
-        with isolated(seed):
-            plan = Plan.checked(
-                method or file.method or BayesADMM(),
-                file.local if local is None else local,
-                file.constants if constants is None else constants,
-                seed,
-                coupled_rows,
-            )
-            check_constants([file.model], plan.constants)
-            terms = make_terms(file, plan, rounds, exchanges, names, masked)
-        StudyFolder.create(folder, None if file.is_data else _standing_alone(file), exchange, terms)
+        options: dict[str, Any] = {
+            "method": method,
+            "local": local,
+            "constants": constants,
+            "rounds": rounds,
+            "seed": seed,
+            "coupled_rows": coupled_rows,
+        }
+        plan = _as_plan(model, options)
+        terms = make_terms(plan, secrets.token_hex(16), names, masked, exchanges)
+        StudyFolder.create(folder, _model_files(plan), exchange, terms)
         return cls(folder, timeout=timeout)
+
+    def amend(
+        self,
+        plan: FilePath | Formula | AnalysisPlan | None = None,
+        *,
+        add: Iterable[str] | str = (),
+        drop: Iterable[str] | str = (),
+        new_rows: bool = False,
+        reinvite: Iterable[str] | str = (),
+    ) -> dict[str, Path]:
+        """Change the study. A site consents by running with its new invitation.
+
+        Fits then start from their last answer, and what has not changed is not asked again.
+
+        Args:
+            plan: As ``model`` for `create`: all the analyses from now on.
+            add: The names of sites that join.
+            drop: The names of sites that leave.
+            new_rows: Whether sites may now bring other rows, such as those of a further year.
+            reinvite: The sites whose invitations went astray. Each gets a new key.
+
+        Returns:
+            Site → its invitation, for each site that must be sent one.
+        """
+        changes = Changes.of(add, drop, new_rows, reinvite)
+        new = None if plan is None else _as_plan(plan, {})
+        with self.folder.sole_use():
+            names = amend(self.stored, new, _model_files(new) if new else [], changes)
+        self._usual = 0
+        self._read(self.folder.path)
+        return {name: self.invitations[name] for name in names}
 
     @property
     def invitations(self) -> dict[str, Path]:
@@ -132,9 +163,31 @@ class Study(Remote):
         return self.folder.invitations
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Those of its present sites."""
+        return tuple(self.invitations)
+
+    @property
+    def plan(self) -> AnalysisPlan:
+        """Its analyses. A study that was created from one model has one, named "fit"."""
+        return self._plan
+
+    @property
     def model(self) -> Model:
-        """The study's formula, or the model in its own copy of the model file."""
-        return self.coordinator.model
+        """Its formula, or the model in its own copy of the model file. Of a plan, the first."""
+        return list(self._plan.models.values())[self._usual]
+
+    def of(self, fit: str) -> Study:
+        """This study, with `model` and the rows that it describes being those of another fit."""
+        names = list(self._plan.fits)
+        require(fit in names, f"The study's fits are {names}, and not {fit!r}.")
+        view = copy.copy(self)
+        view._usual = names.index(fit)
+        return view
+
+    def findings(self) -> Findings:
+        """What the plan's analyses have found so far. No site is asked anything."""
+        return self.stored.findings()
 
     def status(self) -> Status:
         """Who has answered the present exchange, and who is awaited."""
@@ -142,21 +195,44 @@ class Study(Remote):
 
     def close(self) -> None:
         """Tell the sites that they may stop. A later request opens the study again."""
-        with self.coordinator.exchanges() as exchanges:
-            exchanges.close()
+        with self.opened() as coordinator:
+            coordinator.exchanges.close()
 
     def __repr__(self) -> str:
         return f"Study({str(self.folder.path)!r}) of {len(self.invitations)} sites"
 
-    def reach(self, about: Prior | None = None) -> AbstractContextManager[Clients]:
-        """The sites, ready for a question. `describe` and `Posterior.loo` call this."""
-        return self.coordinator.sites(self.model if about is None else about.model, about)
+    @contextmanager
+    def opened(self) -> Iterator[Coordinator]:
+        folder = self.folder
+        with folder.sole_use():
+            exchanges = Exchanges(folder.work, folder.enrolment, self.transport, self._timeout)
+            yield Coordinator(self.terms, self._plan, exchanges)
+
+    @contextmanager
+    def reach(self, *about: Prior) -> Iterator[Clients]:
+        with self.opened() as coordinator:
+            yield coordinator.sites_about(about, self._usual)
+
+
+def _as_plan(model: FilePath | Formula | AnalysisPlan, options: dict[str, Any]) -> AnalysisPlan:
+    if isinstance(model, str | PathLike) and is_plan_file(model):
+        model = read_plan(model)
+    if not isinstance(model, AnalysisPlan):
+        file = ModelFile.of_formula(model) if isinstance(model, Formula) else _loaded(model)
+        return AnalysisPlan.of_one(PlannedFit.of(file, **options))
+    for name, value in options.items():
+        require(not value, f"A plan says how its models are fitted, so leave out `{name}`.")
+    return model
+
+
+def _model_files(plan: AnalysisPlan) -> list[bytes]:
+    return [_standing_alone(fit.file) for fit in plan.fits.values() if not fit.file.is_data]
 
 
 def _loaded(path: FilePath) -> ModelFile:
     require(
         isinstance(path, str | PathLike),
-        "A study's `model` must be a `formula`, or the path of a model file that sites can read.",
+        "A study's `model` must be a `formula`, a plan, or the path of a model file for the sites.",
     )
     return ModelFile.load(path)
 

@@ -20,7 +20,7 @@ DIGITS = 10
 LEAST_BITS = 2 * 4 * DIGITS
 
 
-@record("SetUpReply", added=["key"])
+@record("SetUpReply", added=["key", "further"])
 class SetUpReply:
     """A site's answer to the set-up. One with nothing else to send sends its report alone."""
 
@@ -29,6 +29,8 @@ class SetUpReply:
     checksums: tuple[str, ...]
     #: The site's public key, for masks. In a study of 0.1.0 there is none.
     key: str | None = None
+    #: The same for each model after the first, without the key.
+    further: tuple[SetUpReply, ...] = ()
 
 
 def checksums(study: str, arguments: Sequence[Tensor]) -> tuple[str, ...]:

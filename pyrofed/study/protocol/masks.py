@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,32 +20,37 @@ from pyrofed.errors import StudyError
 from pyrofed.federation.clients import Envelope
 from pyrofed.federation.totals import Total
 from pyrofed.io.records import flatten, record, unflatten
+from pyrofed.model.runs.scope import isolated
+from pyrofed.study.protocol.bundles import MARK
 from pyrofed.study.protocol.fixed_point import DIGIT, Width, carried, width_for
 from pyrofed.study.protocol.pair_keys import PrivateKey
+from pyrofed.study.protocol.payloads import unpack
 from pyrofed.study.protocol.sealed_counts import SealedCounts
 from pyrofed.study.protocol.sealing import sha256
 
 #: The digits that are worked on at once, so that they stay in the processor's cache.
 BLOCK_DIGITS = 2**16
+#: In bytes, of a reply that is a `NewSalt`.
+LONGEST_SALT = 256
 
 
 @record("MaskedRequest")
 class MaskedRequest:
     """A request for a masked reply. All of its members get the same bytes."""
 
-    #: A site works out one reply for each turn, and turns only rise.
+    #: A site works out the replies of each turn once, and turns only rise.
     turn: int
-    #: The public keys of all the study's sites, in the order of their numbers.
+    #: The public keys of all the study's sites, in the order of their places.
     keys: tuple[str, ...]
-    #: The number of each site in the total → the exchange whose state it builds on.
+    #: The place of each site in the total → the exchange whose state it builds on.
     members: dict[int, int | None]
     #: The latest `NewSalt` of each site that has sent one.
     salts: dict[int, str]
     #: The model's arguments that have the same shape at every site, and so can be described.
     common_arguments: tuple[str, ...]
     envelope: Envelope
-    #: In the first request after the census: every site's answer to it.
-    census: tuple[SealedCounts, ...] = ()
+    #: In a model's first request after its census: its place → every site's answer to that.
+    census: dict[int, tuple[SealedCounts, ...]] = field(default_factory=dict)
 
     def envelope_for(self, site: int) -> Envelope:
         return replace(self.envelope, builds_on=self.members[site])
@@ -53,9 +58,18 @@ class MaskedRequest:
 
 @record("NewSalt")
 class NewSalt:
-    """A site's answer when it may have used the request's masks before. It is then asked again."""
+    """A site's whole reply when it may have used a request's masks before. All are asked again."""
 
     salt: str
+
+
+def new_salt_in(payload: bytes) -> str | None:
+    """The salt, if that is all that a reply holds."""
+    if len(payload) > LONGEST_SALT or payload.startswith(MARK):
+        return None
+    with isolated():
+        answer = unpack(payload)
+    return answer.salt if isinstance(answer, NewSalt) and type(answer.salt) is str else None
 
 
 @record("PublicKey")
@@ -122,7 +136,7 @@ class Masks:
 
     key: PrivateKey
     site: int
-    #: The digest of the study's terms.
+    #: As `Terms.subject` gives it.
     terms: str
     request: MaskedRequest
     #: The request as it came.

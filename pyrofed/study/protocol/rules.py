@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, Valid
 
 from pyrofed.errors import FileError, SettingsError, SiteError
 from pyrofed.io.atomic import FilePath
+from pyrofed.plans.document import QuestionName
 from pyrofed.study.protocol.documents import Strict, first_fault
 from pyrofed.study.protocol.error_codes import (
     RARE_CELL_ADVICE,
@@ -23,9 +25,17 @@ from pyrofed.study.protocol.error_codes import (
 from pyrofed.support.limits import MOST_CELL
 
 Unmasked = Literal["compressed", "all"]
-QuestionName = Literal[
-    "describe", "loo", "kaplan_meier", "table1", "average", "table1_by_site", "site_effects"
-]
+#: Those whose answers are totals over all the sites.
+POOLED_QUESTIONS: tuple[QuestionName, ...] = (
+    "describe",
+    "table1",
+    "kaplan_meier",
+    "average",
+    "loo",
+    "compare",
+    "check",
+    "score",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,13 @@ class Exposure:
     subsets: bool = False
     #: The replies that leave without a mask.
     unmasked: Unmasked | None = None
+
+    @classmethod
+    def greatest(cls, exposures: Sequence[Exposure]) -> Exposure:
+        sites = min((e.sites for e in exposures if e.sites is not None), default=None)
+        # "all" sorts before "compressed".
+        unmasked = min((e.unmasked for e in exposures if e.unmasked), default=None)
+        return cls(sites, any(e.subsets for e in exposures), unmasked)
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,7 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class Demand:
-    """What a study asks of one site."""
+    """What one model asks of one site."""
 
     rows: int
     #: The fewest that are summed at once: a minibatch, or else all.
@@ -70,11 +87,13 @@ class Rules(Strict):
         min_rows: The fewest rows with which it takes part, trains on a minibatch or describes a
             column. A row that the model masks does not count.
         rows_per_parameter: The fewest rows for each shared parameter.
-        max_exchanges: The most requests that it answers, the set-up and questions included.
-        max_evaluations: The most values of the shared parameters, over all requests, at which the
-            coordinator may have its likelihood evaluated.
-        questions: What it answers beside the fit. "table1_by_site" and "site_effects" give the
-            site's own figures, and so are not in the default.
+        max_models: The most fits in a plan.
+        max_exchanges: The most requests that it answers for each model, the set-up and questions
+            included.
+        max_evaluations: The most values of a model's shared parameters, over all requests, at
+            which the coordinator may have its likelihood evaluated.
+        questions: What it answers beside the fits. "table1_by_site", "site_effects" and
+            "influence" give the site's own figures, and so are not in the default.
         min_cell: The fewest rows, in the whole study, on which a trait, a level, an interaction or
             an outcome may rest. It can be up to 30, and 0 allows any.
         max_misfit: It gives no losses at a set of points that typically fit its rows worse than
@@ -82,6 +101,8 @@ class Rules(Strict):
         min_sites: The fewest sites, itself included, in a total to which it adds.
         subsets: Whether it adds to a total over only some of the study's sites. The difference
             between two such totals can be one site's reply.
+        differences: Whether it goes on after an amendment by which fewer than ``min_sites`` sites
+            leave, join or change their rows. The totals before and after then show their figures.
         unmasked: What it lets the coordinator read apart from the other sites' replies:
             ``"compressed"`` rounds, such as Top-k's, or ``"all"`` of its own figures.
         fingerprint: That of all the sites' keys. If it is given, no other keys are accepted.
@@ -89,13 +110,15 @@ class Rules(Strict):
 
     min_rows: NonNegativeInt = 10
     rows_per_parameter: NonNegativeFloat = 3.0
+    max_models: NonNegativeInt = 10
     max_exchanges: NonNegativeInt = 30
     max_evaluations: NonNegativeInt = 200_000
-    questions: tuple[QuestionName, ...] = ("describe", "loo", "kaplan_meier", "table1", "average")
+    questions: tuple[QuestionName, ...] = POOLED_QUESTIONS
     min_cell: int = Field(default=5, ge=0, le=MOST_CELL)
     max_misfit: NonNegativeFloat = 10.0
     min_sites: PositiveInt = 3
     subsets: bool = False
+    differences: bool = False
     unmasked: tuple[Unmasked, ...] = ()
     fingerprint: str | None = None
 
@@ -114,27 +137,59 @@ class Rules(Strict):
         except (OSError, ValueError) as error:
             raise FileError(f"Cannot read the rules {str(path)!r}: {error}") from error
 
-    def consent(self, demand: Demand) -> None:
-        """Decline a study that needs more than these rules allow, naming all that it lacks."""
-        rows = demand.rows
-        parameters = demand.parameters
+    def consent(
+        self, demands: Sequence[Demand], questions: Sequence[str] = (), differing: int = 0
+    ) -> None:
+        """Decline a study that needs more than these rules allow, naming all that it lacks.
+
+        ``differing`` is as for `allow_differing_sites`.
+        """
+        tightest = min(demands, key=lambda demand: demand.rows / demand.parameters)
+        rows = tightest.rows
+        parameters = tightest.parameters
+        rows_in_sum = min(demand.rows_in_sum for demand in demands)
+        exchanges = max(demand.exchanges for demand in demands)
+        evaluations = max(demand.evaluations for demand in demands)
         # Rounded down, so that the line which the error offers is enough.
         ratio = Context(prec=3, rounding=ROUND_DOWN).divide(rows, parameters)
         lines = {}
-        if demand.rows_in_sum < self.min_rows:
-            lines["too-few-rows"] = f"min_rows = {demand.rows_in_sum}"
+        if rows_in_sum < self.min_rows:
+            lines["too-few-rows"] = f"min_rows = {rows_in_sum}"
         if rows / parameters < self.rows_per_parameter:
             lines["too-many-parameters"] = f"rows_per_parameter = {ratio:f}"
-        if demand.exchanges > self.max_exchanges:
-            lines["too-many-exchanges"] = f"max_exchanges = {demand.exchanges}"
-        if demand.evaluations > self.max_evaluations:
-            lines["too-many-evaluations"] = f"max_evaluations = {demand.evaluations}"
-        batches = f", {demand.rows_in_sum:,} at a time" if demand.rows_in_sum < rows else ""
+        if len(demands) > self.max_models:
+            lines["too-many-models"] = f"max_models = {len(demands)}"
+        if exchanges > self.max_exchanges:
+            lines["too-many-exchanges"] = f"max_exchanges = {exchanges}"
+        if evaluations > self.max_evaluations:
+            lines["too-many-evaluations"] = f"max_evaluations = {evaluations}"
+        if not set(questions) <= set(self.questions):
+            lines["question-not-allowed"] = self._wider(questions)
+        exposure = Exposure.greatest([demand.exposure for demand in demands])
+        batches = f", {tightest.rows_in_sum:,} at a time" if tightest.rows_in_sum < rows else ""
         _decline(
-            [*(Shortfall(*item) for item in lines.items()), *self._shortfalls(demand.exposure)],
+            [
+                *(Shortfall(*item) for item in lines.items()),
+                *self._shortfalls(exposure),
+                *self._differing(differing),
+            ],
             f"The model uses {rows:,} of its rows{batches}, and the study has {parameters:,} "
-            f"shared parameters and needs up to {demand.exchanges:,} exchanges.",
+            f"shared parameters and needs up to {exchanges:,} exchanges.",
         )
+
+    def allow_differing_sites(self, count: int) -> None:
+        """Refuse totals that differ from earlier ones by the figures of so many sites."""
+        _decline(self._differing(count))
+
+    def _differing(self, count: int) -> list[Shortfall]:
+        if self.differences or not 0 < count < self.min_sites:
+            return []
+        whose = "one site" if count == 1 else f"{count} sites"
+        reason = (
+            f"The new totals would differ from earlier ones by the figures of only {whose}, which "
+            "the coordinator could then read. Consent only if all concerned agree to that."
+        )
+        return [Shortfall("few-sites-differ", "differences = true", reason)]
 
     def allow_total(self, members: int, sites: int) -> None:
         """Refuse to add to a masked total over so many of the study's ``sites``."""
@@ -204,7 +259,7 @@ class Rules(Strict):
         return shortfalls
 
     def allow(self, exchanges: int, evaluations: int) -> None:
-        """Refuse a request that would bring the study's totals to these."""
+        """Refuse a request that would bring a model's totals to these."""
         for what, count, most in (
             ("exchanges", exchanges, self.max_exchanges),
             ("evaluations", evaluations, self.max_evaluations),
@@ -218,12 +273,14 @@ class Rules(Strict):
 
     def allow_question(self, question: str) -> None:
         if question not in self.questions:
-            wider = json.dumps([*self.questions, question])
             raise SiteError(
                 f"The coordinator asks for {question!r}, which is not among the `questions` in "
-                f"this site's rules. To consent, put this in them:\nquestions = {wider}",
+                f"this site's rules. To consent, put this in them:\n{self._wider([question])}",
                 "question-not-allowed",
             )
+
+    def _wider(self, questions: Sequence[str]) -> str:
+        return f"questions = {json.dumps(list(dict.fromkeys([*self.questions, *questions])))}"
 
 
 def _decline(shortfalls: list[Shortfall], *facts: str) -> None:

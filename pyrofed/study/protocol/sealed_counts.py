@@ -16,9 +16,9 @@ import torch
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from pyrofed.disclosure.census import Census, Questionnaire
 from pyrofed.errors import SiteError
 from pyrofed.io.records import encode, flatten, record, unflatten
+from pyrofed.study.protocol.differences import CensusCounts, CensusQuestions
 from pyrofed.study.protocol.pair_keys import PrivateKey
 from pyrofed.study.protocol.sealing import sha256
 from pyrofed.study.protocol.tallies import Tally
@@ -31,11 +31,11 @@ KEY_BYTES = 64
 
 @record("CensusRequest")
 class CensusRequest:
-    #: The public keys of all the study's sites, in the order of their numbers.
+    #: These three are as in a `MaskedRequest`.
+    turn: int
     keys: tuple[str, ...]
-    questions: Questionnaire | Tally
-    #: As in a `MaskedRequest`.
     salts: dict[int, str]
+    questions: CensusQuestions | Tally
 
 
 @record("SealedCounts")
@@ -65,7 +65,7 @@ class CountSeal:
 
     key: PrivateKey
     site: int
-    #: The digest of the study's terms.
+    #: As `Terms.subject` gives it.
     terms: str
     request: CensusRequest
 
@@ -77,7 +77,7 @@ class CountSeal:
             (counts + self._mask("counts", len(counts))).tobytes(), None
         )
         keys = (self._cipher(o).encrypt(secret, _bound_to(self.site, sealed)) for o in self._sites)
-        rows = np.array([int(own.rows) if isinstance(own, Census) else 0], COUNT)
+        rows = np.array([int(own.cells.rows) if isinstance(own, CensusCounts) else 0], COUNT)
         rows += self._mask("rows", 1)
         bounds = np.array(left_out, COUNT) + self._mask("rows left out", 2)
         return SealedCounts(sealed, tuple(keys), int(rows[0]), tuple(bounds.tolist()))
@@ -127,7 +127,7 @@ def _bound_to(sender: int, counts: bytes) -> list[bytes]:
     return [f"{sender} {sha256(counts)}".encode()]
 
 
-def _in_form(counts: np.ndarray, questions: Questionnaire | Tally) -> Any:
+def _in_form(counts: np.ndarray, questions: CensusQuestions | Tally) -> Any:
     outline, tensors = flatten(questions.form())
     sizes = [tensor.numel() for tensor in tensors.values()]
     if sum(sizes) != len(counts):

@@ -25,6 +25,8 @@ TAG_BYTES = 16
 OVERHEAD = HEADER.size + PREFACE.size + TAG_BYTES
 #: Reading this much of a message is enough to open it, or to see that it is too long.
 MOST_READ = OVERHEAD + MAX_MESSAGE_BYTES + 1
+#: That of a site's withdrawal, which answers every request.
+LAST_SERIAL = 2**64 - 1
 
 
 class Direction(IntEnum):

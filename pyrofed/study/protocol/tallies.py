@@ -1,4 +1,4 @@
-"""The tallies from which the sites work out a curve's intervals, or what a table may show.
+"""The tallies from which the sites work out a curve's intervals, or what a figure may show.
 
 They travel as the census does, so that only the sites can add them up.
 """
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import record
+from pyrofed.results.checks.requests import CountedRequest
 from pyrofed.results.table1.discretion import TableTally
 from pyrofed.support.limits import MOST_CELL
 from pyrofed.survival.follow_up import CurveColumns
@@ -37,4 +38,15 @@ class ExitTally:
         return {"exits": torch.zeros(GROUPS, 2, CELLS + 1)}
 
 
-Tally = ReachTally | ExitTally | TableTally
+@record("TallyCheck")
+class CheckTally:
+    """The rows behind each count that a check or a score would give."""
+
+    factors: tuple[str, ...]
+    request: CountedRequest
+
+    def form(self) -> Tensor:
+        return self.request.counts_form()
+
+
+Tally = ReachTally | ExitTally | TableTally | CheckTally

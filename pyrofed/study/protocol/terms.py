@@ -1,14 +1,18 @@
-"""Between a fit's `Plan` and the `Terms` that an invitation states."""
+"""Between a plan of analyses and the `Terms` that an invitation states."""
 
 from __future__ import annotations
 
 import base64
 import json
-import secrets
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
 
 import safetensors.torch
 import torch
 
+from pyrofed.dictionary.documents import columns_as_data, columns_from_data
 from pyrofed.errors import FileError, SettingsError, SiteError, require
 from pyrofed.federation.plan import Plan
 from pyrofed.formulas.model import Formula
@@ -23,8 +27,11 @@ from pyrofed.model.runs.scope import isolated
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation import made_up
 from pyrofed.model.validation.first_runs import check_spelling
+from pyrofed.plans.analysis_plan import ONLY_FIT, AnalysisPlan
+from pyrofed.plans.document import Average, Inquiry, PlanDocument
+from pyrofed.plans.planned_fit import PlannedFit
 from pyrofed.results.posterior import LOO_DRAWS
-from pyrofed.study.protocol.invitation import StudyNeeds, Terms
+from pyrofed.study.protocol.invitation import Amendment, ModelTerms, StudyNeeds, Terms
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.tables.model_file import ModelFile, file_hash, has_hash
 
@@ -35,67 +42,118 @@ QUESTIONS = 3
 
 
 def make_terms(
-    file: ModelFile,
-    plan: Plan,
-    rounds: int | None,
-    exchanges: int | None,
+    plan: AnalysisPlan,
+    study: str,
     sites: tuple[str, ...],
     masked: bool,
+    exchanges: int | None,
+    amendments: tuple[Amendment, ...] = (),
 ) -> Terms:
+    last_day = plan.consent.expires
+    require(last_day is None or date.today() <= last_day, f"The plan expired on {last_day}.")
+    first, *further = (_model_terms(name, plan, exchanges) for name in plan.fits)
+    return Terms(
+        **dict(first),
+        study=study,
+        sites=sites,
+        masked=masked,
+        further=tuple(further),
+        analyses=None if plan.is_one_model else plan.document.as_data(),
+        amendments=amendments,
+    )
+
+
+def _model_terms(name: str, whole: AnalysisPlan, exchanges: int | None) -> ModelTerms:
+    fit = whole.fits[name]
+    file = fit.file
     try:
-        outline, tensors = flatten(plan)
+        outline, tensors = flatten(fit.plan)
     except TypeError as error:
         raise SettingsError(
             "An invitation can state only pyrofed's own settings, numbers, text and tensors, but "
             f"the method or `constants` holds something else. {error}."
         ) from None
-    exchanges = exchanges or _exchanges(plan, rounds)
-    dim = _least_parameters(file.model, plan)
-    points = evaluations_needed(plan, dim, exchanges)
-    return Terms(
-        study=secrets.token_hex(16),
+    inquiries = [inquiry for inquiry in whole.document.inquiries.values() if name in inquiry.of]
+    exchanges = exchanges or _exchanges(fit.plan, fit.rounds, len(inquiries))
+    dim = _least_parameters(file.model, fit.plan)
+    points = evaluations_needed(fit.plan, dim, exchanges) + sum(map(_evaluations_of, inquiries))
+    return ModelTerms(
         model_sha256=file.sha256,
         needs=StudyNeeds(exchanges=exchanges, parameters=dim, evaluations=points),
-        rounds=rounds,
+        rounds=fit.rounds,
         plan=json.loads(outline),
         tensors=base64.b64encode(safetensors.torch.save(tensors)).decode() if tensors else "",
-        sites=sites,
-        masked=masked,
         formula=file.model.as_data() if file.is_data and isinstance(file.model, Formula) else None,
+        described=columns_as_data(file.described),
     )
 
 
-def require_model_choice(path: FilePath | None, terms: Terms) -> None:
-    if terms.formula is None:
-        require(path is not None, "This study needs its model file, before the file of rows.")
+def document_of(terms: Terms) -> PlanDocument | None:
+    if terms.analyses is None:
+        return None
+    try:
+        document = PlanDocument.from_data(terms.analyses)
+        require(len(document.fits) == len(terms.models), "Its fits are not the invitation's.")
+    except SettingsError as error:
+        raise SiteError(f"The invitation's plan cannot be used. {error}", "bad-model") from None
+    return document
+
+
+def fit_names(terms: Terms) -> list[str]:
+    document = document_of(terms)
+    return [ONLY_FIT] if document is None else list(document.fits)
+
+
+def load_plan(paths: Sequence[FilePath], terms: Terms) -> AnalysisPlan:
+    """The inverse of `make_terms`. ``paths`` must hold each of its model files."""
+    fits = [load_fit(paths, model) for model in terms.models]
+    if (document := document_of(terms)) is None:
+        return AnalysisPlan.of_one(fits[0])
+    return AnalysisPlan(document, dict(zip(document.fits, fits, strict=True)))
+
+
+def load_fit(
+    paths: Sequence[FilePath], terms: ModelTerms, device: torch.device | str | None = None
+) -> PlannedFit:
+    file = load_model(paths, terms)
+    # At once, since another model file may later define a compressor of the same name.
+    plan = fit_plan(terms, device)
+    return PlannedFit(replace(file, constants=plan.constants), plan, terms.rounds)
+
+
+def require_model_choice(paths: Sequence[FilePath], terms: Terms) -> None:
+    if any(model.formula is None for model in terms.models):
+        require(bool(paths), "This study needs its model file, before the file of rows.")
     else:
-        require(path is None, "This study's invitation holds its formula: name no model file.")
+        require(not paths, "This study's invitation holds its formula: name no model file.")
 
 
-def load_model(path: FilePath | None, terms: Terms) -> ModelFile:
-    """The invitation's formula. Or else run the model file, but only if it is the study's."""
+def load_model(paths: Sequence[FilePath], terms: ModelTerms) -> ModelFile:
+    """The invitation's formula. Or else run the one of these files that is the study's."""
     if terms.formula is not None:
         return _formula(terms)
-    assert path is not None
-    if not has_hash(path, terms.model_sha256):
-        raise SiteError(
-            f"{str(path)!r} is not the study's model file: its SHA-256 is {file_hash(path)}, and "
-            f"the invitation's is {terms.model_sha256}.",
-            "other-model",
-        )
-    return ModelFile.load(path, terms.model_sha256)
+    for path in paths:
+        if has_hash(path, terms.model_sha256):
+            return ModelFile.load(path, terms.model_sha256)
+    given = "; ".join(f"{str(path)!r} has {file_hash(path)}" for path in paths)
+    raise SiteError(
+        f"This is not the study's model file, whose SHA-256 is {terms.model_sha256}: {given}.",
+        "other-model",
+    )
 
 
-def _formula(terms: Terms) -> ModelFile:
+def _formula(terms: ModelTerms) -> ModelFile:
     try:
         model = Formula.from_data(terms.formula)
         require(model.lacking is None, f"The coordinator must {model.lacking}.")
+        described = columns_from_data(terms.described)
     except SettingsError as error:
         raise SiteError(f"The invitation's formula cannot be used. {error}", "bad-model") from None
-    return ModelFile.of_formula(model, 'Ask the coordinator for a study with missing="{}"')
+    file = ModelFile.of_formula(model, 'Ask the coordinator for a study with missing="{}"')
+    return replace(file, described=described)
 
 
-def read_plan(terms: Terms, device: torch.device | str | None = None) -> Plan:
+def fit_plan(terms: ModelTerms, device: torch.device | str | None = None) -> Plan:
     """Run the model file just before, since it may define a compressor of its own."""
     try:
         tensors = safetensors.torch.load(base64.b64decode(terms.tensors)) if terms.tensors else {}
@@ -109,11 +167,17 @@ def read_plan(terms: Terms, device: torch.device | str | None = None) -> Plan:
     return plan
 
 
-def _exchanges(plan: Plan, rounds: int | None) -> int:
+def _exchanges(plan: Plan, rounds: int | None, inquiries: int) -> int:
     if rounds is None:
         return Rules().max_exchanges if plan.method.takes_few_rounds else MANY_EXCHANGES
     closing = sum(stage.most_exchanges() for stage in plan.method.stages(rounds))
-    return 1 + rounds + closing + QUESTIONS
+    return 1 + rounds + closing + QUESTIONS + inquiries
+
+
+def _evaluations_of(inquiry: Inquiry) -> int:
+    values = inquiry.at.values() if isinstance(inquiry, Average) else ()
+    settings = math.prod(len(value) for value in values if isinstance(value, list))
+    return inquiry.needs_results * settings * LOO_DRAWS
 
 
 def evaluations_needed(plan: Plan, dim: int, exchanges: int) -> int:

@@ -1,4 +1,4 @@
-"""What a site computes: its report at set-up, and the answer to each request.
+"""What a site computes for one model: its report at set-up, and the answer to each request.
 
 Requests and replies are checked against the agreed plan, so nothing else can be drawn out.
 """
@@ -15,34 +15,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.disclosure.census import Questionnaire
 from pyrofed.disclosure.precision import misfit
 from pyrofed.errors import MessageError, SiteError
 from pyrofed.federation.clients import Envelope
 from pyrofed.federation.in_process import InProcess
-from pyrofed.federation.plan import Plan
 from pyrofed.federation.totals import Total
+from pyrofed.io.files import digest
 from pyrofed.io.records import encode, map_tensors
 from pyrofed.methods.correction.requests import DrawsReply
 from pyrofed.methods.protocol import Party, Request
-from pyrofed.model.inputs.data import Model, bind_clients
+from pyrofed.model.inputs.data import bind_clients
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.active_rows import count_active
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.model.validation.report import Report
+from pyrofed.plans.planned_fit import PlannedFit
 from pyrofed.results.averages.average import AverageRequest
 from pyrofed.results.averages.settings import column_values
 from pyrofed.results.averages.site_effects import SiteEffectsRequest
+from pyrofed.results.checks.influence import InfluenceRequest
 from pyrofed.results.checks.leave_one_out import LooRequest
+from pyrofed.results.checks.requests import (
+    CheckRequest,
+    ComparisonRequest,
+    CountedRequest,
+    ScoreRequest,
+)
 from pyrofed.results.columns import Columns, Discretion
 from pyrofed.results.describing import SquaresRequest, SumsRequest
+from pyrofed.results.posterior_questions import context_at
 from pyrofed.results.table1.discretion import TableTally
 from pyrofed.results.table1.question import TableRequest
 from pyrofed.results.table1.variables import ModelColumns
 from pyrofed.study.protocol.checksums import checksums
 from pyrofed.study.protocol.exposure import exposure_of, has_census, is_masked
-from pyrofed.study.protocol.invitation import Terms
+from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.masks import MaskedRequest
 from pyrofed.study.protocol.payloads import (
     checked_reply,
@@ -52,12 +60,12 @@ from pyrofed.study.protocol.payloads import (
 )
 from pyrofed.study.protocol.rules import Demand, Rules
 from pyrofed.study.protocol.sealed_counts import CensusRequest
-from pyrofed.study.protocol.tallies import Tally
+from pyrofed.study.protocol.tallies import CheckTally, ExitTally, ReachTally
 from pyrofed.study.protocol.terms import evaluations_needed
-from pyrofed.study.site.cells import Cells, Safeguards
+from pyrofed.study.site.cells import Cells
 from pyrofed.study.site.curves import Opener, SiteCurves
 from pyrofed.study.site.descriptive_tables import SiteTables
-from pyrofed.study.site.masking import require_well_formed, require_well_formed_census
+from pyrofed.study.site.masking import Masked, require_well_formed
 from pyrofed.survival.life_tables import CurveRequest
 from pyrofed.training.minibatch.minibatches import Minibatches
 
@@ -70,25 +78,35 @@ QUESTIONS = (
     TableRequest,
     AverageRequest,
     SiteEffectsRequest,
+    CheckRequest,
+    ScoreRequest,
+    ComparisonRequest,
+    InfluenceRequest,
 )
 
 
 class SiteComputation:
+    """For the model at one ``place`` in the study's terms."""
+
     def __init__(
         self,
-        model: Model,
-        name: str,
+        invitation: Invitation,
+        place: int,
+        fit: PlannedFit,
         data: Any,
-        terms: Terms,
-        plan: Plan,
+        left_out: int,
         rules: Rules,
         device: torch.device | str | None,
-        left_out: int = 0,
     ) -> None:
+        name = invitation.site.name
+        model = fit.file.model
         self.left_out = left_out
-        self.terms = terms
-        self.plan = plan
+        self.terms = terms = invitation.terms
+        self.needs = terms.models[place].needs
+        self.file = fit.file
+        self.plan = plan = fit.plan
         self.exposure = exposure_of(terms, plan.method)
+        self.has_census = has_census(terms, plan.method)
         self._rules = rules
         #: What `answer` and `cells` must run in.
         self.scope = partial(isolated, plan.seed, device)
@@ -102,7 +120,11 @@ class SiteComputation:
             self._server = replace(plan, local=report.matched).server(model, {name: report})
         prior = party.prior = self._server.prior
         party.min_cell = rules.min_cell
-        self._tables = SiteTables(name, terms.sites, self._bound, data, ModelColumns.of(prior))
+        offered = ModelColumns.of(prior, fit.file.described)
+        self._tables = SiteTables(name, terms.sites, self._bound, data, offered)
+        if offered.described:
+            described = offered.values(self._bound, data)
+            self.identity["what a Table 1 describes"] = digest("", described)
         # An observed site that made-up arguments do not give may be named after a row.
         public = {n: v for n, v in report.factors.items() if v is not None or n in prior.sites}
         self.report = replace(report, factors=public)
@@ -114,8 +136,7 @@ class SiteComputation:
     @property
     def sent_report(self) -> Report:
         """Where there is a census, the number of rows leaves with that, under a mask."""
-        is_withheld = has_census(self.terms, self.plan.method)
-        return replace(self.report, rows=0) if is_withheld else self.report
+        return replace(self.report, rows=0) if self.has_census else self.report
 
     @property
     def sent_left_out(self) -> tuple[int, int]:
@@ -126,24 +147,25 @@ class SiteComputation:
     def checksums(self) -> tuple[str, ...]:
         return checksums(self.terms.study, list(self._by_row().values()))
 
-    def evaluations(self, envelope: Envelope) -> int:
-        """The points at which it has the likelihood evaluated, if the plan has such a request."""
-        with _as_failure(), refused_as_misshapen():
-            require_shape(type(envelope.body) in self._allowed)
-            # Leaving out any other term would single out the rows that remain.
-            require_shape(all(self.report.factors[name] is not None for name in envelope.factors))
-            return envelope.body.evaluations(self._server)
+    def row_values(self) -> dict[str, Tensor]:
+        """What the model takes from each row. A site's own groups are numbered anew each time."""
+        if self._tables.offered.formula is None:
+            return self._by_row()
+        values = column_values(self._bound, self._tables.table, self.report.forms)
+        return {name: values[name] for name in self._tables.offered.names if name in values}
 
-    def counts(self, questions: Questionnaire | Tally, opened: Opener) -> Any:
-        if isinstance(questions, TableTally):
-            self._rules.allow_question("table1")
-            return self._tables.counts(questions)
-        if isinstance(questions, Tally):
-            self._rules.allow_question(CurveRequest.question)
-            return self._curves(opened).counts(questions)
-        with _as_failure():
-            require_shape(questions.covers(self.cells.questions))
-        return self.cells.answer(questions)
+    def evaluations(self, request: Request, factors: tuple[str, ...]) -> int:
+        """The points at which it has the likelihood evaluated, if the plan has such a request."""
+        with as_failure(), refused_as_misshapen():
+            require_shape(type(request) in self._allowed)
+            # Leaving out any other term would single out the rows that remain.
+            require_shape(all(self.report.factors[name] is not None for name in factors))
+            return request.evaluations(self._server)
+
+    def tally(self, tally: TableTally | ReachTally | ExitTally, opened: Opener) -> Any:
+        if isinstance(tally, TableTally):
+            return self._tables.counts(tally)
+        return self._curves(opened).counts(tally)
 
     def first_envelope(self) -> Envelope:
         """The request of the first round, as a coordinator with this site's report would ask it."""
@@ -157,47 +179,47 @@ class SiteComputation:
     def demand(self, counting: bool) -> Demand:
         """What the study asks of this site. ``counting`` the rows that take part has a cost."""
         report = self.report
-        exchanges = self.terms.needs.exchanges
+        exchanges = self.needs.exchanges
         batching = self.plan.set_up.batching
         with self.scope():
             rows = count_active(self._bound, report) if counting else report.rows
         batches = 1
         if batching is not None and isinstance(self.clients.party.likelihood, Minibatches):
             batches = math.ceil(report.rows / batching.size)
-        needed = evaluations_needed(self.plan, report.shared.dim, exchanges)
+        needed = max(
+            self.needs.evaluations, evaluations_needed(self.plan, report.shared.dim, exchanges)
+        )
         return Demand(rows, rows // batches, report.shared.dim, exchanges, needed, self.exposure)
 
     def answer(
         self,
         envelope: Envelope,
         masked: MaskedRequest | None,
-        safeguards: Safeguards,
-        opened: Opener,
+        opened: Opener | None,
+        discretion: dict[str, Discretion],
     ) -> tuple[Any, Total]:
-        """The site's message, and what it adds to a total, if its rules allow that sum."""
+        """The site's message, and what it adds to a total.
+
+        Without ``opened``, no other site's rows hide a patient in this reply.
+        """
         request = envelope.body
-        is_among_all = masked is not None and len(masked.members) == len(masked.keys)
-        pooled = safeguards.pooled if is_among_all else None
-        if has_census(self.terms, self.plan.method) and safeguards.pooled is None:
-            self._rules.allow_no_census()
-        if request.question is not None:
-            self._rules.allow_question(request.question)
+        party = self.clients.party
         if request.question == "describe":
-            discretion = {} if safeguards.is_exempt else self.cells.discretion(pooled)
             self._offer_columns(request, masked, discretion)
-        elif not safeguards.is_exempt:
-            self.cells.allow_sums(pooled)
         if isinstance(request, CurveRequest):
-            with _as_failure():  # other sites' rows hide an event only in a total over all
-                require_shape(pooled is not None and len(request.tallies) == 2)
-            party = self.clients.party
+            with as_failure():
+                require_shape(opened is not None and len(request.tallies) == 2)
+            assert opened is not None
             party.columns = dict.fromkeys(party.clients, self._curves(opened).agreed(request))
         if isinstance(request, TableRequest):
-            rows = self._tables.agreed(request, self._rules.min_cell, opened if pooled else None)
-            self.clients.party.columns = dict.fromkeys(self.clients.party.clients, rows)
+            rows = self._tables.agreed(request, self._rules.min_cell, opened)
+            party.columns = dict.fromkeys(party.clients, rows)
+        if isinstance(request, CountedRequest):
+            tally = CheckTally(envelope.factors, request.with_tally(()))
+            party.pooled_counts = opened(tally, request.tally) if opened else None
         if isinstance(request, AverageRequest | SiteEffectsRequest):
-            self._rules.allow_misfit(self._worst_misfit(request))
-            self.clients.party.columns = {self._tables.name: self._tables.table}
+            self.allow_draws(request.theta, envelope.factors)
+            party.columns = {self._tables.name: self._tables.table}
         message, reply = self.reply(envelope)
         if isinstance(reply.value, DrawsReply):
             self._rules.allow_misfit(self._misfit(reply.value.losses))
@@ -207,11 +229,11 @@ class SiteComputation:
         request = envelope.body
         if envelope.builds_on is not None and str(envelope.builds_on) not in self.clients.states:
             raise SiteError("The request builds on a round that this site lacks.", "state-changed")
-        with _as_failure(), refused_as_misshapen():
+        with as_failure(), refused_as_misshapen():
             form = request.reply_form(self._server)
         (message,) = self.clients.answer(envelope)
         # So that no request, however it is shaped, draws out more than the method documents.
-        with _as_failure():
+        with as_failure():
             reply = checked_reply(request, self.plan.method, form, message)
         if form is not None:  # sites may compute in different precisions
             reply = map_tensors(lambda tensor, due: tensor.to(due.dtype), reply, form)
@@ -223,16 +245,16 @@ class SiteComputation:
         centre = party.likelihood.losses().values(self._server.prior.centre[None, None])
         return misfit(losses * party.method.temperature, float(centre), self.report.rows)
 
-    def _worst_misfit(self, request: AverageRequest | SiteEffectsRequest) -> float:
+    def allow_draws(self, theta: Tensor, factors: tuple[str, ...]) -> None:
         """Each draw gives a figure of its own, so none may be one that sets a few rows apart."""
         party = self.clients.party
         likelihood = party.likelihood
         if not isinstance(likelihood, Likelihood):
-            likelihood = request.context(party).likelihood([self._bound])
-        points = torch.cat([self._server.prior.centre[None], request.theta])
+            likelihood = context_at(party, theta, factors).likelihood([self._bound])
+        points = torch.cat([self._server.prior.centre[None], theta])
         (losses,) = likelihood.losses().values(points[None])
         worst = losses[1:].nan_to_num(-math.inf, -math.inf).max()
-        return misfit(worst[None], float(losses[0]), self.report.rows)
+        self._rules.allow_misfit(misfit(worst[None], float(losses[0]), self.report.rows))
 
     def _offer_columns(
         self, request: Request, masked: MaskedRequest | None, discretion: dict[str, Discretion]
@@ -244,13 +266,13 @@ class SiteComputation:
         offered = Columns(self._bound.owner, columns, self._rules.min_rows, discretion)
         if masked is not None and isinstance(request, SquaresRequest):
             # If sites added zero for a column that they lack, the total would be its holder's own.
-            with _as_failure(), refused_as_misshapen():
+            with as_failure(), refused_as_misshapen():
                 require_shape(set(request.columns) <= set(offered.names))
         party = self.clients.party
         party.columns = dict.fromkeys(party.clients, offered)
 
     def _curves(self, opened: Opener) -> SiteCurves:
-        values = column_values(self._bound, self._tables.table, self._tables.offered.forms)
+        values = self._tables.offered.values(self._bound, self._tables.table)
         offered = {name: values[name] for name in self._tables.offered.names}
         return SiteCurves(offered, self._rules.min_cell, opened)
 
@@ -261,20 +283,18 @@ class SiteComputation:
 
 def read_request(payload: bytes, site: int) -> Any:
     """A well-formed `CensusRequest`, `MaskedRequest` or `Envelope`."""
-    with _as_failure(), refused_as_misshapen():
-        request = envelope = unpack(payload, overflows=False)
-        if isinstance(request, CensusRequest):
-            require_well_formed_census(request, site)
-            return request
-        if isinstance(request, MaskedRequest):
+    with as_failure(), refused_as_misshapen():
+        request = unpack(payload, overflows=False)
+        if isinstance(request, Masked):
             require_well_formed(request, site)
-            envelope = request.envelope_for(site)
-        require_shape(isinstance(envelope, Envelope) and type(envelope.number) is int)
+        if not isinstance(request, CensusRequest):
+            envelope = request.envelope_for(site) if isinstance(request, MaskedRequest) else request
+            require_shape(isinstance(envelope, Envelope) and type(envelope.number) is int)
         return request
 
 
 @contextmanager
-def _as_failure() -> Iterator[None]:
+def as_failure() -> Iterator[None]:
     """The seal was whole, so the coordinator sent this and must hear that it was refused."""
     try:
         yield

@@ -1,9 +1,9 @@
-"""An invitation or a message in words, for a person to read before agreeing to it."""
+"""A message in words, for a person to read before it leaves."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -12,77 +12,21 @@ import numpy as np
 from torch import Tensor
 
 from pyrofed.errors import FileError
-from pyrofed.formulas.model import Formula
 from pyrofed.io.records import as_stored, tensors_in
+from pyrofed.study.protocol.bundles import Part, split
 from pyrofed.study.protocol.error_codes import Notice
-from pyrofed.study.protocol.invitation import Invitation, Terms
+from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.masks import MaskedReply, MaskedRequest, Masks
 from pyrofed.study.protocol.pair_keys import fingerprint
 from pyrofed.study.protocol.payloads import KEY_REQUEST, unpack
 from pyrofed.study.protocol.sealed_counts import CensusRequest, CountSeal, SealedCounts
 from pyrofed.study.protocol.sealing import Direction, Kind, Message
-from pyrofed.study.protocol.terms import load_model, read_plan
+from pyrofed.study.protocol.terms import fit_names, fit_plan
 from pyrofed.study.site.state import SITE_STATE, STATE_FILE
 
 #: A longer tensor is shown by its ends, unless everything is asked for.
 SHOWN_NUMBERS = 100
-NAME_WIDTH = 19
 WITHOUT_REQUEST = "unknown without its request. The site's `sent` folder has the two side by side"
-
-
-def describe_invitation(invitation: Invitation) -> str:
-    """Everything but the key."""
-    terms = invitation.terms
-    site = invitation.site
-    plan = terms.plan.get("Plan", {})
-    needs = terms.needs
-    parameters = f"at least {needs.parameters:,}" if needs.parameters else "set by the columns"
-    facts = {
-        "Study": terms.study,
-        "Site": f"{site.name!r}, number {site.number}",
-        "All sites": ", ".join(map(repr, terms.sites)) or "not stated",
-        "Masks": "on all but compressed rounds" if terms.masked else "none",
-        "Exchange folder": repr(invitation.exchange),
-        **_model_facts(terms),
-        **{name.replace("_", " ").capitalize(): _call(value) for name, value in plan.items()},
-        "Rounds": terms.rounds or "until it converges",
-        "Exchanges needed": f"up to {needs.exchanges:,}",
-        "Shared parameters": parameters,
-        "Evaluations": f"up to {needs.evaluations:,}, or more with more parameters",
-    }
-    return "\n".join(f"{name + ':':<{NAME_WIDTH}}{value}" for name, value in facts.items())
-
-
-def _model_facts(terms: Terms) -> dict[str, str]:
-    """A formula as the site would run it. Quoting keeps its text from steering a terminal."""
-    if terms.formula is None:
-        return {"Model's SHA-256": terms.model_sha256}
-    model = load_model(None, terms).model
-    assert isinstance(model, Formula)
-    data = model.as_data()
-    columns = (f"{name!r}: {entry!r}" for name, entry in model.columns.items())
-    imputed = f", in {', '.join(map(repr, data['impute']))}" if data["impute"] else ""
-    return {
-        "Formula": repr(model.text),
-        "Family": model.family,
-        "Columns": f"\n{'':<{NAME_WIDTH}}".join(columns),
-        "Missing values": model.missing + imputed,
-        "Priors": repr(data["priors"]) if data["priors"] else "the defaults",
-    }
-
-
-def _call(outline: Any) -> str:
-    """An outline as the Python that would build it. It needs none of the classes that it names."""
-    if isinstance(outline, list):
-        return f"[{', '.join(map(_call, outline))}]"
-    if not isinstance(outline, dict):
-        return repr(outline)
-    ((kind, body),) = outline.items()
-    if kind == "dict":
-        return "{" + ", ".join(f"{_call(key)}: {_call(value)}" for key, value in body) + "}"
-    if kind in ("list", "tensor"):
-        return _call(body) if kind == "list" else "a tensor"
-    return f"{kind}({', '.join(f'{name}={_call(value)}' for name, value in body.items())})"
 
 
 def describe_message(
@@ -110,17 +54,33 @@ def describe_message(
     elif opened.payload == KEY_REQUEST:
         lines.append("It asks for the site's public key.")
     else:
-        tree = unpack(opened.payload)
-        lines += ["It holds nothing but the following.", *_lines("content", tree, most)]
-        if isinstance(tree, bytes):
-            lines += _lines("unpacked", _unpacked(invitation, opened, request), most)
-        elif isinstance(tree, MaskedReply | SealedCounts):
-            lines += _unmasked_lines(
-                invitation, tree, _asked(invitation, opened, request), folder, most
-            )
-        elif isinstance(tree, MaskedRequest | CensusRequest):
-            lines.append(_members_line(invitation, tree))
+        lines.append("It holds nothing but the following.")
+        asked = _asked(invitation, opened, request)
+        requests = {} if asked is None else {part.slot: part for part in split(asked.payload)}
+        names = fit_names(invitation.terms)
+        is_earlier = opened.serial < invitation.terms.set_up_serial
+        for part in split(opened.payload):
+            if len(names) > 1 and not is_earlier:
+                lines.append(f"== For {', '.join(repr(names[m]) for m in part.models)} ==")
+            tree = unpack(part.payload)
+            lines += _lines("content", tree, most)
+            if not is_earlier:
+                lines += _explained(invitation, tree, requests.get(part.slot), folder, most)
+        if is_earlier:
+            lines.append("It is from before an amendment. Its own invitation would show more.")
     return "\n".join(lines)
+
+
+def _explained(
+    invitation: Invitation, tree: Any, asked: Part | None, folder: Path | None, most: int
+) -> Iterable[str]:
+    if isinstance(tree, bytes):
+        return _lines("unpacked", _unpacked(invitation, tree, asked), most)
+    if isinstance(tree, MaskedReply | SealedCounts):
+        return _unmasked_lines(invitation, tree, asked, folder, most)
+    if isinstance(tree, MaskedRequest | CensusRequest):
+        return [_members_line(invitation, tree)]
+    return []
 
 
 def describe_tree(name: str, tree: Any) -> str:
@@ -129,7 +89,7 @@ def describe_tree(name: str, tree: Any) -> str:
 
 def _asked(invitation: Invitation, reply: Message, request: bytes | None) -> Message | None:
     """The request, if it is the one that the reply answers."""
-    asked = None if request is None else invitation.seal.decrypt(request, Direction.REQUEST)
+    asked = None if not request else invitation.seal.decrypt(request, Direction.REQUEST)
     return asked if asked is not None and asked.digest == reply.link else None
 
 
@@ -145,7 +105,7 @@ def _members_line(invitation: Invitation, request: MaskedRequest | CensusRequest
 def _unmasked_lines(
     invitation: Invitation,
     reply: MaskedReply | SealedCounts,
-    asked: Message | None,
+    asked: Part | None,
     folder: Path | None,
     most: int,
 ) -> list[str]:
@@ -155,27 +115,27 @@ def _unmasked_lines(
         return ["unmasked: unknown without the site's key. Name its folder with --state"]
     key = SITE_STATE.read(folder / STATE_FILE).masks.key
     request = unpack(asked.payload)
-    site = invitation.site.number
+    site = invitation.terms.place_of(invitation.site)
+    subject = invitation.terms.subject(asked.models)
     if request.keys[site - 1] != key.public:
         return [f"unmasked: unknown, since {str(folder)!r} holds another key"]
     if isinstance(reply, SealedCounts):
-        counts = CountSeal(key, site, invitation.terms.digest, request).own(reply)
+        counts = CountSeal(key, site, subject, request).own(reply)
         lines = [*_lines("unmasked", counts, most), "Only the sites can read the total."]
         return [*lines, _members_line(invitation, request)]
-    own = Masks(key, site, invitation.terms.digest, request, asked.payload).uncover(reply)
+    own = Masks(key, site, subject, request, asked.payload).uncover(reply)
     lines = [*_lines("unmasked", own.value, most), f"bytes before masking: {own.length:,}"]
     return [*lines, _members_line(invitation, request)]
 
 
-def _unpacked(invitation: Invitation, reply: Message, request: bytes | None) -> Any:
-    asked = _asked(invitation, reply, request)
+def _unpacked(invitation: Invitation, message: bytes, asked: Part | None) -> Any:
     if asked is None:
         return WITHOUT_REQUEST
     try:
-        method: Any = read_plan(invitation.terms).method
+        method: Any = fit_plan(invitation.terms.models[asked.models[0]]).method
     except FileError:
         return "unknown, since the model file defines the compressor. Use `pyrofed site --review`"
-    return unpack(asked.payload).body.expand(method, unpack(reply.payload))
+    return unpack(asked.payload).body.expand(method, message)
 
 
 def _lines(name: str, node: Any, most: int) -> Iterator[str]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from textwrap import fill, indent
 
 from pyrofed.errors import SiteError
-from pyrofed.study.protocol.error_codes import listed
-from pyrofed.study.protocol.exposure import has_census
-from pyrofed.study.protocol.rules import Rules
+from pyrofed.study.site.cells import Counted
+from pyrofed.study.site.comparing import Comparer
 from pyrofed.study.site.compute import SiteComputation
 from pyrofed.study.site.inspection import describe_tree
+from pyrofed.study.site.models import SiteModels
+from pyrofed.study.site.responder import Saved
 
 WIDTH = 100
 
@@ -40,35 +41,45 @@ class Rehearsal:
         return "\n\n".join([self.leaving, verdict, fill(risk, WIDTH), "Nothing has been sent."])
 
 
-def rehearse(computation: SiteComputation, rules: Rules, with_checksums: bool) -> Rehearsal:
-    cells = computation.cells
-    is_pooled = has_census(computation.terms, computation.plan.method)
+def rehearse(models: SiteModels, saved: Saved) -> Rehearsal:
+    comparer = Comparer(models, saved.state.cohorts if saved.state else {})
+    computations = list(models)
     refusals = []
     try:
-        rules.consent(computation.demand(counting=True))
+        models.consent(comparer.check_history())
     except SiteError as error:
         refusals.append(str(error))
-    with computation.scope():
-        columns, values = cells.at_risk(cells.own)
-        if not is_pooled:
+    at_risk: list[str] = []
+    leaving = []
+    for place, computation in enumerate(computations):
+        with computation.scope():
+            own = comparer.own_census(place)
+            columns, values = computation.cells.at_risk(own.questions, own.total)
+            at_risk += columns or values
             try:
-                cells.allow_sums(None)
+                if not computation.has_census:
+                    with models.concerning(place):
+                        computation.cells.allow_sums(own, is_pooled=False)
+                        comparer.allow_sums(place, own)
             except SiteError as error:
                 refusals.append(str(error))
-        leaving = _leaving(computation, is_pooled, with_checksums)
+            leaving += [f"== The fit {models.names[place]!r} =="] * (len(models) > 1)
+            leaving.append(_leaving(computation, own, models.sends_checksums))
     later = "Later exchanges send figures of the same kinds."
-    if rules.questions:
-        later += f" If asked, the site also answers {listed(rules.questions)}."
-    return Rehearsal("\n".join(refusals) or None, tuple(columns or values), f"{leaving}\n\n{later}")
+    questions = models.rules.questions if models.document is None else models.document.questions
+    if questions:
+        later += f" If asked, the site also answers {', '.join(map(repr, questions))}."
+    words = "\n\n".join([*leaving, fill(later, WIDTH)])
+    return Rehearsal("\n".join(refusals) or None, tuple(dict.fromkeys(at_risk)), words)
 
 
-def _leaving(computation: SiteComputation, is_pooled: bool, with_checksums: bool) -> str:
+def _leaving(computation: SiteComputation, own: Counted, with_checksums: bool) -> str:
     checksums = computation.checksums() if with_checksums else ()
     set_up = {"report": computation.sent_report, "checksums": checksums}
     parts = {"At set-up the coordinator would read this, and the site's public key:": set_up}
-    if is_pooled:
+    if computation.has_census:
         heading = "In the census these counts would leave, masked, and sealed for the sites alone:"
-        parts[heading] = {"counts": computation.cells.own.total}
+        parts[heading] = {"counts": own.counts}
         heading = "With them, masked, would go the least and the most rows left out as incomplete:"
         parts[heading] = {"left_out": computation.sent_left_out}
     envelope = computation.first_envelope()

@@ -1,36 +1,35 @@
 """`Site`: the process beside a site's data, which waits for requests and sends replies.
 
-It decrypts and logs. `state.py` keeps the order of requests, and `compute.py` works out answers.
+It decrypts and logs. `responder.py` keeps the order of messages, `turn.py` applies the rules to
+each request in one, and `compute.py` works out a model's answers.
 """
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
 
-from pyrofed.errors import MessageError, StudyError, require
+from pyrofed.errors import MessageError, SiteError, require
 from pyrofed.io.atomic import FilePath
-from pyrofed.io.private import PRIVATE_FOLDER
-from pyrofed.study.coordinator.ledger import SET_UP_SERIAL
-from pyrofed.study.protocol.documents import sole_use
 from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.rules import Rules
-from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message
-from pyrofed.study.protocol.terms import load_model, read_plan, require_model_choice
+from pyrofed.study.protocol.sealing import MOST_READ, Direction, Kind, Message, stated_serial
+from pyrofed.study.protocol.terms import require_model_choice
 from pyrofed.study.protocol.transport import FolderTransport, Polling
-from pyrofed.study.site.compute import SiteComputation
+from pyrofed.study.site.models import SiteModels
 from pyrofed.study.site.outbox import Outbox, Review
+from pyrofed.study.site.premises import site_transport, working_in
 from pyrofed.study.site.rehearsal import Rehearsal, rehearse
-from pyrofed.study.site.state import STATE_FILE, Responder, Saved, usual_folder
-from pyrofed.study.storage.addresses import check_public, protocol_of
+from pyrofed.study.site.responder import Responder, Saved
+from pyrofed.study.site.state import STATE_FILE, usual_folder
+from pyrofed.study.site.withdrawal import WITHDRAWN, has_withdrawn, withdraw, withdrawal
 from pyrofed.support.logs import log
 from pyrofed.tables.options import TableOptions
 
@@ -46,7 +45,8 @@ class Site:
     Args:
         invitation: The file that the coordinator sent.
         model: The site's own copy of the model file. It is run only if its hash is the one in the
-            invitation. A study of a formula has none: write ``Site(invitation, data)``.
+            invitation. A plan may need a list of them. A study of formulas has none: write
+            ``Site(invitation, data)``.
         data: A file of the site's rows, or a DataFrame.
         rules: The site's limits, or a TOML file of them.
         folder: Where the site keeps its state and its log. The default is beside the invitation.
@@ -58,7 +58,7 @@ class Site:
     def __init__(
         self,
         invitation: FilePath,
-        model: FilePath | pd.DataFrame | None = None,
+        model: FilePath | Sequence[FilePath] | pd.DataFrame | None = None,
         data: FilePath | pd.DataFrame | None = None,
         *,
         rules: Rules | FilePath | None = None,
@@ -71,15 +71,13 @@ class Site:
         if data is None:
             model, data = None, model
         require(data is not None, "A site needs its `data`.")
-        require_model_choice(model, self.invitation.terms)
+        files: Any = [] if model is None else model if isinstance(model, list | tuple) else [model]
+        require_model_choice(files, self.invitation.terms)
         if not isinstance(rules, Rules):
             rules = Rules.read(rules) if rules else Rules()
         self.folder = Path(folder or usual_folder(invitation, self.invitation)).expanduser()
-        build = partial(_computation, self.invitation, model, data, options, rules, device)
-        self._rehearse = lambda: rehearse(build(), rules, not options.repeated_rows)
-        self._responder = Responder(
-            self.folder / STATE_FILE, self.invitation, rules, build, device, options.repeated_rows
-        )
+        self._models = partial(SiteModels, self.invitation, files, data, options, rules, device)
+        self._responder = Responder(self.folder / STATE_FILE, self._models())
         self._outbox = Outbox(self.folder, self.invitation, review)
 
     def rehearse(self) -> Rehearsal:
@@ -90,7 +88,7 @@ class Site:
         Raises:
             PyrofedError: The model file is not the study's, or the rows do not fit the model.
         """
-        return self._rehearse()
+        return rehearse(self._models(), self._responder.load())
 
     def run(self, *, once: bool = False, exchange: FilePath | None = None) -> None:
         """Answer requests until the coordinator closes the study.
@@ -102,9 +100,16 @@ class Site:
         Raises:
             PyrofedError: The site declines, or fails. The coordinator is sent only a code.
         """
-        transport = self._transport(exchange)
-        with self._working():
+        transport = site_transport(self.invitation, exchange)
+        with working_in(self.folder):
+            if has_withdrawn(self.folder, self.invitation):
+                transport.send(self.invitation.site.number, withdrawal(self._outbox))
+                raise SiteError(WITHDRAWN, "withdrawn")
             self._poll(transport, once)
+
+    def withdraw(self, *, exchange: FilePath | None = None) -> None:
+        """Leave the study for good, and tell the coordinator. What has been sent stays sent."""
+        withdraw(self.invitation, self.folder, exchange)
 
     def answer(self, request: bytes) -> bytes | None:
         """The sealed reply to a sealed request, or None if it closes the study.
@@ -115,29 +120,12 @@ class Site:
         Raises:
             MessageError: The request is refused, and has changed nothing.
         """
-        with self._working():
+        with working_in(self.folder):
+            if has_withdrawn(self.folder, self.invitation):
+                return withdrawal(self._outbox)
             saved = self._responder.load()
             opened = self._open(saved, request)
             return None if opened.kind is Kind.CLOSE else self._reply(saved, opened, request)[0]
-
-    def _transport(self, exchange: FilePath | None) -> FolderTransport:
-        if exchange is None:
-            check_public(exchange := self.invitation.exchange)
-            if protocol_of(exchange) == "file" and not Path(exchange).is_dir():
-                raise StudyError(
-                    f"The invitation's exchange folder {exchange!r} is not on this machine. "
-                    "Name the folder that this site sees as its `exchange`."
-                )
-        return FolderTransport(str(exchange), self.invitation.terms.study, Direction.REPLY)
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        try:
-            self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StudyError(f"Cannot make {str(self.folder)!r}: {error.strerror}.") from error
-        with sole_use(self.folder):
-            yield
 
     def _poll(self, transport: FolderTransport, once: bool) -> None:
         polling = Polling(transport)
@@ -147,7 +135,7 @@ class Site:
         released = self._outbox.count()
         for _ in polling.looks(0 if once else None):
             with polling.through_outages():
-                message = transport.fetch(number, MOST_READ) or seen or set_up
+                message = self._if_current(transport.fetch(number, MOST_READ)) or seen or set_up
                 if message not in (None, seen):
                     seen = message
                     saved = self._responder.load()
@@ -169,10 +157,15 @@ class Site:
 
     def _set_up_request(self) -> bytes | None:
         """The coordinator sends no first request, so the site makes it from its invitation."""
-        if self._responder.load().serial > SET_UP_SERIAL:
-            return None
         terms = self.invitation.terms
-        return self.invitation.seal.encrypt(Message(Kind.ASK, SET_UP_SERIAL, terms.digest))
+        if self._responder.load().serial > terms.set_up_serial:
+            return None
+        return self.invitation.seal.encrypt(Message(Kind.ASK, terms.set_up_serial, terms.digest))
+
+    def _if_current(self, message: bytes | None) -> bytes | None:
+        """One from before an amendment stays in the exchange folder until the coordinator runs."""
+        is_old = message and 0 <= stated_serial(message) < self.invitation.terms.set_up_serial
+        return None if is_old else message
 
     def _open_or_wait(self, saved: Saved, message: bytes, once: bool) -> Message | None:
         try:
@@ -207,19 +200,3 @@ class Site:
             return self._outbox.release(failure, sealed), error
         answer = Message(Kind.ANSWER, request.serial, request.digest, payload)
         return self._outbox.release(answer, sealed), None
-
-
-def _computation(
-    invitation: Invitation,
-    model: FilePath | None,
-    data: FilePath | pd.DataFrame,
-    options: TableOptions,
-    rules: Rules,
-    device: torch.device | str | None,
-) -> SiteComputation:
-    file = load_model(model, invitation.terms)
-    plan = read_plan(invitation.terms, device)
-    name = invitation.site.name
-    file = replace(file, constants=plan.constants)  # these need no column
-    rows, left_out = file.at_site(data, f"site {name!r}", options)
-    return SiteComputation(file.model, name, rows, invitation.terms, plan, rules, device, left_out)
