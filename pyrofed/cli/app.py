@@ -11,13 +11,13 @@ from typing import Annotated, Any
 
 import typer
 
-from pyrofed.cli import fit, site, study
+from pyrofed.cli import fit, reports, site, study
 from pyrofed.errors import PyrofedError, PyrofedWarning
 from pyrofed.support.logs import showing_progress
 
 # Typer's own tracebacks can show local variables, which hold patients' rows.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (fit, study, site):
+for commands in (fit, study, site, reports):
     commands.register(app)
 
 
