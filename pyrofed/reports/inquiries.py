@@ -96,10 +96,10 @@ def _average(table: pd.DataFrame, asked: Asked) -> list[Block]:
         Row(str(label), estimate_cells([mean], sd, low, high))
         for label, (mean, sd, low, high) in table.iterrows()
     ]
-    notes = [
-        "Each setting is given to every row in turn. A minus marks a difference and a slash a "
-        "ratio, each taken draw by draw. For a yes or no, the expected outcome is a risk."
-    ] * (len(fixed) < len(at))
+    notes = ["Each setting is given to every row in turn."] * bool(at)
+    if len(at) - len(fixed) == 1:
+        notes.append("A minus marks a difference and a slash a ratio, each taken draw by draw.")
+    notes.append("For a yes or no, the expected outcome is a risk.")
     headings = ["", "Mean", "SD", f"{percent(asked.prob)} interval"]
     settings = table[[any(f": {name} = " in label for name in at) for label in table.index]]
     centres, _, *ends = settings.to_numpy().T

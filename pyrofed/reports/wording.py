@@ -12,7 +12,7 @@ import pandas as pd
 from pyrofed.formulas.model import Formula
 from pyrofed.reports.blocks import Row, Table
 
-MOST_DECIMALS = 8
+MOST_DECIMALS = 6
 REGRESSIONS = {
     "gaussian": "linear regression",
     "student": "linear regression with Student's t errors",
@@ -103,7 +103,8 @@ def frame_table(
 
 def estimate_cells(centres: Sequence[float], sd: float, low: float, high: float) -> list[str]:
     """The centres, the sd and the interval, all with the decimals that the width calls for."""
-    # A skewed ratio can have a lower end that is far smaller than its sd.
-    decimals = decimals_for(min(high - low, 4 * low if low > 0 else math.inf) / 4)
+    spread = (high - low) / 4
+    # A skewed ratio's lower end can be far smaller than that, and should not read as zero.
+    decimals = decimals_for(low if spread / 100 < low < spread else spread)
     *figures, first, last = (number(value, decimals) for value in (*centres, sd, low, high))
     return [*figures, f"{first} to {last}"]
