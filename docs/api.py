@@ -23,6 +23,7 @@ RETURNED = (Curves, Ensemble, FittedGaussian, KaplanMeier, Loo, Score)
 #: The heading of the classes in a package, other than methods and errors.
 TOPICS = {
     "dictionary": "The data dictionary",
+    "reports": "Results",
     "results": "Results",
     "survival": "Survival",
     "methods": "Compressors and penalties",

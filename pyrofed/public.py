@@ -38,6 +38,9 @@ from pyrofed.model.inputs.data import Client
 from pyrofed.model.networks import bayesian
 from pyrofed.plans.analysis_plan import AnalysisPlan, read_plan
 from pyrofed.plans.findings import Finding, Findings
+from pyrofed.reports.page import Page
+from pyrofed.reports.site_page import site_report
+from pyrofed.reports.study_page import report
 from pyrofed.results.checks.comparison import Stack, compare, stack
 from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
@@ -80,6 +83,7 @@ __all__ = [
     "NoCompression",
     "NuclearNorm",
     "Number",
+    "Page",
     "Posterior",
     "PyrofedError",
     "PyrofedWarning",
@@ -108,7 +112,9 @@ __all__ = [
     "partition",
     "plots",
     "read_plan",
+    "report",
     "run_plan",
+    "site_report",
     "stack",
     "survival",
     "table1",

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from pyrofed.cli.shared_options import ExpOption
 from pyrofed.cli.site import InvitationFile
 from pyrofed.cli.study import Folder, study
 
@@ -20,14 +21,22 @@ def register(app: typer.Typer) -> None:
     app.command("site-report")(site_report)
 
 
-def report(folder: Folder, out: OutOption = None) -> None:
+def report(
+    folder: Folder,
+    out: OutOption = None,
+    exp: ExpOption = False,
+    prob: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="That of the fits' intervals. By default, the plan's."),
+    ] = None,
+) -> None:
     """Write one HTML page of the findings, their methods and provenance. No site is asked."""
     from pyrofed.reports import study_page
     from pyrofed.study.coordinator.study import Study
 
     path = out or _beside(folder.expanduser().resolve())
     with redirect_stdout(sys.stderr):  # a model file may print
-        study_page.report(Study(folder), path)
+        study_page.report(Study(folder), path, exp=exp, prob=prob)
     typer.echo(f"Wrote {path}")
 
 

@@ -71,7 +71,7 @@ def bars(caption: str, names: Sequence[str], centres: Any, ends: Any, label: str
     def draw(ax: Axes) -> None:
         places = np.arange(len(names))
         (dots,) = ax.plot(centres, places, "o", markersize=5, markerfacecolor="white")
-        ax.hlines(places, *ends, dots.get_color(), linewidth=1.2, zorder=1)
+        ax.hlines(places, ends[0], ends[1], dots.get_color(), linewidth=1.2, zorder=1)
         ax.set_ylim(len(names) - 0.5, -0.5)
         ax.grid(axis="x", color="0.92")
         ax.set_axisbelow(True)

@@ -64,7 +64,8 @@ class Estimates:
             parts, _ = summary_draws(posterior._prior, posterior._record)
             draws = {site: values for part in parts for site, values in part.items()}
             chosen = chosen_sites(exp, posterior._prior, list(draws))
-        quantiles, rows = {}, {}
+        quantiles: dict[str, np.ndarray] = {}
+        rows = {}
         for site, values in draws.items():
             values = values.exp() if site in chosen else values
             rows[site], figures = scalars({site: values}, posterior._labels)

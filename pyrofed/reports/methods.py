@@ -72,8 +72,7 @@ def _computation(record: StudyRecord) -> Iterator[str]:
     yield from _for_each(record, lambda name, result: _method(record, name, result))
     yield from _for_each(record, _verdict)
     if any(isinstance(result, Posterior) for result in record.results.values()):
-        prob = percent(record.plan.document.prob)
-        yield f"Parameters are given with central {prob} credible intervals."
+        yield f"Parameters are given with central {percent(record.prob)} credible intervals."
 
 
 def _for_each(record: StudyRecord, say: Callable[[str, Result], str]) -> Iterator[str]:

@@ -41,6 +41,12 @@ def _facts(record: StudyRecord) -> dict[str, str]:
         "Seed": str(record.plan.document.seed),
         "Last fit": max((origin.date or "" for origin in origins), default=""),
     }
+    if record.plan.is_one_model:  # these can have come from its command, and are then in no file
+        (fit,) = record.plan.fits.values()
+        own = {"Local sites": fit.plan.local, "Constants": fit.plan.constants}
+        facts |= {
+            name: Code(value) for name, value in own.items() if value and not fit.file.is_data
+        }
     if terms is None:
         return facts
     since = ", since the last amendment" * bool(terms.amendments)
@@ -60,7 +66,7 @@ def _amendments(terms: Terms) -> Table:
     fits = tuple(model.fit_digest for model in terms.models)
     names = tuple(name for name, _ in (terms.analyses or {}).get("analyses", ()))
     later = [(a.sites, a.fits, a.analyses) for a in terms.amendments[1:]]
-    rows = []
+    rows: list[Row] = []
     for before, (sites, digests, analyses) in zip(
         terms.amendments, [*later, (terms.sites, fits, names)], strict=True
     ):
@@ -96,7 +102,7 @@ def _entry(entry: Entry) -> list[str]:
 
 
 def _sources(record: StudyRecord) -> Iterator[Listing]:
-    yield Listing("The plan. Saved as plan.toml, it repeats these analyses.", _plan(record))
+    yield Listing("The plan, as a file for repeating these analyses", _plan(record))
     files = {
         record.plan.document.fits[name].model: fit.file
         for name, fit in record.plan.fits.items()
@@ -111,7 +117,7 @@ def _plan(record: StudyRecord) -> str:
     plan = record.plan
     data = plan.document.model_dump(exclude_defaults=True, exclude_none=True)
     for name, fit in plan.fits.items() if plan.is_one_model else ():
-        own = {"rounds": fit.rounds}
+        own = {"rounds": fit.rounds, "coupled_rows": fit.plan.coupled_rows and not fit.file.is_data}
         if isinstance(model := fit.file.model, Formula):
             own |= {key: model.as_data()[key] for key in ("priors", "missing", "impute")}
         data["analyses"][name] |= {key: value for key, value in own.items() if value}

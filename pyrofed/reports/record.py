@@ -10,6 +10,7 @@ from pyrofed.plans.document import Fit
 from pyrofed.plans.findings import Findings
 from pyrofed.reports.inquiries import KINDS
 from pyrofed.results.result import Result
+from pyrofed.results.summaries import require_probability
 from pyrofed.study.coordinator.ledger import Ledger
 from pyrofed.study.coordinator.study import Study
 from pyrofed.study.protocol.invitation import Terms
@@ -18,16 +19,20 @@ from pyrofed.study.protocol.invitation import Terms
 @dataclass(frozen=True)
 class StudyRecord:
     findings: Findings
+    #: That of the fits' intervals.
+    prob: float
     #: None if the plan was run on rows at hand.
     terms: Terms | None = None
     #: Those under the present terms.
     exchanges: int = 0
 
     @classmethod
-    def of(cls, source: Study | Findings) -> StudyRecord:
+    def of(cls, source: Study | Findings, prob: float | None) -> StudyRecord:
+        prob = source.plan.document.prob if prob is None else prob
+        require_probability(prob)
         if isinstance(source, Findings):
-            return cls(source)
-        return cls(source.findings(), source.terms, Ledger(source.folder.work).entries.count)
+            return cls(source, prob)
+        return cls(source.findings(), prob, source.terms, Ledger(source.folder.work).entries.count)
 
     @property
     def plan(self) -> AnalysisPlan:

@@ -60,7 +60,7 @@ def site_report(
         ),
         Section("The contents of each reply", _contents(opened, state, sent) if contents else []),
     ]
-    opening = [Facts(_about(opened, state, sent)), *_cautions(events, sent, contents)]
+    opening: list[Block] = [Facts(_about(opened, state, sent)), *_cautions(events, sent, contents)]
     title = f"What {opened.site.name} sent"
     html = render("Site report", title, opening, [own for own in sections if own.blocks])
     page = Page(html, PRIVATE_FILE if contents else OPEN_FILE)

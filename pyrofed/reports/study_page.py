@@ -19,7 +19,13 @@ from pyrofed.reports.wording import counted, listed
 from pyrofed.study.coordinator.study import Study
 
 
-def report(study: Study | Findings, path: FilePath | None = None) -> Page:
+def report(
+    study: Study | Findings,
+    path: FilePath | None = None,
+    *,
+    exp: bool = False,
+    prob: float | None = None,
+) -> Page:
     """One HTML page of a study's findings, for a paper's supplement. It needs the extra `plot`.
 
     It has the flow of patients, each analysis with its figures and diagnostics, the methods, and
@@ -28,6 +34,8 @@ def report(study: Study | Findings, path: FilePath | None = None) -> Page:
     Args:
         study: A `Study`, or what `run_plan` gave for rows at hand.
         path: Where to save it, if anywhere. The name must end in .html.
+        exp: Whether to show every fit's coefficients as ratios, whatever the plan says.
+        prob: That of the fits' intervals. The default is the plan's, or 0.95.
     """
     require(
         isinstance(study, Study | Findings),
@@ -35,11 +43,11 @@ def report(study: Study | Findings, path: FilePath | None = None) -> Page:
     )
     if path is not None:
         check_name(path)
-    record = StudyRecord.of(study)
+    record = StudyRecord.of(study, prob)
     require(bool(record.findings), "No analysis has finished yet. Run the study first.")
     title = record.plan.consent.title or f"A study of {counted(len(record.sites), 'site')}"
-    opening = [Facts(consent_facts(record.plan.consent)), *_cautions(record)]
-    page = Page(render("Study report", title, opening, _sections(record)))
+    opening: list[Block] = [Facts(consent_facts(record.plan.consent)), *_cautions(record)]
+    page = Page(render("Study report", title, opening, _sections(record, exp)))
     if path is not None:
         page.save(path)
     return page
@@ -68,10 +76,10 @@ def _cautions(record: StudyRecord) -> list[Caution]:
     ]
 
 
-def _sections(record: StudyRecord) -> list[Section]:
+def _sections(record: StudyRecord, exp: bool) -> list[Section]:
     plan = record.plan
     estimates = {
-        name: estimates_of(result, plan.document.prob, plan.document.fits[name].exp)
+        name: estimates_of(result, record.prob, exp or plan.document.fits[name].exp)
         for name, result in record.results.items()
     }
     formulas = {

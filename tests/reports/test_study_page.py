@@ -83,6 +83,14 @@ def test_a_fits_table_and_figure_hold_its_odds_ratios(trial, page):
     assert "Verified" in part.dl.text and "Normal(0, 5)" in part.text
 
 
+def test_ratios_and_intervals_can_be_chosen_afterwards(trial):
+    soup = parsed(pyrofed.report(trial.study, exp=True, prob=0.8))
+    expected = trial.study.findings()["crude"].summary(0.8, exp=True).loc["arm[new]", "10%"]
+    assert_printed_as(rows(section(soup, "crude").table)["arm[new]"][1].split()[0], expected)
+    # The contrasts were worked out under the plan's own.
+    assert "95% interval" in section(soup, "Averages and contrasts").text
+
+
 def test_only_fits_on_one_scale_stand_side_by_side(page):
     shown = labels(section(parsed(page), "The fits side by side"))
     assert {"primary", "Adjusted for BMI"} <= set(shown) and "crude" not in shown
