@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+#: For a file that others are meant to read, as far as the umask lets them.
+OPEN_FILE = 0o666
 #: There a mode means nothing, and a file is as open as the folder that it was made in.
 WINDOWS = os.name == "nt"
 

@@ -15,14 +15,13 @@ import jinja2
 
 from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath, write_atomically
+from pyrofed.io.private import OPEN_FILE, PRIVATE_FILE
 from pyrofed.reports.blocks import Block, Code, Section
 
 #: What HTML and SVG cannot hold, and the marks that turn the text after them around.
 UNSHOWN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-#: The permissions of a page that is meant to be passed on, before the umask.
-OPEN_FILE = 0o666
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,12 +30,14 @@ class Page:
 
     #: The whole of it.
     html: str
-    mode: int = OPEN_FILE
+    #: Whether only its owner may read the saved file.
+    is_private: bool = False
 
     def save(self, path: FilePath) -> None:
         """Write it to a file whose name ends in .html."""
         check_name(path)
-        write_atomically(path, self.html.encode(), "report", self.mode)
+        mode = PRIVATE_FILE if self.is_private else OPEN_FILE
+        write_atomically(path, self.html.encode(), "report", mode)
 
     def __repr__(self) -> str:
         return f"Page of {len(self.html):,} characters"

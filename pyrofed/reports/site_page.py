@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pyrofed.io.atomic import FilePath
-from pyrofed.io.private import PRIVATE_FILE
 from pyrofed.plans.document import Consent
 from pyrofed.reports.blocks import Block, Caution, Code, Facts, Listing, Row, Section, Table
-from pyrofed.reports.page import OPEN_FILE, Page, render
+from pyrofed.reports.page import Page, render
 from pyrofed.reports.sent import SITES, TOTAL, Content, Sent, read_log, replies
 from pyrofed.reports.study_page import consent_facts
 from pyrofed.reports.wording import counted, sentence
@@ -63,7 +62,7 @@ def site_report(
     opening: list[Block] = [Facts(_about(opened, state, sent)), *_cautions(events, sent, contents)]
     title = f"What {opened.site.name} sent"
     html = render("Site report", title, opening, [own for own in sections if own.blocks])
-    page = Page(html, PRIVATE_FILE if contents else OPEN_FILE)
+    page = Page(html, is_private=contents)
     if path is not None:
         page.save(path)
     return page

@@ -6,10 +6,8 @@ import os
 from pathlib import Path
 
 from pyrofed.io.atomic import despite_locks, replace_content, sweep_drafts
+from pyrofed.io.private import OPEN_FILE
 from pyrofed.study.storage.base import Stored, note_new_folder
-
-#: Before the umask. The other side is often another user.
-SHARED_FILE = 0o666
 
 
 class LocalStorage:
@@ -29,7 +27,7 @@ class LocalStorage:
             self._folder.mkdir(exist_ok=True)
             note_new_folder(str(self._folder))
         sweep_drafts(self._folder, name)
-        replace_content(self._folder / name, content, SHARED_FILE)
+        replace_content(self._folder / name, content, OPEN_FILE)
 
     def close(self) -> None:
         """No file stays open."""
