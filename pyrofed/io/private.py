@@ -12,12 +12,12 @@ OPEN_FILE = 0o666
 WINDOWS = os.name == "nt"
 
 
-def open_with(mode: int, path: str, flags: int) -> int:
+def open_with(mode: int, path: str | Path, flags: int) -> int:
     """An ``opener`` for `open`. A new file gets these permissions, before the umask."""
     descriptor = os.open(path, flags, mode)
     try:
         if WINDOWS and mode == PRIVATE_FILE:
-            _admit_only_this_user(path, inherited=False)
+            _admit_only_this_user(str(path), inherited=False)
     except OSError:
         os.close(descriptor)
         raise
@@ -40,7 +40,8 @@ def _admit_only_this_user(path: str, inherited: bool) -> None:
     try:
         token = security.OpenProcessToken(win32api.GetCurrentProcess(), security.TOKEN_QUERY)
         user, _ = security.GetTokenInformation(token, security.TokenUser)
-        # In Windows' own notation: allow (A) full access (FA), also to what is inside (OICI).
+        # In Windows' own notation: allow (A) full access (FA), also to what is inside (OICI),
+        # and take nothing from the folder above (P).
         entries = "".join(
             f"(A;{'OICI' if inherited else ''};FA;;;{account})"
             for account in (security.ConvertSidToStringSid(user), "SY", "BA")
@@ -48,11 +49,7 @@ def _admit_only_this_user(path: str, inherited: bool) -> None:
         descriptor = security.ConvertStringSecurityDescriptorToSecurityDescriptor(
             f"D:P{entries}", security.SDDL_REVISION_1
         )
-        parts = security.DACL_SECURITY_INFORMATION | security.PROTECTED_DACL_SECURITY_INFORMATION
-        allowed = descriptor.GetSecurityDescriptorDacl()
-        security.SetNamedSecurityInfo(
-            path, security.SE_FILE_OBJECT, parts, None, None, allowed, None
-        )
+        security.SetFileSecurity(path, security.DACL_SECURITY_INFORMATION, descriptor)
     except pywintypes.error as error:
         cause = f"Windows cannot make it private ({error.strerror.rstrip('.')}). Use a local disk"
         raise OSError(None, cause, path) from error

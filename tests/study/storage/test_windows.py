@@ -77,19 +77,15 @@ def access_lists(monkeypatch):
     """Path → its size when it was given an access list, and that list."""
     given = {}
 
-    def set_info(path, kind, parts, owner, group, allowed, audited):
-        assert parts == 0x80000004  # the list, and nothing inherited
+    def set_security(path, parts, allowed):
+        assert isinstance(path, str)  # pywin32 takes no Path
         given[Path(path)] = os.path.getsize(path), allowed
 
     security = mock.Mock(
-        DACL_SECURITY_INFORMATION=4,
-        PROTECTED_DACL_SECURITY_INFORMATION=0x80000000,
         GetTokenInformation=lambda *_: ("user", 0),
         ConvertSidToStringSid=lambda _: "S-1-5-21-7",
-        ConvertStringSecurityDescriptorToSecurityDescriptor=lambda text, _: mock.Mock(
-            GetSecurityDescriptorDacl=lambda: text
-        ),
-        SetNamedSecurityInfo=set_info,
+        ConvertStringSecurityDescriptorToSecurityDescriptor=lambda text, _: text,
+        SetFileSecurity=set_security,
     )
     error = type("error", (Exception,), {"strerror": "Access is denied."})
     monkeypatch.setitem(sys.modules, "win32security", security)
@@ -114,7 +110,7 @@ def test_every_file_with_a_key_gets_an_access_list_before_its_content(tmp_path, 
 
 def test_no_key_is_written_where_it_cannot_be_private(tmp_path, access_lists):
     refused = mock.Mock(side_effect=sys.modules["pywintypes"].error)
-    sys.modules["win32security"].SetNamedSecurityInfo = refused
+    sys.modules["win32security"].SetFileSecurity = refused
     with pytest.raises(pyrofed.FileError, match=r"cannot make it private \(Access is denied\)"):
         atomic.write_atomically(tmp_path / "key", b"secret", "key")
     assert not os.listdir(tmp_path)
