@@ -162,6 +162,8 @@ def amend(
     )
     _show_invitations(opened, invitations)
     typer.echo("A site that has taken part puts it beside its old one, and runs with it.")
+    if opened.terms.counts_at_once:
+        typer.echo("They wait for a first request, which `pyrofed study run` writes.")
 
 
 @study.command()

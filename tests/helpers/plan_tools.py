@@ -6,12 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.special import expit
-from study_tools import Direct, assert_same_posterior, by_hand, sent
+from study_tools import Direct, assert_same_posterior, by_hand
 
 import pyrofed
-from pyrofed.study.protocol.bundles import split
-from pyrofed.study.protocol.masks import MaskedReply
-from pyrofed.study.protocol.payloads import unpack
 
 HEAD = """\
 title = "Does the new drug save lives?"
@@ -165,18 +162,3 @@ def assert_same_findings(actual, expected):
         else:
             # A sum of 450 scores, each from 2,000 draws, has a Monte Carlo error of about 0.05.
             assert (mine["elpd"] - result["elpd"]).abs().max() < 0.3
-
-
-def assert_masks_are_never_reused(folder, invitation):
-    """Two replies under one mask would differ by little or, if they are the same, not at all."""
-    seen = {}
-    for request, reply in sent(folder, invitation):
-        asked = {part.slot: part for part in split(request)}
-        for part in split(reply):
-            if isinstance(answer := unpack(part.payload), MaskedReply):
-                subject = asked[part.slot].models, asked[part.slot].payload
-                assert seen.setdefault(subject, answer.digits) == answer.digits
-    # The first digit of a reply counts overflows, so under the same mask it would be the same.
-    starts = [digits[:8] for digits in seen.values()]
-    assert len(set(starts)) == len(starts)
-    return len(starts)

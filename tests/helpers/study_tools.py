@@ -13,6 +13,7 @@ import torch
 
 import pyrofed
 from pyrofed.cli.app import main
+from pyrofed.study.protocol.bundles import split
 from pyrofed.study.protocol.masks import MaskedReply
 from pyrofed.study.protocol.payloads import unpack
 from pyrofed.study.protocol.sealing import Kind
@@ -190,13 +191,24 @@ def sent(folder, invitation):
             yield request.payload, reply.payload
 
 
+def assert_masks_are_never_reused(folder, invitation):
+    """Two replies under one mask would differ by little or, if they are the same, not at all."""
+    seen = {}
+    for request, reply in sent(folder, invitation):
+        asked = {part.slot: part for part in split(request)}
+        for part in split(reply):
+            if isinstance(answer := unpack(part.payload), MaskedReply):
+                subject = asked[part.slot].models, asked[part.slot].payload
+                assert seen.setdefault(subject, answer.digits) == answer.digits
+    # The first digit of a reply counts overflows, so under the same mask it would be the same.
+    starts = [digits[:8] for digits in seen.values()]
+    assert len(set(starts)) == len(starts)
+    return len(starts)
+
+
 def assert_no_mask_is_used_twice(trial):
-    """A request's payload fixes its masks, so it must have had only one masked reply."""
     for number in range(len(NAMES)):
-        replies = {}
-        for request, reply in sent(trial.state(number), trial.site(number).invitation):
-            if isinstance(unpack(reply), MaskedReply):
-                assert replies.setdefault(request, reply) == reply
+        assert_masks_are_never_reused(trial.state(number), trial.site(number).invitation)
 
 
 def assert_same_posterior(actual, expected):

@@ -70,7 +70,7 @@ def test_each_analysis_is_the_call_that_it_stands_for(tmp_path):
     found = pyrofed.run_plan(plan, data, progress=False)
     primary = fit(plan.models["primary"], data)
     assert found.shown("primary").equals(primary.summary(0.95, exp=True))
-    usual, new = primary.average(data, {"arm": ["usual", "new"]})["died"].double().T
+    usual, new = primary.average(data, {"arm": ["usual", "new"]})["died"].double().numpy().T
     assert found["risk"].loc["died: new - usual", "mean"] == pytest.approx((new - usual).mean())
     assert found["risk"].loc["died: new / usual", "sd"] == pytest.approx((new / usual).std(), 1e-3)
     gaps = int(pd.concat(data.values())["bmi"].isna().sum())
@@ -93,7 +93,7 @@ def test_an_analysis_that_fails_leaves_the_others(tmp_path):
 def test_model_files_are_compared_each_on_its_own_prepared_rows(tmp_path):
     """Both have an argument `risk`, and in one it is of no use."""
     (tmp_path / "a.py").write_text(LASSO)
-    prepare = "def prepare(t):\n    return {'treated': t['treated'], 'risk': t['patient'] % 2, 'y': t['y']}\n"
+    prepare = "def prepare(t):\n    return t[['treated', 'y']].assign(risk=t['patient'] % 2)\n"
     (tmp_path / "b.py").write_text(LASSO + prepare)
     text = "[analyses]\na = {model = 'a.py'}\nb = {model = 'b.py'}\nrank = {kind = 'compare'}\n"
     found = pyrofed.run_plan(plan_of(text, tmp_path), tables(), progress=False)

@@ -10,15 +10,15 @@ from plan_tools import (
     SITES,
     SMALL,
     PlanTrial,
-    assert_masks_are_never_reused,
     assert_same_findings,
     hospitals,
     patients,
 )
-from study_tools import finish, start
+from study_tools import assert_masks_are_never_reused, finish, start
 
 import pyrofed
 from pyrofed import SiteError
+from pyrofed.study.site.origin import note_origin
 
 FOUR = (*SITES, "Cork")
 
@@ -60,8 +60,6 @@ def finished_once(tmp_path_factory):
 @pytest.fixture
 def finished(finished_once, tmp_path):
     """A copy, whose sites take their states for the originals."""
-    from pyrofed.study.site.origin import note_origin
-
     shutil.copytree(finished_once.root, tmp_path, dirs_exist_ok=True)
     enrolment = json.loads((tmp_path / "study/study.json").read_text())
     enrolment["exchange"] = str(tmp_path / "study-exchange")
@@ -135,7 +133,7 @@ def test_new_rows_of_few_sites_or_few_patients_are_refused(counts, rules, code, 
     finished.rules = rules
     finished.study.amend(new_rows=True)
     assert refusal_of(finished).code == code
-    assert finished.exchanges == 3, "no sum has left"
+    assert finished.exchanges == 2, "no sum has left"
 
 
 def test_one_death_among_many_new_rows_is_refused(finished):
@@ -143,7 +141,7 @@ def test_one_death_among_many_new_rows_is_refused(finished):
         new = patients(10 + number, 30).assign(died=["YN"[number > 0]] + ["N"] * 29)
         finished.data[name] = pd.concat([finished.data[name], new], ignore_index=True)
     finished.study.amend(new_rows=True)
-    assert "fewer than 5 have some value of 'died'" in str(refusal_of(finished))
+    assert "fewer than 5 have some value of 'outcome', 'died'" in str(refusal_of(finished))
 
 
 def test_a_change_is_compared_with_every_earlier_one(finished):
@@ -170,14 +168,13 @@ def test_an_added_analysis_is_all_that_is_asked(finished):
         old[0].run(once=True, exchange=finished.root / "study-exchange")
     found = pyrofed.run_plan(finished.root / "plan.toml", finished.direct(), progress=False)
     assert found["fit"].elpd == pytest.approx(before["crude"].loo(finished.data).elpd)
-    assert finished.exchanges == 3
+    assert finished.exchanges == 2
 
 
 def test_rows_may_change_only_if_the_amendment_says_so(finished):
     add_rows(finished, Oslo=40)
     finished.study.amend(finished.root / "plan.toml")
-    with pytest.raises(SiteError, match="--new-rows"):
-        finished.site("Oslo").run(once=True)
+    assert "--new-rows" in str(refusal_of(finished))
 
 
 def test_a_site_needs_its_state_to_judge_a_change(finished):
@@ -192,8 +189,7 @@ def test_a_site_needs_its_state_to_judge_a_change(finished):
 def test_a_site_refuses_an_amendment_that_denies_its_earlier_sums(finished):
     path = finished.study.amend(drop="Kobe")["Oslo"]
     path.write_text(path.read_text().replace('"had_sums": true', '"had_sums": false'))
-    with pytest.raises(SiteError, match="misstates"):
-        finished.site("Oslo").run(once=True)
+    assert "misstates" in finished.site("Oslo").rehearse().refusal
 
 
 @pytest.mark.parametrize("exchanges", [0, 1])

@@ -11,11 +11,10 @@ from plan_tools import (
     SIX,
     SMALL,
     PlanTrial,
-    assert_masks_are_never_reused,
     assert_same_findings,
     hospitals,
 )
-from study_tools import LASSO, MULTILEVEL, finish, start, tables
+from study_tools import LASSO, MULTILEVEL, assert_masks_are_never_reused, finish, start, tables
 
 import pyrofed
 from pyrofed import Rules, SiteError

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from study_tools import Trial, assert_same_posterior, sent
+from study_tools import NAMES, Trial, assert_same_posterior, sent
 
 import pyrofed
 from pyrofed.federation.clients import Envelope
@@ -38,6 +38,19 @@ def test_a_study_of_format_version_1_goes_on_with_masks(sites_start_first, tmp_p
         assert set(kinds[1 + sites_start_first :]) == {MaskedReply}
 
 
+def test_a_study_whose_sites_have_state_of_format_version_2_goes_on(tmp_path):
+    """One site's answer was collected, one was on its way, and one site had not answered."""
+    root = Path(shutil.copytree(STORED.with_name("study-v2"), tmp_path / "stored"))
+    (root / "rules.toml").touch()
+    trial = Trial(root, pyrofed.Study(root / "study", exchange=tmp_path, timeout=0))
+    assert trial.study.status().awaited == list(NAMES[1:])
+    found = pyrofed.run_plan(trial.study.plan, trial.direct(), progress=False)
+    assert_same_posterior(found["fit"], trial.in_process())
+    assert trial.study.findings().details["fit"].rows == 185
+    with pytest.raises(pyrofed.SettingsError, match="cannot be amended"):
+        trial.study.amend(drop="Oslo")
+
+
 def test_a_site_that_has_only_reported_keeps_that_report(tmp_path):
     """0.1.0 sent no checksums, and a site that waits for its turn repeats the set-up."""
     root = Path(shutil.copytree(STORED, tmp_path / "stored"))
@@ -53,7 +66,7 @@ def left_behind(trial, number):
     """The pending request as 0.1.0 put it in the exchange folder."""
     entries = Ledger(trial.root / "study").entries
     with isolated():
-        state = Format("checkpoint", 2, 0).read(trial.study.folder.checkpoint)
+        state = Format("checkpoint", 2, 0).read(trial.study.folder.checkpoint(0))
     payload = pack(Envelope(2, 1, (), state.server.rounds.request))
     request = Message(Kind.ASK, entries.serial, entries.links[number + 1].digest, payload)
     return trial.site(number).invitation.seal.encrypt(request)

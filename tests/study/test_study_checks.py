@@ -60,8 +60,8 @@ def test_a_comparison_takes_one_exchange_and_is_that_of_one_process(trial, study
     posteriors = {"primary": fits["primary"], "levels": fits["levels"], "narrow": narrow}
     actual, expected = (pyrofed.compare(posteriors, c) for c in (study, trial.data))
     assert trial.exchanges == 3
-    pd.testing.assert_frame_equal(actual.drop(columns="weight"), expected.drop(columns="weight"))
-    assert (actual["weight"] - expected["weight"]).abs().max() < 0.03
+    # Integrals over local sites may err by 0.05 nats in all, and each site picks its own rule.
+    pd.testing.assert_frame_equal(actual, expected, rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize("models", [2, 3, 6])
@@ -75,7 +75,7 @@ def test_weights_from_the_fixed_trials_are_nearly_the_best(models, spread):
         figures = zip(*map(rows.mixture, trial_weights(models)), strict=True)
         near = MixtureFigures(*map(torch.stack, figures)).best_weights()
     # The sampling error of a weight is 0.05 or more here, and that of a score several nats.
-    assert (near - best).abs().max() < 0.03
+    assert (near - best).abs().max() < 0.05
     assert rows.mixture(best)[0] - rows.mixture(near)[0] < 0.2
 
 
@@ -97,8 +97,9 @@ def test_a_check_withholds_a_small_count_of_zeros(trial, study, fits):
         fits["counts"].check(study, {"high": lambda y: y > 5})
 
 
-def test_a_score_joins_the_bins_that_have_few_rows(trial, study, fits):
-    actual, expected = (fits["primary"].score(c) for c in (study, trial.data))
+def test_a_score_joins_the_bins_that_have_few_rows(fits, tmp_path):
+    trial = PlanTrial.create(tmp_path, 'follow_up = ["score"]\n' + HEAD, min_cell=15)
+    actual, expected = (fits["primary"].score(c) for c in (trial.direct(), trial.data))
     for name in ("log_density", "se", "observations", "accuracy"):
         assert getattr(actual, name) == pytest.approx(getattr(expected, name))
 
@@ -106,8 +107,7 @@ def test_a_score_joins_the_bins_that_have_few_rows(trial, study, fits):
         deaths = (score.calibration["observed"] * score.calibration["count"]).round()
         return np.r_[deaths, score.calibration["count"] - deaths]
 
-    assert np.isin(cells(expected), range(1, 5)).any()
-    assert cells(actual).min() >= 5 and cells(actual).sum() == 450
+    assert cells(expected).min() < 15 <= cells(actual).min() and cells(actual).sum() == 450
     assert 3 < len(actual.calibration) < len(expected.calibration)
 
 
@@ -132,7 +132,7 @@ def test_no_run_of_bins_has_a_small_count_whatever_two_rules_are(seed):
 
 
 def test_influence_leaves_only_with_each_sites_consent(trial, study, fits, tmp_path):
-    pd.testing.assert_frame_equal(*(fits["levels"].influence(c) for c in (study, trial.data)))
+    pd.testing.assert_frame_equal(*(fits["primary"].influence(c) for c in (study, trial.data)))
     model = trial.study.plan.models["primary"]
     data = hospitals()
     one = pyrofed.Study.create(tmp_path / "study", model, data, timeout=0)

@@ -4,12 +4,16 @@ import os
 import random
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
+from formula_study_tools import FormulaTrial
+from plan_tools import SIX, SMALL, hospitals
 from study_tools import (
     COMPRESSED,
     LASSO,
     MULTILEVEL,
+    NAMES,
     Trial,
     assert_no_mask_is_used_twice,
     finish,
@@ -35,7 +39,7 @@ class Disturbed:
 
     @property
     def running(self):
-        return self.processes[0].is_alive() and not self.trial.study.folder.result.exists()
+        return self.processes[0].is_alive() and not self.entries.closed
 
     def watch(self, seconds, for_news=False):
         """Keep a copy of every message that passes, and deliver those whose delay is over.
@@ -59,7 +63,11 @@ class Disturbed:
 
     @property
     def serial(self):
-        return Ledger(self.trial.root / "study").entries.serial
+        return self.entries.serial
+
+    @property
+    def entries(self):
+        return Ledger(self.trial.study.folder.work).entries
 
     @property
     def output(self):
@@ -98,30 +106,56 @@ class Disturbed:
 KINDS = ["kill_coordinator", "kill_site", "corrupt", "kill_site", "duplicate", "delay"]
 
 
-@pytest.mark.parametrize("study", range(len(STUDIES)))
-def test_a_disturbed_study_gives_the_undisturbed_answer(study, tmp_path):
-    (source, terms), rng, faults = STUDIES[study], random.Random(study), Counter()
-    calm = Trial.create(tmp_path / "calm", source, **terms)
-    expected = calm.fit(calm.direct(calm.sites()))
-    while faults.total() < FAULTS / len(STUDIES):
-        trial = Trial.create(tmp_path / str(len(list(tmp_path.iterdir()))), source, **terms)
+def disturbed(create, root, count, seed):
+    """Studies that have ended in spite of ``count`` faults in all."""
+    rng, faults = random.Random(seed), Counter()
+    while faults.total() < count:
+        trial = create(root / str(len(list(root.iterdir()))))
         run = Disturbed(trial, rng)
         try:
-            while run.running and faults.total() < FAULTS / len(STUDIES):
+            while run.running and faults.total() < count:
                 run.watch(rng.uniform(0, 0.1), for_news=rng.random() < 0.7)
                 if run.running and run.seen and run.posted():
-                    kind = KINDS[(faults.total() + 2 * study) % len(KINDS)]
+                    kind = KINDS[(faults.total() + 2 * seed) % len(KINDS)]
                     getattr(run, kind)()
                     faults[kind] += 1
             run.watch(0)
-            run.processes[0].join(120)
+            run.processes[0].join(300)
             trial.study.close()  # A fault may have hit the last word, which nobody repeats.
         finally:
             codes = finish(run.processes)
         assert codes == [0] * 4, run.output
+        yield trial
+    print(dict(faults))
+
+
+@pytest.mark.parametrize("study", range(len(STUDIES)))
+def test_a_disturbed_study_gives_the_undisturbed_answer(study, tmp_path):
+    source, terms = STUDIES[study]
+    create = partial(Trial.create, source=source, **terms)
+    calm = create(tmp_path / "calm")
+    expected = calm.fit(calm.direct(calm.sites()))
+    for trial in disturbed(create, tmp_path, FAULTS / len(STUDIES), study):
         actual = pyrofed.load(trial.study.folder.result, trial.study.model)
         assert actual.summary().equals(expected.summary())
         assert len(actual.history) == len(expected.history)
         assert all(len(trial.log(number)) >= len(actual.history) for number in range(3))
         assert_no_mask_is_used_twice(trial)
-    print(dict(faults))
+
+
+def test_a_disturbed_plan_gives_the_undisturbed_findings(tmp_path):
+    """The long run has all of its faults meet the plan of six fits."""
+
+    def create(root):
+        root.mkdir()
+        (root / "plan.toml").write_text(SIX if FAULTS >= 100 else SMALL)
+        return FormulaTrial.of(root, root / "plan.toml", hospitals(NAMES))
+
+    calm = create(tmp_path / "calm")
+    expected = pyrofed.run_plan(calm.study.plan, calm.direct(), progress=False)
+    for trial in disturbed(create, tmp_path, FAULTS if FAULTS >= 100 else FAULTS / 2, seed=3):
+        actual = trial.study.findings()
+        assert list(actual) == list(expected)
+        assert all(actual.shown(name).equals(expected.shown(name)) for name in expected)
+        assert trial.study.status().exchanges == calm.study.status().exchanges
+        assert_no_mask_is_used_twice(trial)

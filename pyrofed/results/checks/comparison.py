@@ -32,7 +32,7 @@ def compare(
 
     The columns are each model's `Loo` figures, its difference from the best with that
     difference's standard error, and its stacking weight. A study's sites take one exchange, and
-    give the weights to about 0.02.
+    give the weights to about 0.03.
     """
     require(
         isinstance(posteriors, Mapping)

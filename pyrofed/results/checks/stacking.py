@@ -60,9 +60,15 @@ class MixtureFigures:
     curvatures: Tensor
 
     def best_weights(self) -> Tensor:
-        """Where the quadratic around the best trial is highest."""
-        models = self.slopes.shape[1]
+        """From the best trial. Each slope's reciprocal is taken to be linear in the weights.
+
+        That is right to first order, and exact where each row is predicted by one model alone.
+        """
         best = int(self.scores.argmax())
-        trial = trial_weights(models)[best]
         slope, curvature = self.slopes[best].cpu(), self.curvatures[best].cpu()
-        return best_weights(lambda w: (slope - curvature @ (w - trial), curvature), models)
+
+        def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
+            change = slope / (curvature @ weights)
+            return slope * change, change[:, None].square() * curvature
+
+        return best_weights(derivatives, len(slope))

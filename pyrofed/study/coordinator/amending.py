@@ -14,6 +14,7 @@ from pyrofed.errors import require
 from pyrofed.federation.checkpoint import CHECKPOINT
 from pyrofed.methods.protocol import Progress
 from pyrofed.plans.analysis_plan import AnalysisPlan
+from pyrofed.study.coordinator.coordinator import FORECAST, Coordinator
 from pyrofed.study.coordinator.folder import (
     StudyFolder,
     checked_names,
@@ -49,7 +50,11 @@ def _names(given: Iterable[str] | str) -> tuple[str, ...]:
 
 
 def amend(
-    stored: StoredFindings, plan: AnalysisPlan | None, models: list[bytes], changes: Changes
+    coordinator: Coordinator,
+    stored: StoredFindings,
+    plan: AnalysisPlan | None,
+    models: list[bytes],
+    changes: Changes,
 ) -> list[str]:
     """The names of the sites that need new invitations. ``models`` are the new plan's files."""
     folder = stored.folder
@@ -57,7 +62,7 @@ def amend(
     require(bool(old.terms.sites), "A study that release 0.1.0 began cannot be amended.")
     require(bool(plan or changes.alter_rows or changes.reinvite), "There is nothing to amend.")
     new = _with_sites(old, changes)
-    ledger = Ledger(folder.work)
+    ledger = coordinator.exchanges.ledger
     if plan is None and not changes.alter_rows and ledger.title == SET_UP_TITLE:
         # No other site has seen anything that came from the invitations which went astray.
         for name in changes.reinvite:
@@ -71,11 +76,16 @@ def amend(
         terms = old.terms.model_copy(update={"sites": names, "amendments": amendments})
     else:
         terms = make_terms(plan, old.terms.study, names, old.terms.masked, None, amendments)
+    if forecast := coordinator.forecast(terms):
+        last = amendments[-1].model_copy(update={"counts_at_once": True})
+        terms = terms.model_copy(update={"amendments": (*amendments[:-1], last)})
     work = work_folder(folder.path, len(amendments))
     shutil.rmtree(work, ignore_errors=True)  # an amendment that was cut short never counted
     salts = {old.sites[place - 1].number: salt for place, salt in ledger.entries.salts.items()}
     kept = {p: salts[site.number] for p, site in enumerate(new.sites, 1) if site.number in salts}
     prepare(folder.path, models, terms, kept)
+    if forecast:
+        FORECAST.write(folder.forecast(len(amendments)), forecast)
     if not changes.alter_rows:
         _keep_findings(stored, StoredFindings(folder, plan or stored.plan), terms)
     enrol(folder.path, new.model_copy(update={"terms": terms}))
@@ -111,6 +121,7 @@ def _amendment(stored: StoredFindings, ledger: Ledger, changes: Changes) -> Amen
         new_rows=changes.new_rows,
         rejoining=tuple(name for name in changes.add if name in former),
         serial=ledger.entries.serial + 1,
+        counts_at_once=False,
     )
 
 

@@ -14,6 +14,9 @@ from typing import Any
 
 from pyrofed.disclosure.census import Questionnaire
 from pyrofed.errors import DataError, PyrofedError
+from pyrofed.io.files import Format
+from pyrofed.io.private import PRIVATE_FILE
+from pyrofed.io.records import record
 from pyrofed.model.inputs.data import Model
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.priors.prior import Prior
@@ -21,9 +24,16 @@ from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.report import Report
 from pyrofed.plans.analysis_plan import AnalysisPlan
 from pyrofed.study.coordinator.exchanges import Exchanges, Outgoing
+from pyrofed.study.coordinator.folder import StudyFolder
 from pyrofed.study.coordinator.ledger import SET_UP_TITLE, Asked
 from pyrofed.study.coordinator.matching import candidates, matching
-from pyrofed.study.coordinator.remote_clients import LONGEST_REPORT, AgreedModel, RemoteClients, ask
+from pyrofed.study.coordinator.remote_clients import (
+    LONGEST_REPORT,
+    AgreedModel,
+    RemoteClients,
+    ask,
+    sealed_counts,
+)
 from pyrofed.study.coordinator.set_up_replies import checked_key, checked_set_up_reply
 from pyrofed.study.protocol.checksums import SetUpReply, require_distinct_rows
 from pyrofed.study.protocol.differences import CensusQuestions
@@ -31,13 +41,26 @@ from pyrofed.study.protocol.error_codes import concerning
 from pyrofed.study.protocol.exposure import has_census
 from pyrofed.study.protocol.invitation import Terms
 from pyrofed.study.protocol.payloads import KEY_REQUEST
+from pyrofed.study.protocol.sealed_counts import SealedCounts
 from pyrofed.study.protocol.sealing import sha256
+
+FORECAST = Format("census forecast", version=1, mode=PRIVATE_FILE)
+
+
+@record("CensusForecast")
+class CensusForecast:
+    """What the set-up gave before an amendment. If it does so again, the census is done with it."""
+
+    keys: tuple[str, ...]
+    #: Model → what its census counts.
+    cells: dict[int, Questionnaire]
 
 
 class Coordinator:
-    def __init__(self, terms: Terms, plan: AnalysisPlan, exchanges: Exchanges) -> None:
+    def __init__(self, folder: StudyFolder, plan: AnalysisPlan, exchanges: Exchanges) -> None:
         self.exchanges = exchanges
-        self._terms = terms
+        self._folder = folder
+        self._terms = folder.enrolment.terms
         self._plan = plan
         self._fits = list(plan.fits.values())
 
@@ -50,14 +73,12 @@ class Coordinator:
 
     def sites(self, *places: int) -> RemoteClients:
         """For these models, once each site has consented and counted its rows."""
-        return self._sites([self.counted[place] for place in places])
+        models = [self.counted[place] for place in places]
+        return RemoteClients(self.exchanges, self._terms, lambda: self._keys, models)
 
     def sites_about(self, results: Sequence[Prior], usual: int) -> RemoteClients:
         """For a question about these results, or else about the ``usual`` model's rows."""
         return self.sites(*([self.place_of(prior.model, prior) for prior in results] or [usual]))
-
-    def _sites(self, models: Sequence[AgreedModel]) -> RemoteClients:
-        return RemoteClients(self.exchanges, self._terms, lambda: self._keys, models)
 
     @cached_property
     def counted(self) -> list[AgreedModel]:
@@ -67,10 +88,26 @@ class Coordinator:
     def _census(self, model: AgreedModel) -> AgreedModel:
         if not has_census(self._terms, model.server.method):
             return model
-        with isolated(model.fit.plan.seed):
-            cells = Questionnaire.of(list(model.reports.values()), model.server.prior)
+        return model.counted(self._count(model.place, _cells_of(model), self._keys))
+
+    def _count(
+        self, place: int, cells: Questionnaire, keys: tuple[str, ...]
+    ) -> tuple[SealedCounts, ...]:
         questions = CensusQuestions.of(cells, self._terms)
-        return model.counted(self._sites([model]).sealed_counts("the census", questions))
+        return sealed_counts(self.exchanges, "the census", (place,), keys, questions)
+
+    def forecast(self, terms: Terms) -> CensusForecast | None:
+        """For terms that amend these. None if they have a site or a model that is not known yet."""
+        fits = [model.fit_digest for model in self._terms.models]
+        amendment = terms.amendments[-1]
+        has_sites = set(terms.sites) <= set(amendment.sites) - set(amendment.rejoining)
+        has_models = all(model.fit_digest in fits for model in terms.models)
+        if not (amendment.had_sums and has_sites and has_models):
+            return None
+        models = dict(enumerate(self._agreed[fits.index(m.fit_digest)] for m in terms.models))
+        cells = {p: _cells_of(m) for p, m in models.items() if has_census(terms, m.server.method)}
+        keys = dict(zip(self._terms.sites, self._keys, strict=True))
+        return CensusForecast(tuple(keys[name] for name in terms.sites), cells) if cells else None
 
     @cached_property
     def _agreed(self) -> list[AgreedModel]:
@@ -97,7 +134,11 @@ class Coordinator:
     def _set_up_replies(self) -> dict[str, SetUpReply]:
         has_key = bool(self._terms.sites)
         read = partial(checked_set_up_reply, has_key=has_key, models=len(self._fits))
-        answers = self._ask_all(SET_UP_TITLE, b"", read)
+        steps: list[Callable[[], Any]] = [lambda: list(self._ask_all(SET_UP_TITLE, b"", read))]
+        if self._terms.counts_at_once:
+            forecast: CensusForecast = FORECAST.read(self._folder.forecast())
+            steps += [partial(self._count, *pair, forecast.keys) for pair in forecast.cells.items()]
+        answers = self.exchanges.together(steps)[0]
         return dict(zip(self.exchanges.names.values(), answers, strict=True))
 
     @cached_property
@@ -129,6 +170,11 @@ class OpenStudy(Remote):
 
     def reach(self, *about: Prior) -> AbstractContextManager[RemoteClients]:
         return nullcontext(self.coordinator.sites(*self.places))
+
+
+def _cells_of(model: AgreedModel) -> Questionnaire:
+    with isolated(model.fit.plan.seed):
+        return Questionnaire.of(list(model.reports.values()), model.server.prior)
 
 
 def _require_same_arguments(reports: dict[str, Report]) -> None:

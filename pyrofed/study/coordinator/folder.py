@@ -60,6 +60,12 @@ class StudyFolder:
         work = self.work if amendments is None else work_folder(self.path, amendments)
         return work / (f"checkpoint-{model}" if model else "checkpoint")
 
+    def forecast(self, amendments: int | None = None) -> Path:
+        """Of the `CensusForecast` for the terms after so many amendments."""
+        return (
+            self.work if amendments is None else work_folder(self.path, amendments)
+        ) / "forecast"
+
     @contextmanager
     def sole_use(self) -> Iterator[None]:
         with sole_use(self.path):

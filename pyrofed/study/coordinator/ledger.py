@@ -90,7 +90,10 @@ class Ledger:
         asked = dict.fromkeys(sites, sha256(b""))
         set_up = Asked(title=SET_UP_TITLE, asked=asked, first=serial, lasting=True)
         links = dict.fromkeys(sites, Link(serial=0, digest=terms.digest))
-        entries = Entries(serial=serial, exchanges=(set_up,), links=links, failures={}, salts=salts)
+        count = 0 if terms.counts_at_once else 1  # its first exchange then takes this one's place
+        entries = Entries(
+            serial=serial, exchanges=(set_up,), links=links, failures={}, salts=salts, count=count
+        )
         entries.write(folder / "ledger.json")
 
     @property

@@ -149,19 +149,6 @@ class RemoteClients:
         self.states = envelope.states_after(self.states, after)
         return total
 
-    def sealed_counts(
-        self, title: str, questions: CensusQuestions | Tally
-    ) -> tuple[SealedCounts, ...]:
-        keys = self._keys()
-
-        def payloads(turn: int, salts: dict[int, str]) -> Mapping[int, bytes]:
-            return dict.fromkeys(self._sites, pack(CensusRequest(turn, keys, salts, questions)))
-
-        asked = dict.fromkeys(self._sites, sha256(encode(questions)))
-        entry = Asked(title=title, asked=asked, lasting=True, models=self._places)
-        outgoing = Outgoing(entry, payloads, LONGEST_REPORT, _checked_counts)
-        return tuple(ask(self._exchanges, outgoing))
-
     def _masked_total(
         self, unmasked: Outgoing, envelope: Envelope, members: dict[int, int | None], form: Any
     ) -> Total:
@@ -190,7 +177,10 @@ class RemoteClients:
     def _with_tallies(self, envelope: Envelope) -> Any:
         """The request, with the counts by which the sites judge what they may send."""
         request = envelope.body
-        tally = partial(self.sealed_counts, "a tally")
+
+        def tally(questions: Tally) -> tuple[SealedCounts, ...]:
+            return sealed_counts(self._exchanges, "a tally", self._places, self._keys(), questions)
+
         if isinstance(request, CurveRequest):
             require(
                 bool(self.model.census),
@@ -204,6 +194,21 @@ class RemoteClients:
         if isinstance(request, CountedRequest) and self.model.census:
             return request.with_tally(tally(CheckTally(envelope.factors, request)))
         return request
+
+
+def sealed_counts(
+    exchanges: Exchanges,
+    title: str,
+    models: tuple[int, ...],
+    keys: tuple[str, ...],
+    questions: CensusQuestions | Tally,
+) -> tuple[SealedCounts, ...]:
+    def payloads(turn: int, salts: dict[int, str]) -> Mapping[int, bytes]:
+        return dict.fromkeys(exchanges.names, pack(CensusRequest(turn, keys, salts, questions)))
+
+    asked = dict.fromkeys(exchanges.names, sha256(encode(questions)))
+    entry = Asked(title=title, asked=asked, lasting=True, models=models)
+    return tuple(ask(exchanges, Outgoing(entry, payloads, LONGEST_REPORT, _checked_counts)))
 
 
 def ask(exchanges: Exchanges, outgoing: Outgoing) -> Iterator[Any]:

@@ -151,8 +151,8 @@ class Study(Remote):
         """
         changes = Changes.of(add, drop, new_rows, reinvite)
         new = None if plan is None else _as_plan(plan, {})
-        with self.folder.sole_use():
-            names = amend(self.stored, new, _model_files(new) if new else [], changes)
+        with self.opened() as coordinator:
+            names = amend(coordinator, self.stored, new, _model_files(new) if new else [], changes)
         self._usual = 0
         self._read(self.folder.path)
         return {name: self.invitations[name] for name in names}
@@ -206,7 +206,7 @@ class Study(Remote):
         folder = self.folder
         with folder.sole_use():
             exchanges = Exchanges(folder.work, folder.enrolment, self.transport, self._timeout)
-            yield Coordinator(self.terms, self._plan, exchanges)
+            yield Coordinator(folder, self._plan, exchanges)
 
     @contextmanager
     def reach(self, *about: Prior) -> Iterator[Clients]:

@@ -63,6 +63,8 @@ class Amendment(Strict):
     rejoining: tuple[str, ...]
     #: That of the new set-up, which is above all earlier ones.
     serial: PositiveInt
+    #: Whether the coordinator knows all keys and models, and asks for the census with the set-up.
+    counts_at_once: bool
 
 
 class Terms(ModelTerms):
@@ -92,6 +94,10 @@ class Terms(ModelTerms):
     def set_up_serial(self) -> int:
         """The set-up needs no message: the invitation stands for it."""
         return self.amendments[-1].serial if self.amendments else 1
+
+    @property
+    def counts_at_once(self) -> bool:
+        return bool(self.amendments) and self.amendments[-1].counts_at_once
 
     def place_of(self, site: InvitedSite) -> int:
         """From 1, among the present sites. Its number stays the same when others come and go."""

@@ -62,7 +62,7 @@ def describe_message(
         for part in split(opened.payload):
             if len(names) > 1 and not is_earlier:
                 lines.append(f"== For {', '.join(repr(names[m]) for m in part.models)} ==")
-            tree = unpack(part.payload)
+            tree = unpack(part.payload) if part.payload else "the request for the set-up"
             lines += _lines("content", tree, most)
             if not is_earlier:
                 lines += _explained(invitation, tree, requests.get(part.slot), folder, most)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 
@@ -12,7 +13,9 @@ import torch
 
 from pyrofed.errors import SiteError
 from pyrofed.io.atomic import FilePath
+from pyrofed.model.validation.report import Report
 from pyrofed.plans.document import PlanDocument
+from pyrofed.study.protocol.checksums import SetUpReply
 from pyrofed.study.protocol.error_codes import concerning
 from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.rules import Rules
@@ -74,6 +77,16 @@ class SiteModels:
         self.require_current()
         questions = () if self.document is None else self.document.questions
         self.rules.consent([model.demand(counting=True) for model in self], questions, differing)
+
+    def set_up_reply(self, key: str, with_checksums: bool) -> SetUpReply | Report:
+        first, *further = (
+            SetUpReply(model.sent_report, model.checksums() if with_checksums else ())
+            for model in self
+        )
+        if self.terms.sites:
+            return replace(first, key=key, further=tuple(further))
+        # A study that 0.1.0 began asks for the keys apart, since some reports may be in already.
+        return first if first.checksums else first.report
 
     def require_current(self) -> None:
         last_day = None if self.document is None else self.document.expires

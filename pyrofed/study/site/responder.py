@@ -9,7 +9,6 @@ from pyrofed.errors import FileError, SiteError
 from pyrofed.federation.checkpoint import first_change
 from pyrofed.model.validation.report import Report
 from pyrofed.study.protocol.bundles import Part, split
-from pyrofed.study.protocol.checksums import SetUpReply
 from pyrofed.study.protocol.differences import CensusQuestions
 from pyrofed.study.protocol.error_codes import FarPointsError
 from pyrofed.study.protocol.payloads import pack, require_shape, unpack
@@ -69,22 +68,29 @@ class Responder:
         """The answer's payload. After an error, the fits are as they were."""
         if saved.error is not None:
             raise saved.error
-        if not request.payload and request.link != self._terms.digest:
+        with as_failure():
+            parts = split(request.payload)
+        known = saved.current
+        is_open = known is None or not known.is_built_on
+        asks_set_up = not parts[0].payload
+        follows = known is not None and _follows(request, known.last)
+        if asks_set_up and request.link != self._terms.digest and not follows:
             raise SiteError(
                 "The invitation differs from the coordinator's. If the study has been amended, "
                 "read the new invitation, and run with that one to consent.",
                 "other-terms",
             )
-        known = saved.current
-        is_open = known is None or not known.is_built_on
         if is_open and not request.payload:
             state = self._set_up(saved.state, request, self._models.sends_checksums)
             if known is not None and self._keeps_old_report(known, state):
                 state = known
         else:
-            if known is not None and is_open:
+            if is_open and asks_set_up:  # with the census, after an amendment
+                alone = Message(Kind.ASK, self._terms.set_up_serial, self._terms.digest)
+                known = self._set_up(saved.state, alone, self._models.sends_checksums)
+            elif is_open and known is not None:
                 known = self._accepted_set_up(known, request)
-            state = self._advanced(known, request)
+            state = self._advanced(known, request, parts)
         write_state(self._path, self._models.device, state)
         return state.last.message.payload
 
@@ -94,14 +100,7 @@ class Responder:
         comparer = Comparer(models, known.cohorts if known else {})
         models.consent(comparer.check_history())
         masks = MaskState(known.masks.secret, known.masks.salt) if known else MaskState.new()
-        # A study that 0.1.0 began asks for the keys apart, since some reports may be in already.
-        key = masks.key.public if self._terms.sites else None
-        first, *further = (
-            SetUpReply(model.sent_report, model.checksums() if with_checksums else ())
-            for model in models
-        )
-        answer = replace(first, key=key, further=tuple(further))
-        payload = pack(answer if answer.checksums or key else answer.report)
+        payload = pack(models.set_up_reply(masks.key.public, with_checksums))
         return SiteState(
             self._terms.digest,
             Answered(request.serial, request.link, request.digest, payload),
@@ -126,10 +125,9 @@ class Responder:
                 state = self._set_up(state, set_up, with_checksums)
         return state
 
-    def _advanced(self, state: SiteState | None, message: Message) -> SiteState:
+    def _advanced(self, state: SiteState | None, message: Message, parts: list[Part]) -> SiteState:
+        places = sorted({place for part in parts for place in part.models})
         with as_failure():
-            parts = split(message.payload)
-            places = sorted({place for part in parts for place in part.models})
             require_shape(places[-1] < len(self._models))
         if state is None or not _follows(message, state.last):
             raise self._out_of_step(state, parts[0])

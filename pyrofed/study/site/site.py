@@ -156,9 +156,9 @@ class Site:
         return log.info("The coordinator needs %s", transport.place(number, Direction.REPLY))
 
     def _set_up_request(self) -> bytes | None:
-        """The coordinator sends no first request, so the site makes it from its invitation."""
+        """A request for the set-up alone is not waited for, since the invitation stands for it."""
         terms = self.invitation.terms
-        if self._responder.load().serial > terms.set_up_serial:
+        if terms.counts_at_once or self._responder.load().serial > terms.set_up_serial:
             return None
         return self.invitation.seal.encrypt(Message(Kind.ASK, terms.set_up_serial, terms.digest))
 

@@ -61,6 +61,9 @@ class Turn:
     def _answer(self, part: Part) -> Any:
         if part.payload == KEY_REQUEST:
             return PublicKey(self.state.masks.key.public)
+        if not part.payload:
+            key = self.state.masks.key.public
+            return self._models.set_up_reply(key, self._models.sends_checksums)
         request = read_request(part.payload, self._masker.site)
         if isinstance(request, CensusRequest):
             return self._masked(part, request, partial(self._counts, part.models, request))
