@@ -4,6 +4,7 @@ One process plays every part, through a folder. Run `python -m inference.plans`.
 """
 
 import logging
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -44,7 +45,7 @@ CASES = [
     ("bernoulli", "(1 | client)", 200),
     ("bernoulli", "I(age^2)", 200),
     ("gaussian", "(1 | client)", 200),
-    ("bernoulli", "(1 | client)", 10_000),
+    ("bernoulli", "I(age^2)", 5_000),
 ]
 RULES = pyrofed.Rules(differences=True)
 Sites = dict[str, pd.DataFrame]
@@ -119,6 +120,7 @@ def main() -> None:
     with TemporaryDirectory() as root:
         for case in CASES:
             rows["{}, {}, {:,} rows".format(*case)] = measure(Path(root, "plan.toml"), *case)
+            print(case, "is done.", file=sys.stderr)
     print(markdown(pd.DataFrame.from_dict(rows, orient="index")))
 
 

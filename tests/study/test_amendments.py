@@ -123,7 +123,7 @@ def test_a_years_rows_are_added(finished):
 @pytest.mark.parametrize(
     ("counts", "rules", "code"),
     [
-        ({"Oslo": 60}, {}, "few-sites-differ"),
+        ({"Oslo": 60, "Lyon": 1, "Kobe": 1}, {}, "few-sites-differ"),
         ({"Oslo": 1, "Lyon": 1, "Kobe": 2}, {}, "few-rows-differ"),
         ({"Oslo": 2}, {"differences": True}, "few-rows-differ"),
     ],
@@ -181,7 +181,8 @@ def test_a_site_needs_its_state_to_judge_a_change(finished):
     finished.study.amend(new_rows=True)
     shutil.rmtree(finished.root / "Oslo")
     assert refusal_of(finished).code == "state-changed"
-    finished.study.amend(drop="Oslo", add="Oslo")
+    finished.study.amend(drop=SITES, add=SITES)
+    assert refusal_of(finished).code == "few-sites-differ", "sites that rejoin hide nobody"
     finished.rules = {"differences": True}
     assert_same_findings(finished.run(), finished.in_process())
 

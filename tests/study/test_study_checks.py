@@ -75,7 +75,7 @@ def test_weights_from_the_fixed_trials_are_nearly_the_best(models, spread):
         figures = zip(*map(rows.mixture, trial_weights(models)), strict=True)
         near = MixtureFigures(*map(torch.stack, figures)).best_weights()
     # The sampling error of a weight is 0.05 or more here, and that of a score several nats.
-    assert (near - best).abs().max() < 0.05
+    assert (near - best).abs().max() < 0.03
     assert rows.mixture(best)[0] - rows.mixture(near)[0] < 0.2
 
 

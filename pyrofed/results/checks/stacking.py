@@ -15,7 +15,7 @@ from pyrofed.io.records import record
 STACKING_GAP = 1e-4
 MAX_STACKING_STEPS = 200
 #: A study's sites try up to so many weights, which are up to so many steps apart.
-MOST_TRIALS, MOST_STEPS = 130, 10
+MOST_TRIALS, MOST_STEPS = 128, 10
 #: In steps: how far those keep from a weight of zero, at which one row could outweigh all others.
 MARGIN = 0.1
 
@@ -43,11 +43,11 @@ def best_weights(derivatives: Derivatives, models: int) -> Tensor:
 
 
 def trial_weights(models: int) -> Tensor:
-    """(trials, models): an even grid. It is fixed, so a study needs one exchange and no search."""
+    """(trials, models): an even grid, and equal weights. They are fixed, to take one exchange."""
     fits = [n for n in range(1, MOST_STEPS + 1) if math.comb(n + models - 1, n) <= MOST_TRIALS]
     picks = itertools.combinations_with_replacement(range(models), max(fits, default=1))
     steps = torch.tensor([list(map(pick.count, range(models))) for pick in picks], device="cpu")
-    weights = steps.double() + MARGIN
+    weights = torch.cat([steps, torch.ones_like(steps[:1])]).double() + MARGIN
     return weights / weights.sum(1, keepdim=True)
 
 

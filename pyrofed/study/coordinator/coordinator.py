@@ -117,9 +117,11 @@ class Coordinator:
                 self._agree(place, {n: (r, *r.further)[place] for n, r in sites.items()})
                 for place in range(len(self._fits))
             ]
-        except PyrofedError:
+        except PyrofedError as error:
             # So that a site can mend its file without a new study.
             self.exchanges.ledger.reopen()
+            if self._terms.counts_at_once:
+                error.args = (f"{error} The rows are counted, so first amend with --new-rows.",)
             raise
 
     def _agree(self, place: int, replies: dict[str, SetUpReply]) -> AgreedModel:

@@ -140,7 +140,8 @@ class Study(Remote):
         Fits then start from their last answer, and what has not changed is not asked again.
 
         Args:
-            plan: As ``model`` for `create`: all the analyses from now on.
+            plan: As ``model`` for `create`: all the analyses from now on. A single model gets
+                the default settings, or its file's.
             add: The names of sites that join.
             drop: The names of sites that leave.
             new_rows: Whether sites may now bring other rows, such as those of a further year.

@@ -21,20 +21,29 @@ class EarlierTerms:
 
     #: The amendment that replaced them.
     amendment: Amendment
-    #: The sites that have left, joined, or done both.
+    #: The sites that have left or joined, and those that have done both.
     moved: frozenset[str]
+    rejoined: frozenset[str]
     #: Whether the other sites may have other rows by now.
     new_rows: bool
+
+    def differing(self, changed: int) -> int:
+        """The sites in a difference, if so many of those that stayed have other rows.
+
+        One that has rejoined may have the same rows or others, so it hides none and may be shown.
+        """
+        return max(len(self.moved) + changed, bool(self.rejoined))
 
 
 def earlier_terms(terms: Terms) -> list[EarlierTerms]:
     found = []
     for place, amendment in enumerate(terms.amendments):
         since = terms.amendments[place:]
-        rejoined = {name for later in since for name in later.rejoining} & set(terms.sites)
-        moved = frozenset(set(amendment.sites) ^ set(terms.sites) | rejoined)
+        before, now = frozenset(amendment.sites), frozenset(terms.sites)
+        rejoined = before & now & {name for later in since for name in later.rejoining}
+        new_rows = any(later.new_rows for later in since)
         if amendment.had_sums:
-            found.append(EarlierTerms(amendment, moved, any(later.new_rows for later in since)))
+            found.append(EarlierTerms(amendment, before ^ now, rejoined, new_rows))
     return found
 
 
@@ -44,7 +53,7 @@ class Change:
 
     #: The sites that sent a sum then.
     senders: Tensor
-    #: The sites that have stayed, and whose rows differ.
+    #: The sites that have stayed, and whose rows differ by enough to hide another site.
     sites: Tensor
     #: The rows that have come or gone.
     rows: Tensor

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.dictionary.documents import columns_as_data
+from pyrofed.disclosure.census import STRETCH
 from pyrofed.formulas.model import Formula
 from pyrofed.io.records import record
 from pyrofed.study.protocol.sealing import sha256
@@ -45,13 +46,19 @@ def row_hashes(values: Mapping[str, Tensor], count: int) -> Tensor:
     """One for each of ``count`` rows. Rows with the same values get different ones, in turn."""
     hashes = np.zeros(count, np.uint64)
     for name in sorted(values):
-        # Formats differ in a number's last digits, and in the sign of a zero or a NaN.
-        cells = values[name].detach().cpu().float().reshape(count, -1).numpy() + np.float32(0)
-        bits = np.where(np.isnan(cells), np.float32("nan"), cells).view(np.uint32)
-        places = mix(np.arange(bits.shape[1], dtype=np.uint64))
-        hashes = mix(hashes + mix(bits + places).sum(1, np.uint64))
+        if values[name].numel() and len(values[name]) == count:
+            cells = values[name].detach().cpu().reshape(count, -1)
+            stretches = cells.split(max(1, STRETCH // cells.shape[1]))
+            hashes = mix(hashes + np.concatenate([_hashed(stretch) for stretch in stretches]))
     turns = pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
     return torch.from_numpy(mix(hashes + turns).view(np.int64))
+
+
+def _hashed(cells: Tensor) -> np.ndarray:
+    # Formats differ in a number's last digits, and in the sign of a zero or a NaN.
+    rounded = cells.float().numpy() + np.float32(0)
+    bits = np.where(np.isnan(rounded), np.float32("nan"), rounded).view(np.uint32)
+    return mix(bits + mix(np.arange(bits.shape[1], dtype=np.uint64))).sum(1, np.uint64)
 
 
 def not_among(rows: Tensor, others: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class Comparer:
 
     def _known_to_differ(self, earlier: EarlierTerms) -> int:
         if self._has_moved(earlier):
-            return 0 if earlier.new_rows else len(earlier.moved)
+            return 0 if earlier.new_rows else earlier.differing(0)
         if earlier.amendment.replaces not in self.cohorts:
             raise SiteError(
                 "This invitation amends a study in which this site took part, but its state is not "
@@ -79,10 +79,10 @@ class Comparer:
                 "allow new ones. Give it the old rows, or ask for an amendment with --new-rows.",
                 "data-changed",
             )
-        return len(earlier.moved)
+        return earlier.differing(0)
 
     def _has_moved(self, earlier: EarlierTerms) -> bool:
-        return self.models.invitation.site.name in earlier.moved
+        return self.models.invitation.site.name in earlier.moved | earlier.rejoined
 
     def _earlier_rows(self, earlier: EarlierTerms) -> dict[str, Tensor]:
         cohort = self.cohorts.get(earlier.amendment.replaces)
@@ -132,7 +132,8 @@ class Comparer:
         added = model.cells.answer(questions.cells, come) if len(come) else questions.form().cells
         cohort = self.cohorts.get(earlier.amendment.replaces)
         has_sent = cohort is not None and cohort.has_sent_sums
-        has_changed = any(apart) and not self._has_moved(earlier)
+        enough = max(1, self.models.rules.min_cell)
+        has_changed = max(apart, default=0) >= enough and not self._has_moved(earlier)
         senders, sites, differing = torch.tensor([has_sent, has_changed, min(rows, ENOUGH)])
         return Change(senders, sites, differing, added)
 
@@ -147,9 +148,9 @@ class Comparer:
                 "Leave those rows out of the files, or take one of the two fits out of the plan.",
             )
         for earlier, change in zip(earlier_terms(self.models.terms), counts.changes, strict=True):
-            if not (earlier.moved or change.senders):  # every site declined, so no total was made
+            if not (earlier.differing(0) or change.senders):  # all declined, so there was no total
                 continue
-            rules.allow_differing_sites(len(earlier.moved) + int(change.sites))
+            rules.allow_differing_sites(earlier.differing(int(change.sites)))
             columns, values = self.models[place].cells.at_risk(counted.questions, change.added)
             if is_few(change.rows, rules.min_cell):
                 problem = f"Fewer than {rules.min_cell} rows differ from those of earlier totals"

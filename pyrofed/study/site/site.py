@@ -194,7 +194,8 @@ class Site:
             code = notice.code
             self._outbox.log("failed", code=code, error="".join(traceback.format_exception(error)))
             failure = Message(Kind.FAILURE, request.serial, request.digest, notice.payload)
-            if code == "question-not-allowed":  # the fit can go on without an answer
+            has_begun = saved.current is not None and saved.current.is_built_on
+            if code == "question-not-allowed" and has_begun:  # the fits can go on without it
                 log.warning("%s", error)
                 return self._outbox.release(failure, sealed), None
             return self._outbox.release(failure, sealed), error
