@@ -25,7 +25,10 @@ from pyrofed.study.site.consent_form import FIT_SUMS, LEAVING
 
 #: Who can read a part of a reply.
 COORDINATOR, TOTAL, SITES = "The coordinator", "The coordinator, in total", "The sites, in total"
-SET_UP = "the columns' names and types, checksums of the whole table, and a public key"
+SET_UP = (
+    "the columns' names and types, checksums of the whole table, and a public key. In a study "
+    "without a census, also the number of rows"
+)
 COUNTS = "counts of rows, by which the sites find figures that would rest on few patients"
 LOSSES = "how badly each of many given values fits all the site's rows together"
 
@@ -91,17 +94,15 @@ def _reply(invitation: Invitation, folder: Path, entry: dict[str, Any]) -> Sent:
     try:
         reply = invitation.seal.decrypt(message, None)
         asked = invitation.seal.decrypt(request, None).payload if request else b""
+        return Sent(*logged, _contents(reply, asked), "", message, request)
     except MessageError:
-        return Sent(*logged, {}, "It opens only with another invitation")
-    return Sent(*logged, _contents(reply, asked), "", message, request)
+        return Sent(*logged, {}, "It opens only with another invitation, or another release")
 
 
 def _contents(reply: Message, asked: bytes) -> dict[Content, int]:
     if reply.kind is Kind.FAILURE:
         notice = Notice.read(reply.payload)
         return {Content(f"The code “{notice.code}”", COORDINATOR, notice.words): 1}
-    if not asked:
-        return {Content("Set-up", COORDINATOR, SET_UP): 1}
     requests = {part.slot: part for part in split(asked)}
     contents: dict[Content, int] = defaultdict(int)
     with isolated():
@@ -111,6 +112,8 @@ def _contents(reply: Message, asked: bytes) -> dict[Content, int]:
 
 
 def _content(answer: Any, asked: Part) -> Content:
+    if not asked.payload:
+        return Content("Set-up", COORDINATOR, SET_UP)
     if isinstance(answer, NewSalt | PublicKey):
         what = "A random number" if isinstance(answer, NewSalt) else "A public key"
         return Content(f"{what}, for the masks", COORDINATOR)

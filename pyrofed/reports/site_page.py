@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath
 from pyrofed.plans.document import Consent
 from pyrofed.reports.blocks import Block, Caution, Code, Facts, Listing, Row, Section, Table
@@ -18,7 +19,7 @@ from pyrofed.study.protocol.invitation import Invitation
 from pyrofed.study.protocol.terms import document_of
 from pyrofed.study.site.consent_form import describe_invitation
 from pyrofed.study.site.inspection import describe_message
-from pyrofed.study.site.state import usual_folder
+from pyrofed.study.site.state import SITE_STATE, STATE_FILE, usual_folder
 from pyrofed.study.site.withdrawal import has_withdrawn
 
 READERS = {
@@ -49,6 +50,7 @@ def site_report(
     opened = Invitation.read(invitation)
     state = Path(folder or usual_folder(invitation, opened)).expanduser()
     events = read_log(state)
+    _require_latest(opened, state / STATE_FILE)
     sent = replies(opened, state, events)
     sections = [
         Section("What left the site", [_kinds(sent)]),
@@ -66,6 +68,16 @@ def site_report(
     if path is not None:
         page.save(path)
     return page
+
+
+def _require_latest(invitation: Invitation, state: Path) -> None:
+    """An earlier one would show terms that no longer hold, and could not take later masks off."""
+    terms = invitation.terms
+    known = {terms.digest, *(amendment.replaces for amendment in terms.amendments)}
+    require(
+        not state.exists() or SITE_STATE.read(state).terms in known,
+        f"The site in {str(state.parent)!r} last ran with another invitation. Give the latest.",
+    )
 
 
 def _about(invitation: Invitation, state: Path, sent: list[Sent]) -> dict[str, str]:

@@ -82,14 +82,18 @@ def test_a_changed_or_lost_copy_and_a_damaged_log_are_pointed_out(tmp_path):
         assert words in text
 
 
-def test_replies_from_before_an_amendment_are_listed_too(tmp_path):
+def test_an_amended_study_needs_the_latest_invitation_and_shows_all_replies(tmp_path):
     trial = PlanTrial.create(tmp_path, HEAD)
-    trial.advance(3)
-    (tmp_path / "plan.toml").write_text(HEAD + QUESTIONS)
-    trial.study.amend(tmp_path / "plan.toml")
-    trial.advance(1)
+    trial.run()
+    before, first = trial.exchanges, trial.study.invitations["Oslo"]
+    trial.study.amend(new_rows=True)
+    trial.run()
     soup = parsed(page_of(trial, contents=True))
-    assert len(section(soup, "Each reply").tbody("tr")) == 4 and "Round of a fit" in readers(soup)
+    listed = [row.td.text for row in section(soup, "Each reply").tbody("tr")]
+    assert len(listed) == before + trial.exchanges and listed[before].startswith("Set-up")
+    assert "could not be checked" not in soup.text
+    with pytest.raises(pyrofed.SettingsError, match="Give the latest"):
+        pyrofed.site_report(first, folder=tmp_path / "Oslo")
 
 
 def test_the_command_says_that_compressed_rounds_had_no_mask(tmp_path, capsys):
