@@ -165,3 +165,15 @@ def test_a_refused_login_is_tried_once_and_a_password_can_be_configured(sftp, mo
     assert fetch(sides(sftp.address.replace("site@", "site:123456@"))[1]) is None
     monkeypatch.setitem(fsspec.config.conf, "sftp", {"password": 123456})
     assert fetch(sides(sftp.address)[1]) is None
+
+
+def test_a_locked_key_is_passed_over_unless_it_is_configured(sftp, monkeypatch):
+    path = sftp.known_hosts.with_name("id_ecdsa")
+    sftp.user_key.write_private_key_file(path, "secret")
+    sftp.password = "other"
+    assert fetch(sides(sftp.address.replace("site@", "site:other@"))[1]) is None
+    settings = {"key_filename": str(path.rename(path.with_name("own"))), "passphrase": "wrong"}
+    monkeypatch.setitem(fsspec.config.conf, "sftp", settings)
+    refusal(sides(sftp.address)[1], "Cannot log in")
+    settings["passphrase"] = "secret"
+    assert fetch(sides(sftp.address)[1]) is None
