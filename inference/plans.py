@@ -4,7 +4,6 @@ One process plays every part, through a folder. Run `python -m inference.plans`.
 """
 
 import logging
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -41,12 +40,7 @@ ranking = {{kind = "compare", of = ["primary", "crude", "by_sex", "last"]}}
 """
 OUTCOMES = {"bernoulli": "{yes = 1, no = 0}", "gaussian": "{low = -10, high = 10}"}
 #: The family, the last variant's further term, and each site's rows.
-CASES = [
-    ("bernoulli", "(1 | client)", 200),
-    ("bernoulli", "I(age^2)", 200),
-    ("gaussian", "(1 | client)", 200),
-    ("bernoulli", "I(age^2)", 5_000),
-]
+CASES = [("bernoulli", "(1 | client)", 200), ("gaussian", "I(age^2)", 2_000)]
 RULES = pyrofed.Rules(differences=True)
 Sites = dict[str, pd.DataFrame]
 
@@ -120,7 +114,6 @@ def main() -> None:
     with TemporaryDirectory() as root:
         for case in CASES:
             rows["{}, {}, {:,} rows".format(*case)] = measure(Path(root, "plan.toml"), *case)
-            print(case, "is done.", file=sys.stderr)
     print(markdown(pd.DataFrame.from_dict(rows, orient="index")))
 
 

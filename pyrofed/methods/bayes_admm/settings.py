@@ -173,7 +173,7 @@ class BayesADMM(Method):
         is_searched = self.has_several_starts(server.dim) and needs_search(server.prior)
         if is_searched or not isinstance(memory, SearchMemory) or earlier.outcome.failure:
             return None
-        q = earlier.outcome.gaussian if earlier.request is None else memory.search.candidate
+        q = earlier.outcome.gaussian  # a step that no round has checked can be far worse
         return continue_from(server, q, memory.prior) if q.dim == server.dim else None
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
