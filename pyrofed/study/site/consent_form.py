@@ -129,6 +129,9 @@ def _leaving(terms: Terms, document: PlanDocument | None) -> Facts:
         "In the census": "counts that only the sites can add up, and the number of rows",
         "For each fit": FIT_SUMS,
     }
+    if not terms.masked:  # there is then no census
+        del facts["In the census"]
+        facts["At set-up"] += ". Also the number of rows"
     if document is None:
         facts["Questions"] = "whichever the site's rule `questions` allows"
     for question in document.questions if document else ():
