@@ -20,6 +20,7 @@ from pyrofed.errors import (
     StudyError,
 )
 from pyrofed.fitting.fit import fit
+from pyrofed.fitting.run_plan import run_plan
 from pyrofed.formulas.model import Formula, formula
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.fedcef.compressors import (
@@ -35,6 +36,11 @@ from pyrofed.methods.fedcef.settings import FedCEF
 from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
 from pyrofed.model.inputs.data import Client
 from pyrofed.model.networks import bayesian
+from pyrofed.plans.analysis_plan import AnalysisPlan, read_plan
+from pyrofed.plans.findings import Finding, Findings
+from pyrofed.reports.page import Page
+from pyrofed.reports.site_page import site_report
+from pyrofed.reports.study_page import report
 from pyrofed.results.checks.comparison import Stack, compare, stack
 from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
@@ -50,6 +56,7 @@ from pyrofed.tables.frames import apply_dictionary
 __all__ = [
     "IVONADMM",
     "L1",
+    "AnalysisPlan",
     "ApproximationWarning",
     "AwaitingSites",
     "BayesADMM",
@@ -64,6 +71,8 @@ __all__ = [
     "Estimate",
     "FedCEF",
     "FileError",
+    "Finding",
+    "Findings",
     "Formula",
     "GroupLasso",
     "Labels",
@@ -74,6 +83,7 @@ __all__ = [
     "NoCompression",
     "NuclearNorm",
     "Number",
+    "Page",
     "Posterior",
     "PyrofedError",
     "PyrofedWarning",
@@ -101,6 +111,10 @@ __all__ = [
     "load",
     "partition",
     "plots",
+    "read_plan",
+    "report",
+    "run_plan",
+    "site_report",
     "stack",
     "survival",
     "table1",
