@@ -20,6 +20,7 @@ from pyrofed.errors import (
     StudyError,
 )
 from pyrofed.fitting.fit import fit
+from pyrofed.fitting.penalty_path import penalty_path
 from pyrofed.formulas.model import Formula, formula
 from pyrofed.methods.bayes_admm.settings import BayesADMM
 from pyrofed.methods.fedcef.compressors import (
@@ -39,6 +40,7 @@ from pyrofed.results.checks.comparison import Stack, compare, stack
 from pyrofed.results.describing import describe
 from pyrofed.results.estimate import Estimate
 from pyrofed.results.kaplan_meier import kaplan_meier
+from pyrofed.results.penalty_path import PenaltyPath
 from pyrofed.results.posterior import Posterior
 from pyrofed.results.saved.loading import load
 from pyrofed.results.table1.question import table1
@@ -74,6 +76,7 @@ __all__ = [
     "NoCompression",
     "NuclearNorm",
     "Number",
+    "PenaltyPath",
     "Posterior",
     "PyrofedError",
     "PyrofedWarning",
@@ -100,6 +103,7 @@ __all__ = [
     "kaplan_meier",
     "load",
     "partition",
+    "penalty_path",
     "plots",
     "stack",
     "survival",

@@ -80,7 +80,7 @@ class Groups:
             bound = load()
             if position == 0:
                 state, working = self.method.memory.client_bytes(self._dim(bound))
-            own = DATA_COPIES * memory.bytes_in(bound.arguments)
+            own = DATA_COPIES * self.method.memory.data_copies * memory.bytes_in(bound.arguments)
             count = len(group) + 1
             full = data + own + count * (state + working) > most
             if group and (full or (on_cpu and count * working > CPU_WORKING_BYTES)):

@@ -41,3 +41,5 @@ class MemoryEstimate:
     limit: Limit = ANY_METHOD
     #: The shared dimension → roughly the bytes of a client's state, and those that its step uses.
     client_bytes: Callable[[int], tuple[int, int]] = of_minibatches
+    #: How many times over a client holds its rows.
+    data_copies: int = 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyrofed.io.records import map_tensors, record
+from pyrofed.io.records import map_tensors, record, tensors_in
 
 
 @record("LowRank")
@@ -49,6 +49,23 @@ class Regulariser:
     @property
     def is_separable(self) -> bool:
         return self.group is None and not self.low_rank
+
+    def times(self, factor: float) -> Regulariser:
+        """factor × h, within the same box."""
+        slope, ridge, radius = map_tensors(
+            lambda weights: factor * weights, (self.slope, self.ridge, self.radius)
+        )
+        low_rank = tuple(replace(term, weight=factor * term.weight) for term in self.low_rank)
+        return replace(self, slope=slope, ridge=ridge, radius=radius, low_rank=low_rank)
+
+    def is_weighted(self, dim: int) -> Tensor:
+        """(dim,): the entries that have any term but the box."""
+        is_weighted = torch.zeros(dim, dtype=torch.bool)
+        for weights in tensors_in((self.slope, self.ridge, self.radius)):
+            is_weighted |= weights[0] > 0
+        for term in self.low_rank:
+            is_weighted[term.span] = True
+        return is_weighted
 
     def value(self, x: Tensor) -> Tensor:
         """At points (count, dim) inside the box."""

@@ -7,5 +7,6 @@ workers                 Clients' losses, on all rows or on minibatches.
 preconditioner          Ours: a metric from measurements of the `curvature`, taken on a `schedule`.
 step_control            Ours: steps by `line_search` with exact gradients, or else by `annealing`.
 flat_spots, separation  Ours: tests of an end that is no mode.
+path                    Ours: a series of penalties, scored by cross-validation.
 migration               Unfinished fits of format 1.
 """

@@ -16,7 +16,7 @@ from pyrofed.methods.fedcef import curvature
 from pyrofed.methods.fedcef.iteration import FedCEFIteration
 from pyrofed.methods.fedcef.messages import UNSOUND_START, RoundRequest, Task, frame
 from pyrofed.methods.fedcef.preconditioner import Preconditioner
-from pyrofed.methods.fedcef.regularisers import build_regulariser
+from pyrofed.methods.fedcef.regularisers import build_regulariser, holding
 from pyrofed.methods.fedcef.state import ClientState, SharedState
 from pyrofed.methods.fedcef.workers import Worker, over_workers
 from pyrofed.model.marginal.likelihood import Likelihood
@@ -32,7 +32,9 @@ def first_state(iteration: FedCEFIteration, request: RoundRequest, layout: Layou
     regulariser = map_tensors(
         lambda tensor: tensor.to(request.dtype) if tensor.is_floating_point() else tensor,
         build_regulariser(layout, request.start.laplace, iteration.penalties),
-    )
+    ).times(iteration.strength)
+    if iteration.held is not None:
+        regulariser = holding(regulariser, *iteration.held, request.dim)
     point = regulariser.boxed(request.read(request.start.point))
     return SharedState(
         request.start.totals,

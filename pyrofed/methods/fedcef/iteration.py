@@ -51,6 +51,9 @@ class FedCEFIteration:
     local_prox: bool = True
     #: True is FedDA, which has no control variates and averages z before its proximal map.
     dual_averaging: bool = False
+    #: For a path of penalties: what h is multiplied by, and an entry that keeps a given value.
+    strength: float = 1.0
+    held: tuple[int, float] | None = None
 
     def local_gradient(
         self, worker: Worker, shared: SharedState, own_control: Tensor, lr: float

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import record
 from pyrofed.methods.fedcef import wire
-from pyrofed.methods.fedcef.messages import RoundRequest, Task
+from pyrofed.methods.fedcef.messages import RoundRequest, RoundTotals, Task
 from pyrofed.methods.fedcef.schedule import MeasurementSchedule, is_small, working_set
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.methods.fedcef.step_control import Decision, Observation, Status
@@ -67,6 +67,16 @@ class LineSearch:
     def start(self, point: Tensor, rounds: int) -> Decision:
         asked = self._ask(LineSearchState(rounds, MeasurementSchedule()), point, Task.DIAGONAL)
         return replace(asked, status=Status.STARTING, target=point)
+
+    def resume(self, state: LineSearchState, shared: SharedState, objective: float) -> Decision:
+        """After convergence, under a regulariser that has changed since."""
+        state = replace(state, marks=LineSearchState.marks, idle_moves=0)
+        # Clients have not sent what made no difference before, so only a new round can end the fit.
+        length = state.schedule.message_bytes * shared.totals.clients
+        totals = RoundTotals(0, length, 0, math.inf, 0, 0, 0)
+        request = RoundRequest(Task.GRADIENT, 0, dim=shared.point.shape[1])
+        seen = Observation(request, totals, shared.point, 0 * shared.point, objective)
+        return self.decide(state, seen, shared)
 
     def reject(
         self, state: LineSearchState, seen: Observation, accepted: SharedState | None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -98,6 +99,16 @@ def build_regulariser(layout: Layout, laplace: Laplace, penalties: Penalties | N
     if used.pop("group", None) is not None and "radius" in used:
         used["group"] = flat["group"].long()[None]
     return Regulariser(**used, groups=int(flat["group"].max()), low_rank=tuple(low_rank))
+
+
+def holding(regulariser: Regulariser, entry: int, value: float, dim: int) -> Regulariser:
+    """With bounds that keep one entry at a value."""
+    lower, upper = (
+        (torch.tensor(far) if bound is None else bound).expand(1, dim).clone()
+        for bound, far in ((regulariser.lower, -FAR), (regulariser.upper, FAR))
+    )
+    lower[0, entry] = upper[0, entry] = value
+    return replace(regulariser, lower=lower, upper=upper)
 
 
 def _add(site: dict[str, Any], terms: dict[str, Any], groups: int) -> None:

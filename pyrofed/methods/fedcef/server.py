@@ -14,7 +14,7 @@ from pyrofed.methods.fedcef import client, curvature, wire
 from pyrofed.methods.fedcef.annealing import AnnealingState
 from pyrofed.methods.fedcef.flat_spots import is_saddle, second_start
 from pyrofed.methods.fedcef.iteration import FedCEFIteration
-from pyrofed.methods.fedcef.line_search import LineSearchState
+from pyrofed.methods.fedcef.line_search import LineSearch, LineSearchState
 from pyrofed.methods.fedcef.messages import Reply, RoundRequest, RoundTotals, StartingPoint, Task
 from pyrofed.methods.fedcef.regularisers import check_penalised_sites, laplace_priors
 from pyrofed.methods.fedcef.separation import LineRequest, Trajectory, diagnose, lines_to_test
@@ -38,7 +38,7 @@ class AcceptedRound:
     block: bytes | None = None
 
 
-@record("ServerState")
+@record("ServerState", added=["is_resumed"])
 class ServerState:
     #: Where the pending request takes everyone.
     sent: SharedState
@@ -50,6 +50,8 @@ class ServerState:
     paused: RoundRequest | None = None
     #: After a second start: the objective and the point at which the fit would have ended.
     earlier_end: tuple[float, Tensor] | None = None
+    #: Whether it goes on from the mode under another penalty, which was tested for a flat spot.
+    is_resumed: bool = False
 
 
 def failed_start(progress: Progress, total: Reply) -> Tensor | None:
@@ -90,6 +92,21 @@ class FedCEFServer:
         progress = self._send(None, self.step_control.start(point.to(self.dtype), 0))
         trajectory = None if self.is_network else Trajectory(progress.outcome.gaussian.loc)
         return replace(progress, memory=replace(progress.memory, trajectory=trajectory))
+
+    def resume(self, progress: Progress, factor: float) -> Progress:
+        """Go on from a line search that has converged, with the regulariser times ``factor``.
+
+        Clients keep their control variates and curvatures, and are told the factor apart.
+        """
+        state: ServerState = progress.memory
+        assert isinstance(self.step_control, LineSearch) and state.accepted is not None
+        assert isinstance(state.steps, LineSearchState)
+        shared = state.accepted.shared
+        penalty = float(shared.regulariser.value(shared.point)) / self.server.rows
+        objective = state.steps.objective + (factor - 1) * penalty
+        accepted = replace(state.accepted, shared=shared.strengthened(factor))
+        decision = self.step_control.resume(state.steps, accepted.shared, objective)
+        return self._send(ServerState(state.sent, state.steps, accepted, is_resumed=True), decision)
 
     def _scattered_point(self) -> Tensor:
         prior = self.server.prior
@@ -157,7 +174,7 @@ class FedCEFServer:
         has_first_gradient = self.iteration.has_line_search and rounds == 2
         if has_first_gradient and is_saddle(self.server, shared.control[0]):
             return state, self.step_control.start(self._scattered_point(), rounds)
-        if decision.status not in (Status.CONVERGED, Status.AT_NOISE_FLOOR):
+        if decision.status not in (Status.CONVERGED, Status.AT_NOISE_FLOOR) or state.is_resumed:
             return state, decision
         if state.earlier_end is not None:
             gain = (state.earlier_end[0] - seen.objective) * self.server.rows

@@ -74,7 +74,7 @@ class Proximal(Method):
         has_line_search = steps == 1 and not is_noisy and self.lr is None
         return FedCEFIteration(NoCompression(), self.penalties, steps, 1.0, has_line_search)
 
-    def _server(self, server: Server) -> FedCEFServer:
+    def rounds_on(self, server: Server) -> FedCEFServer:
         model = server.prior.shared, server.prior.program
         is_noisy = self.batching is not None and self.batching.applies_to(*model)
         is_network = Batching(1, networks_only=True).applies_to(*model)
@@ -96,7 +96,7 @@ class Proximal(Method):
         return MAX_ROUNDS
 
     def start(self, server: Server) -> Progress:
-        return self._server(server).start()
+        return self.rounds_on(server).start()
 
     def stages(self, rounds: int | None) -> list[Stage]:
         return [Rounds(rounds), FinalCheck(self.check, is_rare=True)]
@@ -106,7 +106,7 @@ class Proximal(Method):
 
     def evaluations(self, server: Server, request: RoundRequest) -> int:
         """Apart from those of the client's own steps."""
-        tasks = self._server(server).step_control.tasks
+        tasks = self.rounds_on(server).step_control.tasks
         require_due(request.task in tasks and request.dim == server.dim)
         return curvature.evaluations(request)
 
@@ -121,7 +121,7 @@ class Proximal(Method):
         return NoCompression()
 
     def server_step(self, server: Server, progress: Progress, total: Reply) -> Progress:
-        own = self._server(server)
+        own = self.rounds_on(server)
         if isinstance(progress.request, Handover):
             return own.start_at(progress.outcome.gaussian.loc)
         if isinstance(progress.request, LineRequest):
@@ -134,7 +134,7 @@ class Proximal(Method):
         return step(server, progress, total)
 
     def check(self, server: Server, progress: Progress) -> Progress | None:
-        return self._server(server).test_for_separation(progress)
+        return self.rounds_on(server).test_for_separation(progress)
 
 
 @encodable("FedCEF")
@@ -194,8 +194,8 @@ class FedCEF(Proximal):
         momentum = float(self.momentum or (1 if has_line_search else MOMENTUM))
         return FedCEFIteration(self.compressor, self.penalties, steps, momentum, has_line_search)
 
-    def _server(self, server: Server) -> FedCEFServer:
-        return replace(super()._server(server), sends_dense=self.downlink == "dense")
+    def rounds_on(self, server: Server) -> FedCEFServer:
+        return replace(super().rounds_on(server), sends_dense=self.downlink == "dense")
 
 
 @encodable("UncompressedFedCEF")

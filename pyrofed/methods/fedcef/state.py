@@ -51,6 +51,9 @@ class SharedState:
     before_prox: Tensor | None = None
     elapsed: float = 0.0
 
+    def strengthened(self, factor: float) -> SharedState:
+        return replace(self, regulariser=self.regulariser.times(factor))
+
     def prox(self, before: Tensor, step: float) -> Tensor:
         return self.regulariser.prox(before, step / self.totals.rows / self.preconditioner.diagonal)
 
