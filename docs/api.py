@@ -114,7 +114,7 @@ def entry(name: str, thing: Any, seen: dict[Any, str]) -> Iterator[str]:
     is_class = inspect.isclass(thing)
     returned = thing in RETURNED or (is_class and issubclass(thing, tuple))
     yield f"### {name}"
-    if not (returned or thing in (pyrofed.Posterior, pyrofed.Estimate)):
+    if not (returned or thing in (pyrofed.Posterior, pyrofed.Estimate, pyrofed.PenaltyPath)):
         yield call(name, thing)
     yield prose(name, thing)
     if returned:
