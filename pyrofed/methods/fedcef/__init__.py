@@ -2,6 +2,7 @@
 
 client, server          One round on each side. They hold `state` and exchange `messages`.
 compressors, wire       The operator C, and its results as bytes.
+error_feedback          What C is applied to. Compressed IVON-ADMM uses it too.
 penalties, regularisers The non-smooth term h.
 workers                 Clients' losses, on all rows or on minibatches.
 preconditioner          Ours: a metric from measurements of the `curvature`, taken on a `schedule`.

@@ -28,7 +28,8 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import for_each
-from pyrofed.methods.fedcef.compressors import Compressor, transmit
+from pyrofed.methods.fedcef.compressors import Compressor
+from pyrofed.methods.fedcef.error_feedback import catch_up
 from pyrofed.methods.fedcef.penalties import Penalties
 from pyrofed.methods.fedcef.state import ClientState, SharedState
 from pyrofed.methods.fedcef.workers import Worker
@@ -82,11 +83,12 @@ class FedCEFIteration:
     ) -> tuple[ClientState, list[bytes | None]]:
         """Each client's new v_k and c_k, and its message Δ_k."""
         velocity = own.velocity.lerp(gradient, self.momentum)
-        unsent = shared.preconditioner.whiten(velocity - own.control)
+        matters = None
         if self.has_line_search and self.compressor.selects:
-            unsent *= shared.effect_on_step(velocity - own.control) != 0
-        messages, change = transmit(self.compressor, unsent, seeds)
-        control = shared.preconditioner.add_whitened(own.control, change)
+            matters = shared.effect_on_step(velocity - own.control) != 0
+        messages, control = catch_up(
+            self.compressor, own.control, velocity, shared.preconditioner, seeds, matters
+        )
         return replace(own, control=control, velocity=velocity), messages
 
     def server_step(self, shared: SharedState, change: Tensor) -> SharedState:

@@ -27,7 +27,12 @@ class Preconditioner:
 
     @classmethod
     def identity(cls, like: Tensor) -> Preconditioner:
-        return cls(like.new_ones(1, 1), torch.zeros(1, 0, dtype=torch.long), torch.zeros(1, 0, 0))
+        return cls.of(like.new_ones(1, 1))
+
+    @classmethod
+    def of(cls, diagonal: Tensor) -> Preconditioner:
+        """Without a block."""
+        return cls(diagonal, torch.zeros(1, 0, dtype=torch.long), torch.zeros(1, 0, 0))
 
     @property
     def index(self) -> Tensor:

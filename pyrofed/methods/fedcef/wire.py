@@ -48,6 +48,19 @@ def _floats(message: bytes, count: int, dtype: torch.dtype) -> np.ndarray:
     return values
 
 
+def pack_halves(values: Tensor) -> bytes:
+    """As bfloat16, which has the range of float32 and is right to 0.4%."""
+    return values.to("cpu", torch.bfloat16).view(torch.int16).numpy().astype("<i2").tobytes()
+
+
+def unpack_halves(message: bytes, count: int) -> Tensor:
+    check(len(message) == 2 * count, "its length is wrong")
+    codes = torch.from_numpy(np.frombuffer(message, "<i2").astype(np.int16))
+    values = codes.view(torch.bfloat16).float()
+    check(values.isfinite().all(), "a value is not finite")
+    return values
+
+
 def rounded(number: float) -> float:
     """To two digits, which take fewer bytes in a request."""
     return float(f"{number:.2g}")
