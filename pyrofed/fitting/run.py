@@ -129,5 +129,6 @@ class Run:
             },
             rows=server.rows,
             provenance=Provenance.now(server.prior, server.seed),
+            note=outcome.note,
         )
         return result_of(server.prior, fitted)

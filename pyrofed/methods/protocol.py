@@ -139,7 +139,10 @@ class JointAtDraws:
 
 
 @record(
-    "Outcome", renamed={"joint": "probe"}, dropped=["temperature"], added=["other_modes", "doubt"]
+    "Outcome",
+    renamed={"joint": "probe"},
+    dropped=["temperature"],
+    added=["other_modes", "doubt", "note"],
 )
 class Outcome:
     """Where a method stands."""
@@ -154,6 +157,8 @@ class Outcome:
     other_modes: tuple[Gaussian, ...] = ()
     #: Why a better mode may have been missed, if there is reason to think so.
     doubt: str | None = None
+    #: What else a reader of the result must know.
+    note: str | None = None
 
 
 @record("Progress")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import difflib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any, Literal
 
@@ -18,8 +20,9 @@ from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
 from pyrofed.errors import require, require_positive
-from pyrofed.model.runs.initial import INITIAL
+from pyrofed.model.runs.initial import INITIAL, NETWORK
 from pyrofed.model.runs.scope import is_isolated
+from pyrofed.model.untrained import is_untrained
 from pyrofed.support import internals
 
 PRIORS = {"normal": dist.Normal, "laplace": dist.Laplace}
@@ -27,9 +30,10 @@ PRIORS = {"normal": dist.Normal, "laplace": dist.Laplace}
 
 def bayesian(
     module: torch.nn.Module,
-    prior_scale: float = 1.0,
+    prior_scale: float | Mapping[str, float] | None = None,
     name: str = "",
     prior: Literal["normal", "laplace"] = "normal",
+    prior_mean: Literal["zero", "current"] = "zero",
 ) -> BayesianModule:
     """The module with a Normal prior on every trainable parameter, to be called inside a model.
 
@@ -38,9 +42,12 @@ def bayesian(
 
     Args:
         module: Any module. Parameters with ``requires_grad=False`` stay fixed.
-        prior_scale: The scale of the prior, whose mean is zero.
+        prior_scale: The scale of the prior, or a mapping from patterns such as ``"fc.*"`` to
+            scales. The longest pattern that matches a parameter's name counts. The default is 1,
+            which `IVONADMM` applies as if the data were standardised.
         name: A prefix for the sites' names. A model with several networks needs one for each.
         prior: "laplace" makes it an L1 penalty, under which `FedCEF` sets weights to zero.
+        prior_mean: "current" centres the prior on a copy of the present weights, to fine-tune.
 
     Example:
         >>> network = bayesian(torch.nn.Linear(4, 3))
@@ -52,21 +59,61 @@ def bayesian(
         isinstance(module, torch.nn.Module),
         f"`module` must be a torch.nn.Module, not a {type(module).__name__}.",
     )
-    require_positive("prior_scale", prior_scale)
+    require(
+        prior_mean in ("zero", "current"),
+        f"`prior_mean` must be 'zero' or 'current', not {prior_mean!r}.",
+    )
     require(prior in tuple(PRIORS), f"`prior` must be one of {list(PRIORS)}, not {prior!r}.")
     require(
         not any(map(is_lazy, module.parameters())),
         "The module has lazy parameters. Call it once on an input, so that they get their shapes.",
     )
-    return BayesianModule(module, float(prior_scale), name, prior)
+    means = {}
+    if prior_mean == "current":
+        means = {k: p.detach().clone() for k, p in module.named_parameters() if p.requires_grad}
+    return BayesianModule(module, _scales(module, prior_scale), name, prior, means)
+
+
+def _scales(module: torch.nn.Module, given: Any) -> dict[str, float]:
+    """Each parameter that is given a scale → that scale."""
+    keys = [key for key, _ in module.named_parameters()]
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        require_positive("prior_scale", given)
+        return dict.fromkeys(keys, float(given))
+    scales = {}
+    for pattern in sorted(given, key=lambda pattern: len(str(pattern).replace("*", ""))):
+        require_positive(f"prior_scale[{pattern!r}]", given[pattern])
+        matched = [key for key in keys if fnmatchcase(key, str(pattern))]
+        near = difflib.get_close_matches(str(pattern), keys, cutoff=0) if not matched else []
+        require(
+            bool(matched),
+            f"`prior_scale` has the pattern {pattern!r}, which matches no parameter's whole name. "
+            f"The nearest are {near}.",
+        )
+        scales |= dict.fromkeys(matched, float(given[pattern]))
+    return scales
 
 
 @dataclass(frozen=True, eq=False)
 class BayesianModule:
     module: torch.nn.Module
-    prior_scale: float
+    #: By parameter. One that is in neither has a scale of 1 and a mean of 0.
+    scales: dict[str, float]
     name: str
-    prior: str = "normal"
+    prior: str
+    means: dict[str, Tensor]
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.means) or not is_untrained(self.module)
+
+    def site(self, parameter: str) -> str:
+        return f"{self.name}.{parameter}" if self.name else parameter
+
+    def has_default_scale(self, site: str) -> bool:
+        return site.removeprefix(self.site("")) not in self.scales
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.draw()(*args, **kwargs)
@@ -84,29 +131,32 @@ class BayesianModule:
 
     def _values(self) -> dict[int, Tensor]:
         """The `id` of each of the module's tensors → the value to use in its place."""
-        # Fits and predictions set the default type and device, which the module need not have.
-        default = torch.get_default_device()
-        values = {}
-        priors = {}
-        # Seen by `Float32Detector`, float32 weights would make every run use the slow `Lenient`.
+        tensors = dict(chain(self.module.named_parameters(), self.module.named_buffers()))
         with internals.without_function_modes():
-            for key, tensor in chain(self.module.named_parameters(), self.module.named_buffers()):
-                device = default if is_isolated() or tensor.is_cpu else tensor.device
-                dtype = tensor.dtype
-                if tensor.is_floating_point():
-                    dtype = torch.promote_types(dtype, torch.get_default_dtype())
-                if tensor.requires_grad:
-                    priors[key] = torch.zeros((), dtype=dtype, device=device), tensor
-                else:
-                    values[id(tensor)] = tensor.to(device, dtype)
-        return values | {
-            id(own): self._sample(key, zero, own) for key, (zero, own) in priors.items()
-        }
+            trainable = {key: tensor for key, tensor in tensors.items() if tensor.requires_grad}
+        # Runs that want only the prior stop at the last site, so the frozen tensors come later.
+        drawn = {id(tensor): self._sample(key, tensor) for key, tensor in trainable.items()}
+        return drawn | {id(t): _for_run(t) for key, t in tensors.items() if key not in trainable}
 
-    def _sample(self, key: str, zero: Tensor, initial: Tensor) -> Tensor:
-        prior = PRIORS[self.prior](zero, zero + self.prior_scale).expand(initial.shape).to_event()
-        site = f"{self.name}.{key}" if self.name else key
-        return pyro.sample(site, prior, infer={INITIAL: initial})
+    def _sample(self, key: str, own: Tensor) -> Tensor:
+        with internals.without_function_modes():
+            mean = self.means[key] if key in self.means else own.new_zeros(())
+            shape = own.shape
+        mean = _for_run(mean)
+        scale = mean.new_full((), self.scales.get(key, 1.0))
+        prior = PRIORS[self.prior](mean, scale).expand(shape).to_event()
+        return pyro.sample(self.site(key), prior, infer={INITIAL: own, NETWORK: self})
+
+
+def _for_run(tensor: Tensor) -> Tensor:
+    """Fits and predictions set the default type and device, which the module need not have."""
+    default = torch.get_default_device()
+    # Seen by `Float32Detector`, float32 weights would make every run use the slow `Lenient`.
+    with internals.without_function_modes():
+        dtype = tensor.dtype
+        if tensor.is_floating_point():
+            dtype = torch.promote_types(dtype, torch.get_default_dtype())
+        return tensor.to(default if is_isolated() or tensor.is_cpu else tensor.device, dtype)
 
 
 def _slots(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:

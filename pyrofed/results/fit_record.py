@@ -12,7 +12,7 @@ from pyrofed.model.priors.prior import Specification
 from pyrofed.results.provenance import Provenance
 
 
-@record("Findings")
+@record("Findings", added=["note"])
 class FitRecord:
     specification: Specification
     #: The method's settings, as text.
@@ -28,3 +28,5 @@ class FitRecord:
     evaluators: dict[str, str]
     rows: int
     provenance: Provenance = field(default_factory=Provenance)
+    #: What the method says that a reader must know.
+    note: str | None = None

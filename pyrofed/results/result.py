@@ -86,7 +86,7 @@ class Result(ABC):
             notes += self._prior.formula.notes
         if fitted.temperature != 1:
             notes.append(f"Tempered: the log likelihood is divided by {fitted.temperature:g}.")
-        return notes
+        return notes if fitted.note is None else [*notes, fitted.note]
 
     def predict(
         self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0

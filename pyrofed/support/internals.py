@@ -224,6 +224,8 @@ def operation_name(operation: Any) -> str | None:
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias`` for float32 matrices on a CPU."""
+    if not right.T.is_contiguous():  # with gaps in memory, it takes a thousand times as long
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
 
 

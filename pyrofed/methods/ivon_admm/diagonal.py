@@ -5,10 +5,14 @@ from __future__ import annotations
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.methods.protocol import Server
+from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.initial import networks_of
+from pyrofed.training.minibatch.units import Units
 from pyrofed.training.optimisers import Quadratic
 
 #: The pairs of opposite draws from which the prior's derivatives are estimated.
@@ -19,14 +23,50 @@ LEAST_PRECISION = 1e-6
 LEAST_SHARE = 0.1
 
 
-def prior_derivatives(server: Server, q: DiagonalGaussian, seed: int) -> tuple[Tensor, Tensor]:
+def prior_derivatives(
+    server: Server, q: DiagonalGaussian, seed: int, units: Units | None = None
+) -> tuple[Tensor, Tensor]:
     """E[∇ℓ₀] and the positive part of E[∇²ℓ₀] under q. They are exact for independent Normals."""
+    prior = server.prior
+    if units is None and (precision := _known_precision(prior)) is not None:
+        return precision * (q.loc - prior.centre), precision
     # Signs have a variance of exactly one, so a few draws suffice, and none lies far out.
     rng = np.random.default_rng(derive_seed(seed, "prior"))
-    signs = 2 * torch.as_tensor(rng.integers(2, size=(PRIOR_PAIRS, q.dim), dtype=bool)).double() - 1
-    noise = torch.cat([signs, -signs])
-    gradients = server.prior.gradients(q.draws(noise))[1]
-    return gradients.mean(1), q.curvature(gradients, noise).clamp(min=0)
+    signs = torch.as_tensor(rng.integers(2, size=(PRIOR_PAIRS, q.dim), dtype=bool))
+    slope, curvature = torch.zeros_like(q.loc), torch.zeros_like(q.loc)
+    for sign in signs:  # one at a time, since a large network's prior takes much memory
+        step = q.scale.where(sign, -q.scale)
+        up, down = (_prior_gradient(prior, point, units) for point in (q.loc + step, q.loc - step))
+        slope += up + down
+        curvature += (up - down) / step
+    return slope / (2 * PRIOR_PAIRS), (curvature / (2 * PRIOR_PAIRS)).clamp(min=0)
+
+
+def _known_precision(prior: Prior) -> Tensor | None:
+    """(1, dim), if the whole prior is the Normal of `bayesian`."""
+    networks = networks_of(prior.sites)
+    precisions = {}
+    for name in prior.shared.shapes:
+        site = prior.sites[name]
+        fn, _, mask = site.unwrapped()
+        if name not in networks or not isinstance(fn, Normal) or mask is not True:
+            return None
+        precisions[name] = site.scale() / fn.scale**2
+    return None if prior.specification.factors else prior.shared.pack(precisions)[None]
+
+
+def _prior_gradient(prior: Prior, point: Tensor, units: Units | None) -> Tensor:
+    if units is None:
+        return prior.gradients(point[None])[1][0]
+    point = point[0].detach().requires_grad_()
+    standard = prior.shared.unpack(point)
+    values = units.values(standard)
+    for name, network in networks_of(prior.sites).items():
+        if network.has_default_scale(name):
+            values[name] = standard[name]
+    theta = prior.shared.pack(values)
+    slope = prior.gradients(theta[None, None])[1][0, 0]
+    return torch.autograd.grad(theta, point, slope)[0][None]
 
 
 def at_prior(server: Server) -> DiagonalGaussian:

@@ -89,7 +89,9 @@ class IVONADMM(LocalTraining):
         # The server step. The prior enters here and nowhere else, so it counts once.
         penalty = self.penalty
         parts = old.total + penalty.change(replies.contribution)
-        prior = old.shared.tangent(*prior_derivatives(server, old.shared, replies.request.seed))
+        request = replies.request
+        derivatives = prior_derivatives(server, old.shared, request.seed, request.units)
+        prior = old.shared.tangent(*derivatives)
         natural = parts + prior * penalty.alpha(server.clients)
         shared, average = penalty.next_gaussian(natural, prior, server, old, replies)
         return Consensus(shared, parts, average=average)
@@ -126,8 +128,9 @@ class IVONADMM(LocalTraining):
     def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
         return self.penalty.result(server, new, request)
 
-    def shrinkage(self, replies: RoundTotal) -> float:
-        return self.penalty.shrinkage(replies)
+    @property
+    def standardises(self) -> bool:
+        return self.rho is None
 
     @property
     def simulates(self) -> bool:

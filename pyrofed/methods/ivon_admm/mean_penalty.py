@@ -20,7 +20,6 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.io.records import record
-from pyrofed.methods.ivon_admm import shrink_start
 from pyrofed.methods.ivon_admm.curvature_estimates import CurvatureEstimator, RoundCurvature
 from pyrofed.methods.ivon_admm.defaults import START_PRECISION, StepSizes
 from pyrofed.methods.ivon_admm.diagonal import at_prior
@@ -42,13 +41,11 @@ class MeanPenaltyState:
     steps_left: Tensor
 
 
-@record("AnchoredReply", renamed={"start_losses": "shrunken"})
+@record("AnchoredReply", dropped=("shrunken",))
 class MeanPenaltyReply:
     change: Natural
     #: Of the client's summed loss.
     curvature: Tensor
-    #: Its summed loss at the start and at halvings of it. They are zero in later rounds.
-    start_losses: Tensor
 
 
 @dataclass(frozen=True)
@@ -72,10 +69,9 @@ class MeanPenalty(Penalty):
         pull = ivon.pull / _momentum_share(self.beta1, group.steps)
         strength = ivon.precision / ivon.step_size * (pull * group.rows / request.temperature)
         curvature = self.curvature.after(group, request, before, ivon)
-        start_losses = shrink_start.summed_losses(group, request.start)
         state = replace(state, overstatement=before.overstatement, steps_left=before.steps_left)
         gap = ivon.mean - request.loc
-        return LocalFit(ivon.mean, gap, strength, state, extra=(curvature, start_losses))
+        return LocalFit(ivon.mean, gap, strength, state, extra=curvature)
 
     def _optimiser(
         self, group: Group, request: TrainingRound, dual: Tensor, before: RoundCurvature
@@ -107,7 +103,7 @@ class MeanPenalty(Penalty):
         return Natural(dual.addcmul(local.rho, local.mean), local.rho)
 
     def reply(self, change: Natural, local: LocalFit) -> MeanPenaltyReply:
-        return MeanPenaltyReply(change, *local.extra)
+        return MeanPenaltyReply(change, local.extra)
 
     def change(self, reply: MeanPenaltyReply) -> Natural:
         return reply.change
@@ -139,19 +135,13 @@ class MeanPenalty(Penalty):
         return MeanPenaltyState(zeros, Natural(zeros, zeros), zeros[:, :1], zeros[:, :1])
 
     def contribution_form(self, zeros: Tensor) -> MeanPenaltyReply:
-        start_losses = zeros.new_zeros(1, 1 + shrink_start.HALVINGS)
-        return MeanPenaltyReply(Natural(zeros, zeros), zeros, start_losses)
+        return MeanPenaltyReply(Natural(zeros, zeros), zeros)
 
     def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
         """The average of the means, with draws no wider than those of training."""
         loc = (new.average or new.shared).loc
         widest = self.draw_width.limit(server.prior.shared, loc, request)
         return DiagonalGaussian(loc, new.shared.precision.maximum(widest**-2))
-
-    def shrinkage(self, replies: RoundTotal) -> float:
-        if replies.request.start is None:
-            return 1.0
-        return shrink_start.best_factor(replies.contribution.start_losses[0] / replies.rows)
 
 
 def average_of_iterates(

@@ -79,9 +79,6 @@ class Penalty(ABC):
     def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
         return new.shared
 
-    def shrinkage(self, replies: RoundTotal) -> float:
-        return 1.0
-
     @property
     def simulates(self) -> bool:
         return False

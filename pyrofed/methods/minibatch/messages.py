@@ -12,13 +12,16 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian
 from pyrofed.io.records import T, map_tensors, record, sum_trees
+from pyrofed.methods.minibatch.constant import Errors, errors_at
 from pyrofed.methods.minibatch.loss_monitor import LastLoss, LossReport
+from pyrofed.methods.minibatch.survey import Survey
 from pyrofed.methods.protocol import Party, Request, Server, over_clients, require_one_iterate
 from pyrofed.training.epochs import Epochs
+from pyrofed.training.minibatch.units import Units
 from pyrofed.training.trainer import Group, Trainer
 
 
-@record("TrainingRound", renamed={"step_factor": "pace"})
+@record("TrainingRound", renamed={"step_factor": "pace"}, added=("survey", "units"))
 class TrainingRound(Request):
     """Asks clients to train from the server's iterate. Vectors are (1, dim)."""
 
@@ -38,6 +41,10 @@ class TrainingRound(Request):
     step_factor: float
     #: The turns that did not lower the loss.
     stalls: float
+    #: What clients also measure, in a fit's first round. Its sums are a third part of the reply.
+    survey: Survey | None = None
+    #: Those of the vectors here and in the reply, if they are not the model's own.
+    units: Units | None = None
 
     @property
     def point(self) -> Tensor:
@@ -54,7 +61,7 @@ class TrainingRound(Request):
 
     def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
         method = party.method
-        likelihood = party.likelihood
+        likelihood = party.likelihood.in_units(self.units)
         request = in_dtype(self, likelihood.dtype)
         if state is None:
             zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
@@ -70,10 +77,16 @@ class TrainingRound(Request):
         trainer = Trainer(likelihood, self.rows, Epochs(method.epochs), self.seed, request.loc)
         # Replies are added as they come, since one for each client would take too much memory.
         report, contribution = trainer.run(advance, sum_trees, method.simulates)
-        if not self.turns and likelihood.fails_as_start(request.point[0]):
+        start = request.point[0]
+        if self.units is not None:
+            start = self.units.point(likelihood.shared, start)
+        if not self.turns and likelihood.fails_as_start(start):
             # The loss only looks finite.
             report = replace(report, excess_before=torch.full_like(report.rows, math.nan))
-        return new_state, [(report, contribution)]
+        surveyed = (
+            [self.survey.answer(likelihood.holdings(self.rows), start)] if self.survey else []
+        )
+        return new_state, [(report, contribution, *surveyed)]
 
     def _train(self, party: Party, group: Group, state: Any) -> tuple[Any, Any]:
         last, own = state
@@ -84,14 +97,15 @@ class TrainingRound(Request):
 
     def reply_form(self, server: Server) -> Any:
         zeros = torch.zeros_like(self.loc)
-        return LossReport(*[zeros[:, :1]] * 5), server.method.contribution_form(zeros)
+        surveyed = [self.survey.reply_form(server.prior.shared)] if self.survey else []
+        return LossReport(*[zeros[:, :1]] * 5), server.method.contribution_form(zeros), *surveyed
 
     def evaluations(self, server: Server) -> int:
-        require_one_iterate(self, server.dim)
+        require_one_iterate(replace(self, units=None), server.dim)
         return 1
 
 
-@record("Check")
+@record("Check", added=("outcomes",))
 class Check(Request):
     """Asks whether the loss is within its limit at the last point, which no round has tried."""
 
@@ -99,6 +113,8 @@ class Check(Request):
     #: The point before it, which sets the limit.
     trusted: Tensor
     rows: int
+    #: Outcomes to compare with a constant, and their columns. Their `Errors` join the reply.
+    outcomes: dict[str, int] | None = None
 
     def answer(self, party: Party, state: Any) -> tuple[Any, list[Any]]:
         request = in_dtype(self, party.likelihood.dtype)
@@ -108,10 +124,17 @@ class Check(Request):
             return over_clients(group.rows * (group.losses(group.each(request.loc)) - limit))
 
         trainer = Trainer(party.likelihood, self.rows, Epochs(0), seed=0, like=request.loc)
-        return state, [trainer.run(excess, sum_trees)]
+        reply = trainer.run(excess, sum_trees)
+        if self.outcomes:
+            holdings = party.likelihood.holdings(self.rows)
+            reply = reply, errors_at(self.loc[0], holdings, self.outcomes)
+        return state, [reply]
 
-    def reply_form(self, server: Server) -> Tensor:
-        return torch.zeros_like(self.loc[:, :1])
+    def reply_form(self, server: Server) -> Any:
+        excess = torch.zeros_like(self.loc[:, :1])
+        if not self.outcomes:
+            return excess
+        return excess, {name: Errors.zeros(columns) for name, columns in self.outcomes.items()}
 
     def evaluations(self, server: Server) -> int:
         require_one_iterate(self, server.dim)

@@ -18,14 +18,18 @@ from pyrofed.gaussians.families import DiagonalGaussian
 from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.minibatch.backoff import UndoRule
+from pyrofed.methods.minibatch.constant import WORSE, Errors, compared_outcomes
 from pyrofed.methods.minibatch.iterates import Consensus, RoundTotal, Trained
 from pyrofed.methods.minibatch.loss_monitor import LossMonitor, LossReport
 from pyrofed.methods.minibatch.messages import Check, TrainingRound, in_dtype
+from pyrofed.methods.minibatch.standardising import NOTE, standard_units
+from pyrofed.methods.minibatch.survey import Survey
 from pyrofed.methods.protocol import EVERY_EXCHANGE, Outcome, Progress, Server
 from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
 from pyrofed.methods.start_search import NO_START, StartProposal, StartSearch
 from pyrofed.model.runs.initial import initial_point
 from pyrofed.training.minibatch.minibatches import Batching
+from pyrofed.training.minibatch.units import Units
 from pyrofed.training.trainer import Group
 
 #: For each client, in a fit without a budget.
@@ -40,11 +44,14 @@ class Action(Enum):
     REPEAT = auto()
     #: The server's own point was bad. All go back to the one before, without duals.
     RESTART = auto()
-    #: The fit begins again from a smaller start.
-    SHRINK_START = auto()
 
 
-@record("Course", renamed={"monitor": "watch", "rounds": "number"}, dropped=("checks",))
+@record(
+    "Course",
+    renamed={"monitor": "watch", "rounds": "number"},
+    dropped=("checks",),
+    added=("units", "standard"),
+)
 class TrainingState:
     """What the server remembers."""
 
@@ -54,6 +61,10 @@ class TrainingState:
     monitor: LossMonitor
     #: Those that were accepted.
     rounds: int
+    #: Those of all the Gaussians here, if they are not the model's own.
+    units: Units | None = None
+    #: The result, in those units.
+    standard: DiagonalGaussian | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,9 +124,10 @@ class LocalTraining(Method):
         """The Gaussian that the user gets."""
         return new.shared
 
-    def shrinkage(self, replies: RoundTotal) -> float:
-        """Below 1, the fit begins again with its start, and that start's spread, times this."""
-        return 1.0
+    @property
+    def standardises(self) -> bool:
+        """Whether a network trains in standard units if its data needs that."""
+        return False
 
     def step_schedule(self, rounds: int) -> float:
         """What step sizes are multiplied by after this many rounds."""
@@ -142,38 +154,45 @@ class LocalTraining(Method):
         start = initial_point(server.prior.sites, server.prior.shared, server.seed)[None]
         consensus = self.first_iterate(server, start)
         trusted = DiagonalGaussian(start, consensus.shared.precision)
-        return self._next_round(
-            server, TrainingState(consensus, trusted, LossMonitor(), 0), trusted
-        )
+        state = TrainingState(consensus, trusted, LossMonitor(), 0)
+        first = self._next_round(server, state, trusted)
+        survey = Survey.of(server.prior) if self.standardises else None
+        return replace(first, request=replace(first.request, survey=survey))
 
     def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        if survey := getattr(progress.request, "survey", None):
+            state = progress.memory
+            found = standard_units(server.prior, survey, total[2], state.trusted.loc)
+            if found is not None:
+                units, start = found
+                trusted = replace(state.trusted, loc=start)
+                return self._restart(server, replace(state, units=units), trusted, halve=False)
         return StartSearch(self._step, self._failed_start, self._start_at)(server, progress, total)
 
     def _failed_start(self, progress: Progress, total: Any) -> Tensor | None:
-        state = progress.memory
-        if state.rounds or total[0].excess_before <= 0:
+        if progress.memory.rounds or total[0].excess_before <= 0:
             return None
-        # A start that is only too wide is shrunk first.
-        replies = RoundTotal(progress.request, total[1], clients=1, rows=float(total[0].rows))
-        return None if self.shrinkage(replies) < 1 else state.trusted.loc
+        return progress.outcome.gaussian.loc
 
     def _start_at(self, server: Server, first: Progress, point: Tensor) -> Progress:
         state = first.memory
-        if torch.equal(point, state.trusted.loc):
+        if torch.equal(point, first.outcome.gaussian.loc):
             # The search is in float64, and can find no fault with a start that fails in float32.
             outcome = replace(first.outcome, failure=NO_START)
             return replace(first, request=None, outcome=outcome)
-        return self._restart(server, state, replace(state.trusted, loc=point), halve=False)
+        moved = replace(state.trusted, loc=point)
+        return self._restart(server, replace(state, units=None), moved, halve=False)
 
     def _step(self, server: Server, progress: Progress, total: Any) -> Progress:
         state = progress.memory
-        current = progress.outcome.gaussian
+        current = state.standard or progress.outcome.gaussian
         rule = self.undo_rule
         if isinstance(progress.request, Check):
-            if total <= 0:
-                return self._next_round(server, state, current)
+            excess, errors = total if progress.request.outcomes else (total, {})
+            if excess <= 0:
+                return _unless_worse(self._next_round(server, state, current), errors)
             return self._restart(server, state, state.trusted)
-        losses, contribution = map_tensors(Tensor.double, total)
+        losses, contribution = map_tensors(Tensor.double, total[:2])
         clients = self._participant_count(server)
         replies = RoundTotal(progress.request, contribution, clients, float(losses.rows))
         action, new = self._judge(server, state, losses, replies)
@@ -181,26 +200,19 @@ class LocalTraining(Method):
             case Action.ACCEPT:
                 monitor = rule.recovered(rule.after_good(state.monitor))
                 monitor = monitor.updated(losses, self.tolerance)
-                state = TrainingState(new, current, monitor, state.rounds + 1)
+                state = TrainingState(new, current, monitor, state.rounds + 1, state.units)
                 return self._next_round(server, state, self.result(server, new, progress.request))
             case Action.REPEAT:
                 state = replace(state, monitor=rule.after_bad(state.monitor))
                 return replace(self._next_round(server, state, current), undo=progress.undo + 1)
             case Action.RESTART:
                 return self._restart(server, state, state.trusted)
-            case Action.SHRINK_START:
-                factor = self.shrinkage(replies)
-                old = state.trusted
-                smaller = DiagonalGaussian(old.loc * factor, old.precision / factor**2)
-                return self._restart(server, state, smaller, halve=False)
 
     def _judge(
         self, server: Server, state: TrainingState, losses: LossReport, replies: RoundTotal
     ) -> tuple[Action, Consensus]:
         """What to do, and the iterate that stands. A NaN fails each test of the losses."""
         old = state.consensus
-        if self.shrinkage(replies) < 1:
-            return Action.SHRINK_START, old
         if not losses.excess_before <= 0:
             return Action.RESTART, old
         new = self.combine(server, old, replies)
@@ -223,7 +235,12 @@ class LocalTraining(Method):
         monitor = state.monitor
         consensus = state.consensus
         figures = {"loss": monitor.loss, "undone": monitor.undone}
-        outcome = Outcome(result, monitor.converged)
+        # Only a point that the final check will try can count as converged.
+        outcome = Outcome(result, monitor.converged and not monitor.undone_in_a_row)
+        state = replace(state, standard=state.units and result)
+        if state.units is not None:
+            result = state.units.gaussian(server.prior.shared, result)
+            outcome = replace(outcome, gaussian=result, note=NOTE)
         if self.undo_rule.gives_up(monitor):
             failure = (
                 f"the loss blew up in {monitor.undone_in_a_row} rounds in a row, although the "
@@ -243,14 +260,19 @@ class LocalTraining(Method):
             stalls=monitor.stalls * self.participation,
         )
         participants = self._participants(server, request.seed)
-        return Progress(in_dtype(request, _dtype(server)), outcome, state, figures, participants)
+        request = replace(in_dtype(request, _dtype(server)), units=state.units)
+        return Progress(request, outcome, state, figures, participants)
 
     def _final_check(self, server: Server, progress: Progress) -> Progress | None:
         """An exchange to end on, unless ``progress`` holds a point that clients have tried."""
         state = progress.memory
         if progress.request is None or state.monitor.undone_in_a_row or not state.rounds:
             return None
-        request = Check(progress.outcome.gaussian.loc, state.trusted.loc, server.rows)
+        trusted = state.trusted.loc
+        if state.units is not None:
+            trusted = state.units.point(server.prior.shared, trusted[0])[None]
+        outcomes = compared_outcomes(server.prior) if progress.outcome.converged else None
+        request = Check(progress.outcome.gaussian.loc, trusted, server.rows, outcomes or None)
         return replace(progress, request=in_dtype(request, _dtype(server)))
 
     def _participant_count(self, server: Server) -> int:
@@ -262,6 +284,15 @@ class LocalTraining(Method):
             return None
         order = permutation(server.clients, derive_seed(seed, "participants"))
         return tuple(sorted(order[:count].tolist()))
+
+
+def _unless_worse(progress: Progress, errors: dict[str, Errors]) -> Progress:
+    """A loss that has stopped falling may only be stuck."""
+    for name, sums in errors.items():
+        if sums.is_worse_than_constant:
+            outcome = replace(progress.outcome, converged=False, failure=WORSE.format(name))
+            return replace(progress, request=None, outcome=outcome)
+    return progress
 
 
 def _dtype(server: Server) -> torch.dtype:

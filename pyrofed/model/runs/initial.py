@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torch import Tensor
 
@@ -13,11 +14,24 @@ from pyrofed.model.runs.sites import ModelSite
 
 #: The key, in a site's ``infer``, of its own initial value.
 INITIAL = "initial"
+#: The key there of the `BayesianModule` whose weight the site is.
+NETWORK = "network"
 
 
 def initial_point(sites: Sites, shared: Layout, seed: int) -> Tensor:
     """Unconstrained shared values, from a run at the prior's centre."""
     return shared.pack({name: _initial(sites[name], seed) for name in shared.shapes})
+
+
+def may_be_rescaled(sites: Sites) -> bool:
+    """Whether the start is only random numbers, and holds nothing that was learnt."""
+    return not any(network.is_trained for network in set(networks_of(sites).values()))
+
+
+def networks_of(sites: Sites) -> dict[str, Any]:
+    """Each site that `bayesian` made → its network."""
+    infers = {name: site.message.get("infer", {}) for name, site in sites.items()}
+    return {name: infer[NETWORK] for name, infer in infers.items() if NETWORK in infer}
 
 
 def _initial(site: ModelSite, seed: int) -> Tensor:

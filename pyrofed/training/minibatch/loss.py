@@ -16,6 +16,7 @@ from pyrofed.model.runs.program import Program, Sites, at, total, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.terms import Padding, log_terms
+from pyrofed.training.minibatch.units import Units
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,8 @@ class RowLoss:
     prior_share: float = 0.0
     #: Whether Laplace priors are part of that share.
     with_kinks: bool = True
+    #: Those of ``theta``, if they are not the model's own.
+    units: Units | None = None
 
     def __call__(
         self, theta: Tensor, weights: Tensor, *batch: Tensor, simulate: bool = False
@@ -78,6 +81,7 @@ class RowLoss:
             # One leaf for each site spares autograd a copy of the whole vector for each.
             values = self.shared.unpack(theta.detach().double())
             leaves = [value.requires_grad_() for value in values.values()]
+            values = values if self.units is None else self.units.values(values)
             sites = self.program.run(self.bind(batch, len(weights)), at(values))
             loss = self._of_rows(_simulated(sites) if simulate else sites, weights.double())
             whole = loss + self.prior_share * self._of_prior(sites) if self.prior_share else loss

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,6 +37,7 @@ from pyrofed.training.minibatch.sample_checks import (
     sample_of,
     verify_on_sample,
 )
+from pyrofed.training.minibatch.units import Units
 
 #: Minibatches of small clients are padded to a power of two, but at least to this.
 NARROWEST = 32
@@ -86,7 +88,17 @@ class Holding:
         return np.arange(count) * self.rows // count
 
     def monitored_sample(self) -> Bound:
-        index = torch.as_tensor(self.first + self.monitored)
+        return self._rows(self.monitored)
+
+    def monitored_batches(self) -> Iterator[Bound]:
+        """The same rows, no more at a time than training takes."""
+        parts = np.array_split(
+            self.monitored, math.ceil(len(self.monitored) / self.gradients.width)
+        )
+        return map(self._rows, parts)
+
+    def _rows(self, own: np.ndarray) -> Bound:
+        index = torch.as_tensor(self.first + own)
         return self.gradients.loss.bind(self.gradients.table.take(index), len(index))
 
 
@@ -106,11 +118,11 @@ class _Kind:
     evaluators: dict[Hashable, MinibatchGradients] = field(default_factory=dict)
 
     def gradients(
-        self, width: int, factors: tuple[str, ...], prior_share: float
+        self, width: int, factors: tuple[str, ...], prior_share: float, units: Units | None
     ) -> MinibatchGradients:
-        key = width, factors, prior_share
+        key = width, factors, prior_share, units and units.key
         if key not in self.evaluators:
-            loss = replace(self.loss, factors=factors, prior_share=prior_share)
+            loss = replace(self.loss, factors=factors, prior_share=prior_share, units=units)
             self.evaluators[key] = MinibatchGradients(loss, self.table, width, self.test_point)
         return self.evaluators[key]
 
@@ -127,6 +139,7 @@ class Minibatches:
         #: Lets a trainer keep buffers from one round to the next.
         self.cache: dict[Any, Any] = {}
         self._factors: tuple[str, ...] = ()
+        self._units: Units | None = None
         rows = _guess_rows(clients)
         self._counts = {name: rows[name].count(bound) for name, bound in clients.items()}
         try:
@@ -214,6 +227,12 @@ class Minibatches:
         ]
         return torch.stack(moves)
 
+    def in_units(self, units: Units | None) -> Minibatches:
+        """The same clients, whose losses and gradients take values in these units."""
+        other = copy.copy(self)
+        other._units = units
+        return other
+
     def only(self, positions: Sequence[int]) -> Minibatches:
         some = copy.copy(self)
         some.names = tuple(self.names[position] for position in positions)
@@ -229,7 +248,8 @@ class Minibatches:
             for name, count in zip(kind.names, counts, strict=True):
                 padded = max(NARROWEST, 1 << (count - 1).bit_length())
                 width = min(self.batching.size, max(counts), padded)
-                gradients = kind.gradients(width, self._factors or tuple(kind.loss.factors), share)
+                factors = self._factors or tuple(kind.loss.factors)
+                gradients = kind.gradients(width, factors, share, self._units)
                 by_name[name] = Holding(name, gradients, first, count)
                 first += count
         return [by_name[name] for name in self.names]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.model.inputs.data import Bound
+from pyrofed.model.runs.initial import may_be_rescaled
 from pyrofed.model.runs.program import at, at_centre, total, with_role
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.common_start import StartFinder
@@ -36,7 +37,10 @@ def move_from(loss: RowLoss, sample: Bound, theta: Tensor, is_network: bool) -> 
     # A search along each weight would take too long, and smaller weights give smaller outputs.
     is_finite = math.isfinite(_losses(loss, sample, theta)[1])
     is_sound = is_finite and not is_saturated(loss, sample, theta)
-    return torch.zeros_like(theta) if is_sound else -theta / 2
+    if is_sound:
+        return torch.zeros_like(theta)
+    sites = loss.program.unsummed.run(sample, at_centre, until=loss.shared.shapes)
+    return -theta / 2 if may_be_rescaled(sites) else torch.full_like(theta, math.nan)
 
 
 @torch.no_grad()
