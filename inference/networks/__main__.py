@@ -57,9 +57,10 @@ class Study:
             callback=on_round,
             progress=not options.quiet,
         )
-        history = result.history.query("stage == 'round'")
+        sent = result.history[["bytes_up", "bytes_down"]].sum(axis=1).cumsum() / 1e6
+        history = result.history.assign(MB=sent).query("stage == 'round'")
         history = history.dropna(subset="accuracy").rename_axis("round")
-        return history.filter(regex="|".join([*METRICS, "seconds", "undone"]))
+        return history.filter(regex="|".join([*METRICS, "seconds", "undone", "MB"]))
 
     def tune(self, name: str) -> Trial:
         """The trial with the least NLL on the validation rows, at the mean or ensembled."""

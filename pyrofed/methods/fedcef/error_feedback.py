@@ -1,4 +1,4 @@
-"""Error feedback: a sender compresses what the receiver still lacks, so nothing is lost for good."""
+"""Error feedback: a sender compresses what the receiver still lacks, so that nothing is lost."""
 
 from __future__ import annotations
 

@@ -4,5 +4,6 @@ penalty              What a penalty supplies. `kl_penalty` is the paper's, and `
 defaults             Step sizes and the temperature, from the sizes of the model and the data.
 curvature_estimates  How a client estimates its loss's curvature while it trains.
 draw_width           A limit on how far a tempered network's draws spread.
+compressed           Its rounds in few bytes.
 diagonal             The prior's derivatives, under a diagonal Gaussian.
 """

@@ -17,7 +17,7 @@ That is the round under the paper's penalty, in `kl_penalty.py`. The default pen
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -25,6 +25,9 @@ from torch import Tensor
 from pyrofed.errors import require, require_count, require_positive
 from pyrofed.gaussians.families import DiagonalGaussian
 from pyrofed.io.records import encodable
+from pyrofed.methods.fedcef.compressors import Compressor, require_compressor
+from pyrofed.methods.ivon_admm.compressed import link
+from pyrofed.methods.ivon_admm.compressed.messages import CompressedCheck, CompressedRound
 from pyrofed.methods.ivon_admm.defaults import default_temperature
 from pyrofed.methods.ivon_admm.diagonal import prior_derivatives
 from pyrofed.methods.ivon_admm.kl_penalty import KLPenalty
@@ -33,11 +36,11 @@ from pyrofed.methods.ivon_admm.penalty import Penalty
 from pyrofed.methods.minibatch.iterates import Consensus, RoundTotal, Trained
 from pyrofed.methods.minibatch.messages import TrainingRound
 from pyrofed.methods.minibatch.method import LocalTraining
-from pyrofed.methods.protocol import Server
+from pyrofed.methods.protocol import Progress, Server
 from pyrofed.training.trainer import Group
 
 
-@encodable("IVONADMM")
+@encodable("IVONADMM", added=("compressor",))
 @dataclass(frozen=True, kw_only=True)
 class IVONADMM(LocalTraining):
     """Bayesian-ADMM with a diagonal guide, solved on minibatches by IVON (Möllenhoff et al., 2026).
@@ -61,6 +64,7 @@ class IVONADMM(LocalTraining):
         initial_hessian: h₀, the curvature of a row's loss at the start. Only with ``rho``.
         beta1: The decay of the momentum.
         beta2: The decay of the curvature's average.
+        compressor: One of `FedCEF`'s, for the messages in both directions. `Sign()` saves the most.
     """
 
     temperature: float | None = None
@@ -72,8 +76,10 @@ class IVONADMM(LocalTraining):
     initial_hessian: float | None = None
     beta1: float = 0.9
     beta2: float | None = None
+    compressor: Compressor | None = None
 
     point: ClassVar[bool] = False
+    request_types: ClassVar = (*LocalTraining.request_types, CompressedRound, CompressedCheck)
 
     def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
         penalty = self.penalty
@@ -95,6 +101,24 @@ class IVONADMM(LocalTraining):
         natural = parts + prior * penalty.alpha(server.clients)
         shared, average = penalty.next_gaussian(natural, prior, server, old, replies)
         return Consensus(shared, parts, average=average)
+
+    def start(self, server: Server) -> Progress:
+        first = super().start(server)
+        return link.compressed(server, first, None) if self.compressor else first
+
+    def server_step(self, server: Server, progress: Progress, total: Any) -> Progress:
+        if self.compressor is None:
+            return super().server_step(server, progress, total)
+        return link.server_step(super().server_step, server, progress, total)
+
+    def _final_check(self, server: Server, progress: Progress) -> Progress | None:
+        check = super()._final_check(server, progress)
+        return link.compressed(server, check, check.memory.link) if check else None
+
+    def __repr__(self) -> str:
+        """A checkpoint knows its method by this text, which had no compressor in 0.1.0."""
+        settings = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in fields(self))
+        return f"{type(self).__name__}({settings.replace(', compressor=None', '')})"
 
     @property
     def penalty(self) -> Penalty:
@@ -153,6 +177,13 @@ class IVONADMM(LocalTraining):
             self.rho is not None or (self.server_weight is None and self.initial_hessian is None),
             "`server_weight` and `initial_hessian` belong to the paper's penalty: give `rho`.",
         )
+        if self.compressor is not None:
+            require_compressor(self.compressor)
+            require(self.rho is None, "A `compressor` needs the default penalty: leave out `rho`.")
+            require(
+                self.participation == 1,
+                "With a `compressor` every client must hear each round: leave out `participation`.",
+            )
 
 
 def _plus_product(dual: Any, damping: float, rho: float | Tensor, gap: Any) -> Any:

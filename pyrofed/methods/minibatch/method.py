@@ -50,7 +50,7 @@ class Action(Enum):
     "Course",
     renamed={"monitor": "watch", "rounds": "number"},
     dropped=("checks",),
-    added=("units", "standard"),
+    added=("units", "standard", "link"),
 )
 class TrainingState:
     """What the server remembers."""
@@ -65,6 +65,8 @@ class TrainingState:
     units: Units | None = None
     #: The result, in those units.
     standard: DiagonalGaussian | None = None
+    #: If messages are compressed: what the two sides have heard of each other.
+    link: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)

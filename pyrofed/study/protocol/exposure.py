@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from pyrofed.methods.fedcef.compressors import NoCompression
+from pyrofed.methods.fedcef.compressors import Compressor, NoCompression
 from pyrofed.methods.fedcef.messages import RoundRequest
 from pyrofed.methods.fedcef.settings import Proximal
+from pyrofed.methods.ivon_admm.compressed.messages import CompressedRound
+from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
 from pyrofed.methods.minibatch.method import LocalTraining
 from pyrofed.methods.protocol import Request
 from pyrofed.methods.stages import Method
@@ -30,12 +32,19 @@ def has_census(terms: Terms, method: Method) -> bool:
 def is_masked(terms: Terms, method: Method, request: Request) -> bool:
     """A mask would make a compressed message longer than an uncompressed one."""
     unmasked = _unmasked(terms, method)
-    return unmasked is None or (unmasked == "compressed" and not isinstance(request, RoundRequest))
+    is_compressed = isinstance(request, RoundRequest | CompressedRound)
+    return unmasked is None or (unmasked == "compressed" and not is_compressed)
 
 
 def _unmasked(terms: Terms, method: Method) -> Unmasked | None:
     if not terms.masked:
         return "all"
-    if isinstance(method, Proximal) and type(method.uplink_compressor) is not NoCompression:
+    if isinstance(method, Proximal) and _compresses(method.uplink_compressor):
+        return "compressed"
+    if isinstance(method, IVONADMM) and _compresses(method.compressor):
         return "compressed"
     return None
+
+
+def _compresses(compressor: Compressor | None) -> bool:
+    return compressor is not None and type(compressor) is not NoCompression
