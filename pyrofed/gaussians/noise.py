@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from pyrofed.support.limits import WIDE
 
 #: Two such passes make a matrix's entries look Gaussian, and a third any sum of a few of them.
 MIXING_PASSES = 3
+#: A wide model's draws are too large to keep between calls, but all who hold them share one copy.
+_IN_USE: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 
 def derive_seed(*parts: object) -> int:
@@ -59,22 +62,37 @@ def balanced_normals(count: int, dim: int, seed: int) -> Tensor:
     makes expectations of quadratics exact. Callers must not change the result in place.
     """
     pairs = count // 2
-    if WIDE < dim <= pairs:  # too large to keep between calls
-        half = _orthogonal_normals(pairs, dim, seed)
-        return torch.cat([half, half.neg()])
-    return _balanced_normals(pairs, dim, seed).to(torch.get_default_device())
+    if dim <= WIDE:
+        return _kept_normals(pairs, dim, seed).to(torch.get_default_device())
+    key = pairs, dim, seed, torch.get_default_device()
+    if (noise := _IN_USE.get(key)) is None:
+        noise = _IN_USE[key] = _balanced_normals(pairs, dim, seed)
+    return noise
 
 
-@lru_cache(maxsize=8)
 def _balanced_normals(pairs: int, dim: int, seed: int) -> Tensor:
-    if dim <= pairs:
+    if dim > pairs:
+        return _scaled_normals(pairs, dim, seed)
+    if dim > WIDE:
+        half = _orthogonal_normals(pairs, dim, seed)
+    else:
         half = torch.special.ndtri(sobol(pairs, dim, seed))
         left, _, right = torch.linalg.svd(half, full_matrices=False)
         half = left @ right * pairs**0.5
-    else:
-        half = normals((pairs, dim), seed)
-        half = half / half.square().mean(0).sqrt()
     return torch.cat([half, -half])
+
+
+_kept_normals = lru_cache(maxsize=8)(_balanced_normals)
+
+
+def _scaled_normals(pairs: int, dim: int, seed: int) -> Tensor:
+    """Made in place, since they are most of the memory of a large diagonal guide."""
+    noise = torch.empty(2 * pairs, dim, dtype=torch.float64, device="cpu")
+    half, opposite = noise[:pairs], noise[pairs:]
+    half.normal_(generator=_generator(seed))
+    half /= torch.square(half, out=opposite).mean(0).sqrt()
+    torch.neg(half, out=opposite)
+    return noise.to(torch.get_default_device())
 
 
 def _orthogonal_normals(pairs: int, dim: int, seed: int) -> Tensor:

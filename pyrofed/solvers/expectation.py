@@ -9,13 +9,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import Gaussian, Natural
+from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.io.records import map_tensors, record
 
 #: For a point estimate, curvature is a central difference over this share of the Gaussian's width.
 POINT_RADIUS = 1e-4
 #: The most numbers in the gradients that are taken in one call.
 CALL_NUMBERS = 2**22
+#: The same without a matrix, where these are the largest thing that a fit holds.
+DIAGONAL_CALL_NUMBERS = 2**20
 
 
 class Loss(Protocol):
@@ -59,6 +61,11 @@ def expect(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None)
     return _in_pairs(lambda theta: loss.gradients(theta, active), len(q.loc), q, noise)[0]
 
 
+def expect_each(loss: Loss, problems: int, q: Gaussian, noise: Tensor) -> tuple[Expectation, Tensor]:
+    """`expect` for problems that have one Gaussian in common, and each one's loss at each draw."""
+    return _in_pairs(loss.gradients, problems, q, noise)
+
+
 def expect_sum(loss: Loss, problems: int, q: Gaussian, noise: Tensor) -> tuple[Expectation, Tensor]:
     """`expect` for the sum of the problems' losses, and each one's loss at each draw.
 
@@ -81,17 +88,25 @@ def _in_pairs(
     loc = q.loc[..., None, :]
     values = []
     differences = []
-    gradient = torch.zeros(())
-    for offsets in q.offsets(half).split(max(1, CALL_NUMBERS // (2 * problems * q.dim)), -2):
+    gradient = curvature = torch.zeros(())
+    # A matrix is dear to make, so a full Gaussian's is made once, from all the differences.
+    is_full = isinstance(q, FullGaussian)
+    numbers = CALL_NUMBERS if is_full else DIAGONAL_CALL_NUMBERS
+    for some in half.split(max(1, numbers // (2 * problems * q.dim))):
+        offsets = q.offsets(some)
         at_draws, gradients = evaluate(torch.cat([loc + offsets, loc - offsets], -2))
         ahead, behind = gradients.chunk(2, -2)
         values.append(at_draws.unflatten(-1, (2, -1)))
-        differences.append((ahead - behind) / 2)
         gradient = gradient + gradients.sum(-2)
-    joined = torch.cat(differences, -2)
-    del differences, offsets  # each holds a matrix
+        if is_full:
+            differences.append((ahead - behind) / 2)
+        else:
+            curvature = curvature + q.curvature(ahead - behind, some) * (len(some) / len(noise))
+    if is_full:
+        joined = torch.cat(differences, -2)
+        del differences, offsets  # each holds a matrix
+        curvature = q.curvature(joined, half)
     at_draws = torch.cat(values, -1).flatten(-2)
-    curvature = q.curvature(joined, half)
     return Expectation(at_draws.mean(-1), gradient / len(noise), curvature), at_draws
 
 

@@ -197,8 +197,10 @@ class NaturalGradientVI(PenaltySchedule):
         return outcome if ending is None else Outcome(ending, converged=True, joint=joint)
 
 
-def _joint(q: Gaussian, noise: Tensor, losses: Tensor, prior: Gaussian) -> JointAtDraws:
+def _joint(q: Gaussian, noise: Tensor, losses: Tensor, prior: Gaussian) -> JointAtDraws | None:
     """``losses`` is minus the log joint density at ``q.draws(noise)``."""
+    if not isinstance(q, FullGaussian):  # no other is corrected, or stops early
+        return None
     pairs = torch.arange(len(noise)).view(2, -1)
     kept = (pairs[:, :JOINT_PAIRS] if q.dim > WIDE else pairs).flatten()
     return JointAtDraws(q.draws(noise[kept])[0], -losses[0, kept], prior.precision[0])

@@ -16,7 +16,7 @@ from pyrofed.methods.bayes_admm import soft_edges
 from pyrofed.methods.bayes_admm.first_round import widened
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, require_one_iterate
 from pyrofed.methods.start_search import marked_if_unsound
-from pyrofed.solvers.expectation import Expectation, Loss, expect_sum, from_draws
+from pyrofed.solvers.expectation import Expectation, Loss, expect_each, expect_sum
 from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
@@ -115,8 +115,7 @@ class Round(BatchRequest):
         if self.penalty is None:
             expectation, values = expect_sum(loss, len(likelihood), self.evaluated, noise)
         else:  # each client goes on from its own
-            values, gradients = loss.gradients(self.evaluated.draws(noise))
-            expectation = from_draws(self.evaluated, noise, values, gradients)
+            expectation, values = expect_each(loss, len(likelihood), self.evaluated, noise)
         weight = 1 / iteration.temperature
         rounded = coarsened(values * weight, self.clients) if accuracy.is_rough else None
         reply = Reply(expectation * weight, values=rounded)
