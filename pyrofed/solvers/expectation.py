@@ -61,7 +61,9 @@ def expect(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None)
     return _in_pairs(lambda theta: loss.gradients(theta, active), len(q.loc), q, noise)[0]
 
 
-def expect_each(loss: Loss, problems: int, q: Gaussian, noise: Tensor) -> tuple[Expectation, Tensor]:
+def expect_each(
+    loss: Loss, problems: int, q: Gaussian, noise: Tensor
+) -> tuple[Expectation, Tensor]:
     """`expect` for problems that have one Gaussian in common, and each one's loss at each draw."""
     return _in_pairs(loss.gradients, problems, q, noise)
 
