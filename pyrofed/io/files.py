@@ -69,9 +69,8 @@ def digest(outline: str, tensors: dict[str, Tensor]) -> str:
     hashed = hashlib.sha256(outline.encode())
     for key, tensor in sorted(tensors.items()):
         hashed.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        hashed.update(
-            tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
-        )
+        if tensor.numel():
+            hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +23,9 @@ from pyrofed.model.inputs.data import Bound, Model, accepts
 from pyrofed.model.inputs.signature import layers
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.handlers import Message
+from pyrofed.model.runs.initial import networks_of
 from pyrofed.model.runs.program import at_centre
-from pyrofed.model.runs.sites import Role
+from pyrofed.model.runs.sites import ModelSite, Role
 from pyrofed.model.validation import made_up
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.provenance import Provenance
@@ -122,7 +125,7 @@ def differing_site(current: dict[str, Tensor], saved: dict[str, Tensor]) -> str 
 def fingerprint(prior: Prior) -> dict[str, Tensor]:
     """Every site's log density, the likelihood's too. Files depend on these exact points."""
     bounds = list(made_up.varied(made_up.variants(prior.made_up, prior.specification.forms)[-1]))
-    return _weighted_sums(prior, [(size, bound) for size in (0.01, 0.5) for bound in bounds])
+    return _weighted_sums(prior, {0.01: bounds, 0.5: bounds})
 
 
 def sweeps(prior: Prior) -> dict[str, Tensor]:
@@ -133,29 +136,56 @@ def sweeps(prior: Prior) -> dict[str, Tensor]:
         return {}
     bounds = made_up.swept(prior.made_up, forms, SWEPT_VALUES, SWEPT_NUMBERS)
     # Large values must not drown the others.
-    return _weighted_sums(prior, [(0.01, bound) for bound in bounds], torch.asinh)
+    return _weighted_sums(prior, {0.01: bounds}, torch.asinh)
 
 
 def _weighted_sums(
     prior: Prior,
-    runs: list[tuple[float, Bound]],
+    runs: Mapping[float, Iterable[Bound]],
     squash: Callable[[Tensor], Tensor] = lambda terms: terms,
 ) -> dict[str, Tensor]:
     """Site → a sum of its terms for each run: a distance from the prior's centre, and data."""
     sums: dict[str, list[Tensor]] = {}
     # A network's sites are large, and every run uses the same fixed weights.
-    weights = cache(lambda count: made_up.wave(count, 0).add(1))
-    sines = cache(lambda count, shift: (torch.arange(1, count + 1) + shift).sin())
+    weights = cache(lambda count: _sines(count, 2.4, 0).mul_(0.49).add_(1.5))
+    sines = cache(lambda count, shift: _sines(count, 1, 1 + shift))
+    # No data changes a network's prior, so its values and its sums are made once for each distance.
+    networks = networks_of(prior.sites)
+    kept_values: dict[str, Tensor] = {}
+    kept_sums: dict[Any, Tensor] = {}
 
     def moved(size: float, message: Message, role: Role, transform: Transform) -> Tensor:
+        name = message["name"]
+        if name in kept_values:
+            return kept_values[name]
         centre = at_centre(message, role, transform)
-        steps = sines(centre.numel(), len(message["name"])).view(centre.shape)
-        return centre if role is Role.SUMMED else centre + size * steps
+        if role is Role.SUMMED:
+            return centre
+        values = centre.add(sines(centre.numel(), len(name)).view(centre.shape), alpha=size)
+        return kept_values.setdefault(name, values) if name in networks else values
 
-    for size, bound in runs:
-        for name, site in prior.program.run(bound, partial(moved, size), partial=True).items():
-            with suppress(Exception):  # a made-up outcome may lie outside its support
-                if site.role is not Role.DERIVED:
-                    terms = site.log_density().detach().flatten().nan_to_num(0.0, 0.0, 0.0)
-                    sums.setdefault(name, []).append(squash(terms) @ weights(len(terms)))
+    def weighted_sum(site: ModelSite) -> Tensor:
+        scale = site.message["scale"]
+        is_fixed = site.name in networks and not isinstance(scale, Tensor)
+        if not (is_fixed and (site.name, scale) in kept_sums):
+            terms = site.log_density().detach().flatten().nan_to_num(0.0, 0.0, 0.0)
+            kept_sums[site.name, scale] = squash(terms) @ weights(len(terms))
+        return kept_sums[site.name, scale]
+
+    for size, bounds in runs.items():
+        kept_values.clear()
+        kept_sums.clear()
+        for bound in bounds:
+            for name, site in prior.program.run(bound, partial(moved, size), partial=True).items():
+                with suppress(Exception):  # a made-up outcome may lie outside its support
+                    if site.role is not Role.DERIVED:
+                        sums.setdefault(name, []).append(weighted_sum(site))
     return {name: torch.stack(values) for name, values in sums.items() if values}
+
+
+def _sines(count: int, step: float, first: float) -> Tensor:
+    """sin(first + step i) for each i, as the sine of a sum, which takes far fewer sines."""
+    width = math.isqrt(count) + 1
+    fine = step * torch.arange(width) + first
+    coarse = step * width * torch.arange(width)
+    return coarse.sin().outer(fine.cos()).addr_(coarse.cos(), fine.sin()).flatten()[:count]
