@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -147,6 +149,14 @@ def _tilted(sites: Sites, fresh: set[str]) -> str | None:
     return None
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks the system for large pages, which are far quicker to write for the first time."""
+    if torch.get_default_device().type != "cpu" or not math.prod(shape):
+        return torch.empty(shape, dtype=dtype)
+    raw = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(raw).view(dtype).view(shape)
+
+
 @dataclass(frozen=True)
 class _Trial:
     """What one plain run shows."""
@@ -277,7 +287,7 @@ class Simulation:
         for name in names:
             value = self.sites[name].value
             kind = dtype if value.is_floating_point() else value.dtype
-            drawn[name] = torch.empty((self.draws, *value.shape), dtype=kind)
+            drawn[name] = _empty((self.draws, *value.shape), kind)
         first = 0
         for part in self.map(lambda sites: {name: sites[name].value for name in names}):
             for name, values in part.items():

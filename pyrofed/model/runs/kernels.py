@@ -26,7 +26,8 @@ def sample(fn: Any) -> Tensor:
     if type(fn) is dist.Normal:
         return torch.addcmul(fn.loc, fn.scale, torch.randn(fn.batch_shape, dtype=torch.float32))
     if type(fn) is dist.Bernoulli:
-        return (torch.rand(fn.batch_shape, dtype=torch.float32) < fn.probs.float()).double()
+        probs = fn.probs.float() if is_given_probs(fn) else fn.logits.float().sigmoid()
+        return (torch.rand(fn.batch_shape, dtype=torch.float32) < probs).double()
     return fn.sample()
 
 
