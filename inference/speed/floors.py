@@ -12,6 +12,7 @@ from torch import Tensor
 from inference.simulated import pool
 from inference.speed.jobs import timed
 from inference.speed.workloads import Classification, Workload
+from pyrofed.methods.fedcef.recording import Replayed
 from pyrofed.model.runs.batch import Batch
 
 #: Plain torch gets blocks of rows × draws that stay in cache.
@@ -24,16 +25,27 @@ def counting(counts: Counter[bool]) -> Iterator[None]:
     """Count rows × draws × nodes that pyrofed evaluates, by whether it takes their gradient."""
     evaluate = Batch._evaluate
 
-    def counted(batch: Batch, theta: Tensor, z: Tensor | None, elementwise: bool) -> Tensor:
+    replay = Replayed._replay
+
+    def count(batch: Batch, points: int, differentiates: bool) -> None:
         if batch.roles:  # the server's prior has none
             padded = sum(len(member.arguments["x"]) for member in batch.members)
             rows = padded if batch.real is None else int(batch.real.sum())
-            nodes = 1 if z is None else z.shape[2]
-            counts[torch.is_grad_enabled()] += rows * theta.shape[1] * nodes
+            counts[differentiates] += rows * points
+
+    def counted(batch: Batch, theta: Tensor, z: Tensor | None, elementwise: bool) -> Tensor:
+        count(batch, theta.shape[1] * (1 if z is None else z.shape[2]), torch.is_grad_enabled())
         return evaluate(batch, theta, z, elementwise)
 
+    def replayed(evaluator: Replayed, theta: Tensor) -> tuple[Tensor, Tensor]:
+        count(evaluator.batch, theta.shape[1], True)
+        return replay(evaluator, theta)
+
     counts.clear()
-    with mock.patch.object(Batch, "_evaluate", counted):
+    with (
+        mock.patch.object(Batch, "_evaluate", counted),
+        mock.patch.object(Replayed, "_replay", replayed),
+    ):
         yield
 
 

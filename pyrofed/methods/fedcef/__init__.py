@@ -5,6 +5,7 @@ compressors, wire       The operator C, and its results as bytes.
 error_feedback          What C is applied to. Compressed IVON-ADMM uses it too.
 penalties, regularisers The non-smooth term h.
 workers                 Clients' losses, on all rows or on minibatches.
+recording               The graphs that they replay on all rows.
 preconditioner          Ours: a metric from measurements of the `curvature`, taken on a `schedule`.
 step_control            Ours: steps by `line_search` with exact gradients, or else by `annealing`.
 flat_spots, separation  Ours: tests of an end that is no mode.

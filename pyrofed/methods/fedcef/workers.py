@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.noise import balanced_normals
+from pyrofed.methods.fedcef.recording import replayed
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.solvers.scales import Bend
@@ -31,7 +32,10 @@ class AllRowsWorker:
         self._likelihood = likelihood
         self._shared = shared
         self._steps = steps
-        self._prior = likelihood.prior(without=shared.totals.laplace)
+        # Integrals take a fresh evaluator for each call, and choose their rules as they go.
+        self._losses, self._prior = None, likelihood.prior(without=shared.totals.laplace)
+        if not shared.totals.integrates:
+            self._losses, self._prior = replayed(likelihood, shared.totals.laplace)
         self.positions = list(range(len(likelihood)))
         self.rows = torch.tensor([[float(report.rows)] for report in likelihood.reports])
 
@@ -61,7 +65,7 @@ class AllRowsWorker:
 
     @cached_property
     def _at_point(self) -> tuple[Tensor, Tensor]:
-        return self._evaluate(self._shared.point[None])
+        return self._evaluate(self._shared.point.expand(len(self.rows), 1, -1))
 
     def _evaluate(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Values (clients, draws) and gradients, at (clients or 1, draws, dim)."""
@@ -77,9 +81,9 @@ class AllRowsWorker:
 
     def _of_data(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         totals = self._shared.totals
+        if self._losses is not None:
+            return self._losses.gradients(theta)
         losses = self._likelihood.losses(INTEGRAL_TOLERANCE / totals.clients)
-        if not totals.integrates:
-            return losses.gradients(theta)
         # Rules for integrals are judged on how their errors vary among the first few draws.
         errors = (totals.rows * self._shared.preconditioner.diagonal).rsqrt()
         spread = balanced_normals(4, theta.shape[2], seed=0) * errors

@@ -79,7 +79,7 @@ class IVONADMM(LocalTraining):
     compressor: Compressor | None = None
 
     point: ClassVar[bool] = False
-    request_types: ClassVar = (*LocalTraining.request_types, CompressedRound, CompressedCheck)
+    request_types: ClassVar = (*LocalTraining.request_types, CompressedRound, CompressedCheck)  # type: ignore[assignment]
 
     def train(self, group: Group, state: Any, request: TrainingRound) -> Trained:
         penalty = self.penalty

@@ -166,7 +166,7 @@ class Descent:
         """The held-out loss per row at each place that is done, and its standard error."""
         folds = range(len(self.trainings))
         rows = torch.tensor([self.server.rows - own.rows for own in self.trainings]).double()
-        table = []
+        table: list[list[float]] = []
         while len(table) < self.end and all((len(table), fold) in self.losses for fold in folds):
             table.append([self.losses[len(table), fold] for fold in folds])
         means = torch.tensor(table).view(-1, len(rows)) / rows
@@ -180,7 +180,7 @@ class Descent:
         return self.strengths[place] * share
 
     def _lane(self, fold: int | None, place: int, start: Tensor) -> Lane:
-        held = self.noise and (self.noise.entry, self.noise.value)
+        held = None if self.noise is None else (self.noise.entry, self.noise.value)
         job = Job(None, fold, self._strength(fold, place), held, is_compressed=True)
         return Lane.start(self.server if fold is None else self.trainings[fold], job, start, place)
 
