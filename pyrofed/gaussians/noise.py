@@ -29,8 +29,8 @@ def _generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(seed))
 
 
-def normals(shape: tuple[int, ...], seed: int) -> Tensor:
-    drawn = torch.randn(shape, generator=_generator(seed), dtype=torch.float64, device="cpu")
+def normals(shape: tuple[int, ...], seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    drawn = torch.randn(shape, generator=_generator(seed), dtype=dtype, device="cpu")
     return drawn.to(torch.get_default_device())
 
 

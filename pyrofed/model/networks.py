@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import Any, Literal
 
 import pyro
@@ -20,6 +20,7 @@ from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
 from pyrofed.errors import require, require_positive
+from pyrofed.model.forward.passes import PASSES
 from pyrofed.model.runs.initial import INITIAL, NETWORK
 from pyrofed.model.runs.scope import is_isolated
 from pyrofed.model.untrained import is_untrained
@@ -120,23 +121,42 @@ class BayesianModule:
 
     def draw(self) -> Callable[..., Any]:
         """Sample the weights once, for a model that calls the network more than once."""
+        with internals.without_function_modes():
+            trainable = {key: p for key, p in self.module.named_parameters() if p.requires_grad}
         # The weights belong to no row, even if the call stands inside the plate of the data.
         with block_messengers(lambda handler: isinstance(handler, PlateMessenger | MaskMessenger)):
-            values = self._values()
-        # Torch's own tying would not put back the weights of a layer that is listed twice.
-        slots = {slot: values[id(tensor)] for slot, tensor in _slots(self.module)}
-        return lambda *args, **kwargs: functional_call(
-            self.module, slots, args, kwargs, tie_weights=False
-        )
+            drawn = {id(own): self._sample(key, own) for key, own in trainable.items()}
 
-    def _values(self) -> dict[int, Tensor]:
-        """The `id` of each of the module's tensors → the value to use in its place."""
-        tensors = dict(chain(self.module.named_parameters(), self.module.named_buffers()))
-        with internals.without_function_modes():
-            trainable = {key: tensor for key, tensor in tensors.items() if tensor.requires_grad}
-        # Runs that want only the prior stop at the last site, so the frozen tensors come later.
-        drawn = {id(tensor): self._sample(key, tensor) for key, tensor in trainable.items()}
-        return drawn | {id(t): _for_run(t) for key, t in tensors.items() if key not in trainable}
+        def call(dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
+            values = {key: w if dtype is None else w.to(dtype) for key, w in drawn.items()}
+            # Torch's own tying would not put back the weights of a layer that is listed twice.
+            slots = {
+                slot: values[id(own)] if id(own) in values else _for_run(own)
+                for slot, own in _slots(self.module)
+            }
+            return functional_call(self.module, slots, args, kwargs, tie_weights=False)
+
+        def network(*args: Any, **kwargs: Any) -> Any:
+            passes = PASSES.get()
+            if passes is None or not drawn:
+                return call(None, args, kwargs)
+            return passes.output(self, call, list(drawn.values()), args, kwargs)
+
+        return network
+
+    def holding(self, values: Mapping[str, Tensor]) -> torch.nn.Module:
+        """A copy of the module, whose trainable parameters have these sites' values."""
+        module = copy.deepcopy(self.module)
+        for key, parameter in module.named_parameters():
+            if parameter.requires_grad:
+                value = values.get(self.site(key))
+                require(
+                    value is not None and value.shape == parameter.shape,
+                    f"The result has no site {self.site(key)!r} of that parameter's shape. Pass "
+                    "the network that its model calls.",
+                )
+                parameter.detach().copy_(values[self.site(key)])
+        return module
 
     def _sample(self, key: str, own: Tensor) -> Tensor:
         with internals.without_function_modes():

@@ -14,11 +14,13 @@ from torch import Tensor
 from pyrofed.model.forward.effects import Effects
 from pyrofed.model.forward.factors import Experiment
 from pyrofed.model.forward.observations import count_rows, is_factor
+from pyrofed.model.forward.passes import Passes, are_large
 from pyrofed.model.forward.simulation import Simulation, Values
 from pyrofed.model.inputs.data import Bound, named_clients
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.marginal.local_draws import draw_local_sites
 from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.initial import networks_of
 from pyrofed.model.runs.program import Program, Sites, with_role
 from pyrofed.model.runs.rows import Rows
 from pyrofed.model.runs.sites import ModelSite, Role
@@ -73,6 +75,8 @@ class Context:
 
     def shared(self, draws: Tensor) -> Values:
         """The shared latents in some of the draws. A small model's are worked out only once."""
+        if self._networks.keys() == self.prior.shared.shapes.keys() and not self._keeps_draws:
+            return self.prior.shared.unpack(self.source(draws))  # weights have no constraints
         if not self._keeps_draws:
             return self.prior.change_variables(self.source(draws))[0]
         return {name: values[draws] for name, values in self._constrained.items()}
@@ -167,7 +171,15 @@ class Context:
         rows = count_rows(data, self.prior.specification.forms)
         kept = None if conditioned else frozenset[str]()
         separate = self._separate_rows(data, rows)
-        return Simulation(self.program, data, names, self.draws, known, rows, kept, separate)
+        is_narrow = self.prior.specification.dtype == "float32"
+        passes = Passes() if is_narrow and are_large(self._networks, rows) else None
+        return Simulation(
+            self.program, data, names, self.draws, known, rows, kept, separate, passes
+        )
+
+    @cached_property
+    def _networks(self) -> dict[str, Any]:
+        return networks_of(self.prior.sites)
 
     def _separate_rows(self, data: Bound, count: int) -> Rows | None:
         """The rows, if they may be predicted a chunk at a time.

@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from pyrofed.gaussians.families import Gaussian
+from pyrofed.gaussians.families import DiagonalGaussian, Gaussian
 from pyrofed.gaussians.noise import derive_seed, normals, permutation, uniforms
 
 #: The numbers of some draws → those draws, (draws, dim).
@@ -17,9 +17,13 @@ Source = Callable[[Tensor], Tensor]
 #: A Gaussian's noise is made in blocks of about this many numbers, each with a seed of its own,
 #: so that a thousand draws of a large network are never in memory together.
 BLOCK = 2**16
+#: Beyond this many values, a diagonal Gaussian's noise is in float32.
+LARGE = 2**20
 
 
 def from_gaussian(q: Gaussian, seed: int) -> Source:
+    if isinstance(q, DiagonalGaussian) and q.dim > LARGE:
+        return _one_at_a_time(q, seed)
     size = max(1, BLOCK // q.dim)
 
     @lru_cache(maxsize=1)
@@ -30,6 +34,20 @@ def from_gaussian(q: Gaussian, seed: int) -> Source:
         blocks, place = (draws // size).unique(return_inverse=True)
         noise = torch.cat([block(number) for number in blocks.tolist()])
         return q.draws(noise[place * size + draws % size])
+
+    return source
+
+
+def _one_at_a_time(q: DiagonalGaussian, seed: int) -> Source:
+    """For a large network, noise in float64 would cost as much as a pass over the rows."""
+    scale = q.scale.float()
+
+    def source(draws: Tensor) -> Tensor:
+        drawn = q.loc.new_empty(len(draws), q.dim)
+        for row, number in zip(drawn, draws.tolist(), strict=True):
+            noise = normals((q.dim,), derive_seed(seed, "sample", number), torch.float32)
+            row.copy_(noise.mul_(scale)).add_(q.loc)
+        return drawn
 
     return source
 

@@ -19,6 +19,7 @@ from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import sum_trees
 from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.inputs.data import Bound, Model, named_clients
+from pyrofed.model.networks import BayesianModule
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.results.checks.scoring import RowScores, Score, score_rows
@@ -139,6 +140,25 @@ class Result(ABC):
         with self._scope(seed):
             scores = self._score_rows(clients, given, site, draws, seed)
             return sum_trees(client.totals() for client in scores).score()
+
+    def to_module(
+        self, network: BayesianModule, draw: bool = False, seed: int = 0
+    ) -> torch.nn.Module:
+        """A plain copy of a network's module that holds the mean weights, to deploy or to save.
+
+        Args:
+            network: What `bayesian` returned, and the model calls.
+            draw: Whether it holds one draw from the posterior instead.
+            seed: The same seed gives the same draw.
+        """
+        require(
+            isinstance(network, BayesianModule),
+            f"`network` must be what `bayesian` returned, not a {type(network).__name__}.",
+        )
+        require(isinstance(draw, bool), "`draw` is True or False. Give each draw its own `seed`.")
+        with self._scope(seed):
+            point = self._source(1, seed)(torch.arange(1))[0] if draw else self._record.gaussian.loc
+        return network.holding(self._prior.shared.unpack(point))
 
     def save(self, path: FilePath) -> None:
         """Write one file for `pyrofed.load`. It holds no pickle and none of any client's rows."""

@@ -6,7 +6,7 @@ that moved, and only this file has to follow. `PATCHES` lists all that we replac
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -178,6 +178,11 @@ def without_function_modes() -> AbstractContextManager[Any]:
 def leaves(tree: Any) -> list[Any]:
     """The items of nested tuples, lists and dicts."""
     return _pytree.tree_leaves(tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same tree with other items. It knows the outputs of Hugging Face's models too."""
+    return _pytree.tree_map(function, tree)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

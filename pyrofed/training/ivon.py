@@ -72,7 +72,7 @@ class AnchoredIVON:
 
     θ = m + ε / √S
     S ← an exponential average of floor + ½ per_square · g²
-    m ← m − lr · weight · ḡ / S − pull · (m − anchor)
+    m ← m − step_size · ḡ / S − pull · (m − anchor),   or with √S if ``by_root``
 
     A large gradient raises S at once, and ḡ starts at zero and is not debiased, so no step can be
     long. S and the pull change slowly, and are applied once in ``period`` steps.
@@ -87,7 +87,7 @@ class AnchoredIVON:
     dual: Tensor
     anchor: Tensor
     floor: Tensor
-    #: Each coordinate's lr · weight, and that divided by S.
+    #: For each coordinate, and that divided by S or √S.
     step_size: Tensor
     gain: Tensor
     beta1: float
@@ -97,6 +97,7 @@ class AnchoredIVON:
     #: What turns a squared gradient into a precision.
     per_square: Tensor
     steps: Tensor
+    by_root: bool = False
 
     period: ClassVar[int] = 4
 
@@ -118,8 +119,12 @@ class AnchoredIVON:
         if refresh:
             self.precision.lerp_(self.floor, forgetting)
             accumulate(self.precision.addcmul_, gradient, gradient, per_square)
-            torch.rsqrt(self.precision, out=self.scale).clamp_(max=self.widest)
-            torch.div(self.step_size, self.precision, out=self.gain)
+            torch.rsqrt(self.precision, out=self.scale)
+            if self.by_root:
+                torch.mul(self.step_size, self.scale, out=self.gain)
+            else:
+                torch.div(self.step_size, self.precision, out=self.gain)
+            self.scale.clamp_(max=self.widest)
             self.mean.lerp_(self.anchor, pull)
         self.momentum.lerp_(gradient, 1 - self.beta1)
         self.mean.addcmul_(self.momentum, self.gain, value=-1)

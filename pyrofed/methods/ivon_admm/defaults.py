@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -52,8 +53,14 @@ class StepSizes:
         default = default / math.sqrt(1 + request.stalls / 2)
         return request.step_factor * group.setting(given, default)
 
-    def dims(self, shared: Layout) -> Tensor:
-        """For each weight, the ``dim`` to give to `lr`."""
+    def dims(self, shared: Layout, head: Collection[str | None] = ()) -> Tensor:
+        """For each site, the ``dim`` to give to `lr`.
+
+        A network's ``head`` steps as if it were all that trains. It starts knowing nothing, and
+        at the pace of the millions of weights before it, it would take thousands of steps.
+        """
         sizes = torch.tensor(shared.sizes)
-        dims = torch.where(sizes <= self.small_site, min(shared.dim, self.small_model), shared.dim)
-        return dims.repeat_interleave(sizes, output_size=shared.dim)
+        is_head = torch.tensor([name in head for name in shared.shapes])
+        least = min(shared.dim, self.small_model)
+        dims = torch.where(is_head, (sizes * is_head).sum().clamp(min=least), shared.dim)
+        return dims.masked_fill(sizes <= self.small_site, least)

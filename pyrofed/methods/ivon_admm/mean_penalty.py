@@ -67,7 +67,7 @@ class MeanPenalty(Penalty):
         ivon = group.train(self._optimiser(group, request, dual, before), request.is_tempered)
         # Momentum shortens a round of few steps. Without allowing for that, the duals oscillate.
         pull = ivon.pull / _momentum_share(self.beta1, group.steps)
-        strength = ivon.precision / ivon.step_size * (pull * group.rows / request.temperature)
+        strength = (pull * group.rows / request.temperature) / ivon.gain
         curvature = self.curvature.after(group, request, before, ivon)
         state = replace(state, overstatement=before.overstatement, steps_left=before.steps_left)
         gap = ivon.mean - request.loc
@@ -80,7 +80,6 @@ class MeanPenalty(Penalty):
         layout = group.gradients.loss.shared
         weight = request.rows / request.temperature
         widest = self.draw_width.limit(layout, request.loc, request)
-        dims = group.trainer.cached("dims", lambda: self.step_sizes.dims(layout).to(anchor))
         return AnchoredIVON(
             mean=anchor.clone(),
             precision=before.precision,
@@ -90,14 +89,31 @@ class MeanPenalty(Penalty):
             dual=dual,
             anchor=anchor,
             floor=before.precision / 2,
-            step_size=weight * self.step_sizes.lr(group, request, self.lr, dims),
+            step_size=weight * self._step_sizes(group, request, before.precision),
             gain=torch.empty_like(dual),
             beta1=self.beta1,
             pull=self.pull / group.steps,
             beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=self.most_beta2)),
             per_square=weight * group.batch_rows / before.overstatement,
             steps=group.steps,
+            by_root=request.is_tempered,
         )
+
+    def _step_sizes(self, group: Group, request: TrainingRound, precision: Tensor) -> Tensor:
+        """Each weight's lr. In a tempered fit it is divided by the mean √S of the weight's site.
+
+        A Newton step is huge for a weight that few rows use, and fits their noise. With √S times
+        that mean in place of S, steps within a site are like Adam's, and add up as Newton's do.
+        """
+        layout = group.gradients.loss.shared
+        head = group.trainer.likelihood.head if request.is_tempered else ()
+        dims = self.step_sizes.dims(layout, head).to(precision)
+        lr = self.step_sizes.lr(group, request, self.lr, dims)
+        sites = precision.split(layout.sizes, 1)
+        if request.is_tempered:
+            lr = lr / torch.stack([site.sqrt().mean(1) for site in sites], 1)
+        rates = lr.expand(len(group), len(sites)).split(1, 1)
+        return torch.cat([rate.expand_as(site) for rate, site in zip(rates, sites, strict=True)], 1)
 
     def part(self, local: LocalFit, dual: Tensor, clients: int) -> Natural:
         return Natural(dual.addcmul(local.rho, local.mean), local.rho)

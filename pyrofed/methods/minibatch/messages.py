@@ -66,11 +66,14 @@ class TrainingRound(Request):
         if state is None:
             zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
             state = LastLoss(zeros[:, :1], zeros[:, :1]), method.initial_state(zeros)
+        state = in_dtype(state, likelihood.dtype)  # 0.1.0 trained on integers in float64
         new_state = map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state)
 
         def advance(group: Group) -> Any:
             index = torch.tensor(group.positions)
-            own, replies = request._train(party, group, map_tensors(itemgetter(index), state))
+            first = group.positions[0]
+            taken = index if len(group) > 1 else slice(first, first + 1)  # a slice copies nothing
+            own, replies = request._train(party, group, map_tensors(itemgetter(taken), state))
             map_tensors(lambda whole, part: whole.index_copy_(0, index, part), new_state, own)
             return over_clients(replies)
 

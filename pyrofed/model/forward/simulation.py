@@ -18,6 +18,7 @@ from pyrofed.errors import ModelError
 from pyrofed.io.records import map_tensors
 from pyrofed.model.forward.multinomials import with_row_totals
 from pyrofed.model.forward.observations import depends_on, is_factor, per_row_latents
+from pyrofed.model.forward.passes import Passes
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs import kernels
 from pyrofed.model.runs.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
@@ -176,6 +177,8 @@ class Simulation:
     kept: frozenset[str] | None = frozenset()
     #: The arguments that hold rows, if a row's outcome should depend on that row alone.
     separate: Rows | None = None
+    #: For a model with a large network, whose draws are then run one at a time.
+    passes: Passes | None = None
     #: The evaluators that have not failed yet.
     _evaluators: list[Evaluator] = field(
         default_factory=lambda: [e for e in EVALUATORS if not e.over_clients], init=False
@@ -231,7 +234,7 @@ class Simulation:
 
     @property
     def evaluator(self) -> Evaluator:
-        return self._evaluators[0]
+        return self._evaluators[0 if self.passes is None else -1]
 
     def divided(self) -> list[Simulation]:
         """One simulation for each chunk of rows. There are none unless the rows are very many."""
@@ -242,7 +245,12 @@ class Simulation:
             for first in range(0, self.rows, CHUNK_ROWS)
         )
         return [
-            replace(self, bound=self.separate.take(self.bound, s), rows=s.stop - s.start)
+            replace(
+                self,
+                bound=self.separate.take(self.bound, s),
+                rows=s.stop - s.start,
+                passes=self.passes and Passes(),
+            )
             for s in chunks
         ]
 
@@ -255,6 +263,7 @@ class Simulation:
             stack.enter_context(suppress(Finished))
             stack.enter_context(handler)
             stack.enter_context(mode or nullcontext())
+            stack.enter_context(self.passes.in_use() if self.passes else nullcontext())
             self.bound.call()
         return handler.sites
 
@@ -265,7 +274,8 @@ class Simulation:
 
         ``size`` is the most elements that ``read`` makes for one draw.
         """
-        for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial.size, size))):
+        at_once = max(1, CHUNK // max(self._trial.size, size)) if self.passes is None else 1
+        for draws in torch.arange(self.draws).split(at_once):
             known = self.known(draws)
             with blamed_on(self.bound.owner), torch.no_grad():
                 values = self._chunk(read, known, until)

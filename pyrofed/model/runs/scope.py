@@ -82,9 +82,19 @@ def _own_state(seed: int, device: torch.device | str | None) -> Iterator[None]:
         stack.enter_context(internals.patched())
         if device is not None and torch.device(device) != torch.get_default_device():
             stack.enter_context(torch.device(device))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
+        stack.enter_context(default_dtype(torch.float64))
         yield
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """It belongs to the whole process, so use this only inside `isolated`."""
+    earlier = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(earlier)
 
 
 def _usable(device: torch.device | str | None) -> torch.device | str | None:

@@ -8,46 +8,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pyrofed.io.records import map_tensors
 from pyrofed.model.forward.observations import is_factor
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, Sites, at, total, with_role
 from pyrofed.model.runs.rows import Rows
+from pyrofed.model.runs.scope import default_dtype
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.terms import Padding, log_terms
+from pyrofed.training.minibatch.tables import in_type
 from pyrofed.training.minibatch.units import Units
-
-
-@dataclass(frozen=True, eq=False)
-class RowTable:
-    """The tensor arguments of clients that share a model, joined so that one graph serves all."""
-
-    #: The rows of one client after another's or, for an argument without rows, a stack.
-    columns: dict[str, Tensor]
-    #: The client of each row.
-    owners: Tensor
-    rows: Rows
-
-    @classmethod
-    def join(cls, clients: Sequence[Bound], rows: Rows, dtype: torch.dtype) -> RowTable:
-        def column(key: str) -> Tensor:
-            parts = [bound.arguments[key] for bound in clients]
-            parts = [part.to(dtype) if part.is_floating_point() else part for part in parts]
-            return torch.cat(parts) if key in rows.arguments else torch.stack(parts)
-
-        counts = torch.tensor([rows.count(bound) for bound in clients])
-        owners = torch.arange(len(clients)).repeat_interleave(counts)
-        return cls({key: column(key) for key in clients[0].tensors}, owners, rows)
-
-    def take(self, index: Tensor) -> list[Tensor]:
-        """Each argument for some rows of one client."""
-        return [
-            column.index_select(0, index)
-            if key in self.rows.arguments
-            else column.index_select(0, self.owners[index[:1]])[0]
-            for key, column in self.columns.items()
-        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,30 +41,52 @@ class RowLoss:
     with_kinks: bool = True
     #: Those of ``theta``, if they are not the model's own.
     units: Units | None = None
+    #: The type that the model runs in.
+    dtype: torch.dtype = torch.float64
 
     def __call__(
         self, theta: Tensor, weights: Tensor, *batch: Tensor, simulate: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The rows' own part of the loss, and the gradient of all of it, in float64.
+        """The rows' own part of the loss, and the gradient of all of it.
 
         With ``simulate``, outcomes are drawn from the model.
         """
-        with torch.enable_grad():
+        with torch.enable_grad(), default_dtype(self.dtype):
             # One leaf for each site spares autograd a copy of the whole vector for each.
-            values = self.shared.unpack(theta.detach().double())
+            values = self.shared.unpack(theta.detach().to(self.dtype))
             leaves = [value.requires_grad_() for value in values.values()]
-            values = values if self.units is None else self.units.values(values)
-            sites = self.program.run(self.bind(batch, len(weights)), at(values))
-            loss = self._of_rows(_simulated(sites) if simulate else sites, weights.double())
+            sites = self._run(values, batch, len(weights))
+            loss = self._of_rows(_simulated(sites) if simulate else sites, weights.to(self.dtype))
             whole = loss + self.prior_share * self._of_prior(sites) if self.prior_share else loss
             slopes = torch.autograd.grad(whole, leaves, materialize_grads=True)
         return loss.detach(), torch.cat([slope.reshape(-1) for slope in slopes])
 
+    def value(self, theta: Tensor, weights: Tensor, *batch: Tensor) -> Tensor:
+        """The first of those alone."""
+        with torch.no_grad(), default_dtype(self.dtype):
+            sites = self._run(self.shared.unpack(theta.to(self.dtype)), batch, len(weights))
+            return self._of_rows(sites, weights.to(self.dtype))
+
+    def in_float32(self) -> RowLoss:
+        """A model need not run in it, so compare the two."""
+        constants = map_tensors(lambda tensor: in_type(tensor, torch.float32), self.bound.constants)
+        return replace(
+            self,
+            program=replace(self.program, lenient=False),
+            bound=replace(self.bound, constants=constants),
+            units=map_tensors(Tensor.float, self.units),
+            dtype=torch.float32,
+        )
+
     def bind(self, batch: Sequence[Tensor], count: int) -> Bound:
         """The model with a minibatch of ``count`` rows as its arguments."""
-        wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in batch]
-        tensors = dict(zip(self.bound.tensors, wide, strict=True))
+        typed = [in_type(tensor, self.dtype) for tensor in batch]
+        tensors = dict(zip(self.bound.tensors, typed, strict=True))
         return self.bound.given({**tensors, **dict.fromkeys(self.rows.counts, count)})
+
+    def _run(self, values: dict[str, Tensor], batch: Sequence[Tensor], count: int) -> Sites:
+        values = values if self.units is None else self.units.values(values)
+        return self.program.run(self.bind(batch, count), at(values))
 
     def _of_rows(self, sites: Sites, weights: Tensor) -> Tensor:
         of_rows = {n: s for n, s in with_role(sites, *LIKELIHOOD).items() if n not in self.factors}

@@ -16,7 +16,7 @@ from torch import Tensor
 from pyrofed.errors import PyrofedError
 from pyrofed.io.records import record
 from pyrofed.model.inputs.data import Bound
-from pyrofed.model.runs.initial import initial_point
+from pyrofed.model.runs.initial import initial_point, networks_of
 from pyrofed.model.runs.kernels import is_given_probs
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, at, at_centre, blamed_on, free_values
@@ -28,7 +28,8 @@ from pyrofed.model.validation.reference_runs import RADII, ReferencePoints
 from pyrofed.model.validation.report import Report
 from pyrofed.training.minibatch import sound_start
 from pyrofed.training.minibatch.gradients import MinibatchGradients
-from pyrofed.training.minibatch.loss import RowLoss, RowTable
+from pyrofed.training.minibatch.layers import run_with_layers
+from pyrofed.training.minibatch.loss import RowLoss
 from pyrofed.training.minibatch.sample_checks import (
     SAMPLED_CLIENTS,
     check_every_row,
@@ -37,6 +38,7 @@ from pyrofed.training.minibatch.sample_checks import (
     sample_of,
     verify_on_sample,
 )
+from pyrofed.training.minibatch.tables import RowTable
 from pyrofed.training.minibatch.units import Units
 
 #: Minibatches of small clients are padded to a power of two, but at least to this.
@@ -133,13 +135,13 @@ class Minibatches:
     def __init__(self, clients: Mapping[str, Bound], program: Program, batching: Batching) -> None:
         self.names = tuple(clients)
         self.batching = batching
-        dtypes = {bound.dtype for bound in clients.values()} - {None}
-        #: Training is in float32 if that is what the data came in.
-        self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
+        self._dtypes = {bound.dtype for bound in clients.values()} - {None}
         #: Lets a trainer keep buffers from one round to the next.
         self.cache: dict[Any, Any] = {}
         self._factors: tuple[str, ...] = ()
         self._units: Units | None = None
+        #: The sites of a network's last layer.
+        self.head: tuple[str | None, ...] = ()
         rows = _guess_rows(clients)
         self._counts = {name: rows[name].count(bound) for name, bound in clients.items()}
         try:
@@ -180,6 +182,14 @@ class Minibatches:
             centre = self.shared.pack(free_values(sites, Role.SHARED))
             points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
             rows, coupling = verify_on_sample(guess, list(clients.values()), program, points)
+        # Training is in float32 if the data came in it or, as tokens do, came without floats.
+        networks = networks_of(sites).values()
+        dtypes = self._dtypes or {w.dtype for n in set(networks) for w in n.module.parameters()}
+        self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
+        if self.is_network and not self.head:
+            calls = run_with_layers(program, sample, self.shared.unpack(near))[1]
+            last = [call.layer for call in calls.values()][-1:]
+            self.head = tuple(name for layer in last for name in (layer.weight, layer.bias))
         factors = tuple(site for site, value in report.factors.items() if value is not None)
         require_separate_rows(sites, rows, factors, coupling, sample.owner)
         reference = ReferencePoints(program, self.shared, sample, min(RADII))

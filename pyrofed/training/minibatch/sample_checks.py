@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,6 +25,7 @@ from pyrofed.model.runs.program import (
     with_role,
 )
 from pyrofed.model.runs.rows import Rows
+from pyrofed.model.runs.scope import default_dtype
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checked_clients import CheckedClients, check_clients
 from pyrofed.model.validation.checks import check_sites
@@ -122,14 +124,11 @@ def _is_plainly_sound(
     tensors, point = map_tensors(
         lambda t: t.to(dtype) if t.is_floating_point() else t, (chunk.tensors, values)
     )
-    torch.set_default_dtype(dtype)
-    try:
-        with blamed_on(chunk.owner), torch.no_grad():
-            sites = program.unsummed.run(chunk.given(tensors), at(point, at_centre))
-            check_sites(sites, chunk)
-            terms = [site.log_density() for site in with_role(sites, Role.OBSERVED).values()]
-    finally:
-        torch.set_default_dtype(torch.float64)
+    with default_dtype(dtype), blamed_on(chunk.owner), torch.no_grad():
+        program = program if dtype == torch.float64 else replace(program, lenient=False)
+        sites = program.unsummed.run(chunk.given(tensors), at(point, at_centre))
+        check_sites(sites, chunk)
+        terms = [site.log_density() for site in with_role(sites, Role.OBSERVED).values()]
     return bool(total([*terms, *filter(torch.is_floating_point, tensors.values())]).isfinite())
 
 
