@@ -33,6 +33,13 @@ def hashes(clients: Iterable[Bound]) -> dict[str, str]:
 
 
 def _hash(bound: Bound) -> str:
+    if bound.source is None:
+        return _hash_of_arguments(bound)
+    parts = map(_hash_of_arguments, bound.loaded_chunks(SAMPLED_ROWS))
+    return digest("".join(parts), {})
+
+
+def _hash_of_arguments(bound: Bound) -> str:
     """Of the numbers in every tensor, whatever their type, including those in a list of arrays."""
     tensors = {
         f"{key} {place}" if place else key: widened(tensor).cpu()

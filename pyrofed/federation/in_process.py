@@ -39,6 +39,8 @@ class InProcess:
         if batching is not None and in_minibatches(bounds[0], program, batching):
             self.party.likelihood = Minibatches(clients, program, batching)
         else:
+            self.party.clients = {name: bound.whole() for name, bound in clients.items()}
+            bounds = list(self.party.clients.values())
             checked = check_clients(bounds, program, request.coupled_rows)
             self.party.likelihood = Likelihood(checked, tuple(clients))
         return dict(zip(clients, self.party.likelihood.reports, strict=True))

@@ -127,22 +127,22 @@ class BayesianModule:
         with block_messengers(lambda handler: isinstance(handler, PlateMessenger | MaskMessenger)):
             drawn = {id(own): self._sample(key, own) for key, own in trainable.items()}
 
-        def call(dtype: torch.dtype | None, args: Any, kwargs: Any) -> Any:
+        def in_dtype(dtype: torch.dtype | None) -> Callable[..., Any]:
             values = {key: w if dtype is None else w.to(dtype) for key, w in drawn.items()}
             # Torch's own tying would not put back the weights of a layer that is listed twice.
             slots = {
                 slot: values[id(own)] if id(own) in values else _for_run(own)
                 for slot, own in _slots(self.module)
             }
-            return functional_call(self.module, slots, args, kwargs, tie_weights=False)
+            return lambda *args, **kwargs: functional_call(
+                self.module, slots, args, kwargs, tie_weights=False
+            )
 
-        def network(*args: Any, **kwargs: Any) -> Any:
-            passes = PASSES.get()
-            if passes is None or not drawn:
-                return call(None, args, kwargs)
-            return passes.output(self, call, list(drawn.values()), args, kwargs)
-
-        return network
+        passes = PASSES.get()
+        if passes is None or not drawn:
+            return in_dtype(None)
+        weights = list(drawn.values())
+        return lambda *args, **kwargs: passes.output(self, in_dtype, weights, args, kwargs)
 
     def holding(self, values: Mapping[str, Tensor]) -> torch.nn.Module:
         """A copy of the module, whose trainable parameters have these sites' values."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyrofed.model.forward.effects import Effects
 from pyrofed.model.forward.factors import Experiment
 from pyrofed.model.forward.observations import count_rows, is_factor
-from pyrofed.model.forward.passes import Passes, are_large
+from pyrofed.model.forward.passes import Passes
 from pyrofed.model.forward.simulation import Simulation, Values
 from pyrofed.model.inputs.data import Bound, named_clients
 from pyrofed.model.marginal.likelihood import Likelihood
@@ -171,8 +171,9 @@ class Context:
         rows = count_rows(data, self.prior.specification.forms)
         kept = None if conditioned else frozenset[str]()
         separate = self._separate_rows(data, rows)
-        is_narrow = self.prior.specification.dtype == "float32"
-        passes = Passes() if is_narrow and are_large(self._networks, rows) else None
+        fitted = self.prior.specification
+        networks = set(self._networks.values()) if fitted.dtype == "float32" else ()
+        passes = Passes.if_large(networks, rows, fitted.coupled_rows)
         return Simulation(
             self.program, data, names, self.draws, known, rows, kept, separate, passes
         )

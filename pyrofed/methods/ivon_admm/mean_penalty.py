@@ -96,21 +96,23 @@ class MeanPenalty(Penalty):
             beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=self.most_beta2)),
             per_square=weight * group.batch_rows / before.overstatement,
             steps=group.steps,
-            by_root=request.is_tempered,
+            by_root=_fine_tunes(group, request),
         )
 
     def _step_sizes(self, group: Group, request: TrainingRound, precision: Tensor) -> Tensor:
-        """Each weight's lr. In a tempered fit it is divided by the mean √S of the weight's site.
+        """Each weight's lr. To fine-tune, it is divided by the mean √S of the weight's site.
 
-        A Newton step is huge for a weight that few rows use, and fits their noise. With √S times
-        that mean in place of S, steps within a site are like Adam's, and add up as Newton's do.
+        A trained network has many features that few rows use, and Newton steps would fit those to
+        noise. With √S times that mean in place of S, steps within a site are like Adam's, and
+        together change the loss as much as Newton's.
         """
         layout = group.gradients.loss.shared
-        head = group.trainer.likelihood.head if request.is_tempered else ()
-        dims = self.step_sizes.dims(layout, head).to(precision)
+        fine_tunes = _fine_tunes(group, request)
+        head = group.trainer.likelihood.head if fine_tunes else None
+        dims = self.step_sizes.dims(layout, head or ()).to(precision)
         lr = self.step_sizes.lr(group, request, self.lr, dims)
         sites = precision.split(layout.sizes, 1)
-        if request.is_tempered:
+        if fine_tunes:
             lr = lr / torch.stack([site.sqrt().mean(1) for site in sites], 1)
         rates = lr.expand(len(group), len(sites)).split(1, 1)
         return torch.cat([rate.expand_as(site) for rate, site in zip(rates, sites, strict=True)], 1)
@@ -174,6 +176,10 @@ def average_of_iterates(
         average.loc.lerp(new.loc, 2 / (3 + request.stalls)),
         average.precision.lerp(new.precision, 1 / (2 + request.stalls)),
     )
+
+
+def _fine_tunes(group: Group, request: TrainingRound) -> bool:
+    return request.is_tempered and group.trainer.likelihood.head is not None
 
 
 def _momentum_share(beta: float, steps: Tensor) -> Tensor:

@@ -6,17 +6,19 @@ would cost many times the passes themselves.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrofed.model.runs.scope import default_dtype
 from pyrofed.support import internals
+from pyrofed.support.dtypes import default_dtype
 from pyrofed.support.slowdowns import note_slowdown
 
 #: Weights times rows. Below this, running many draws at once in float64 is faster.
@@ -25,8 +27,12 @@ LARGE_PASS = 2**24
 KEPT_NUMBERS = 2**24
 KEPT_INPUTS = 2
 
-#: A network at one draw: (the type for its weights, args, kwargs) → its output.
-Call = Callable[[torch.dtype, Any, Any], Any]
+#: Weights times the rows of one chunk, which then stays near the processor's cache.
+CHUNK_PASS = 2**29
+LEAST_CHUNK = 32
+
+#: A network at one draw: the type for its weights → the function that it then computes.
+Drawn = Callable[[torch.dtype], Callable[..., Any]]
 #: What a network's calls go through, while a prediction runs the model.
 PASSES: ContextVar[Passes | None] = ContextVar("passes", default=None)
 
@@ -35,9 +41,19 @@ PASSES: ContextVar[Passes | None] = ContextVar("passes", default=None)
 class Passes:
     """A network's outputs on one client's data, by its weights and its inputs."""
 
+    rows: int
+    #: The most rows that a network takes at once. Only independent rows can be divided.
+    chunk: int
     inputs: list[Any] = field(default_factory=list)
     outputs: dict[Hashable, Any] = field(default_factory=dict)
     kept_numbers: int = 0
+
+    @classmethod
+    def if_large(cls, networks: Iterable[Any], rows: int, coupled_rows: bool) -> Passes | None:
+        weights = sum(w.numel() for network in networks for w in network.module.parameters())
+        if weights * rows < LARGE_PASS:
+            return None
+        return cls(rows, rows if coupled_rows else max(LEAST_CHUNK, CHUNK_PASS // weights))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -47,16 +63,16 @@ class Passes:
         finally:
             PASSES.reset(token)
 
-    def output(self, network: Any, call: Call, weights: list[Tensor], *inputs: Any) -> Any:
+    def output(self, network: Any, drawn: Drawn, weights: list[Tensor], *inputs: Any) -> Any:
         if any(tensor.requires_grad for tensor in _tensors(inputs)):
-            return call(torch.float64, *inputs)  # a trial, which follows a latent through it
+            return _call(drawn(torch.float64), inputs)  # a trial, which follows a latent
         place = self._place(inputs)
         # Draws that differ at all differ in some site's sum or first value.
         digest = torch.stack([part for w in weights for part in (w.sum(), w.flatten()[0])])
         key = network, place, tuple(digest.tolist())
         output = self.outputs.get(key)
         if output is None:
-            output = self._narrow_pass(call, inputs)
+            output = self._narrow_pass(drawn, inputs)
             size = sum(tensor.numel() for tensor in _tensors(output))
             if place is not None and self.kept_numbers + size <= KEPT_NUMBERS:
                 self.outputs[key] = output
@@ -75,24 +91,54 @@ class Passes:
         self.inputs.append(inputs)
         return len(self.inputs) - 1
 
-    def _narrow_pass(self, call: Call, inputs: Any) -> Any:
+    def _narrow_pass(self, drawn: Drawn, inputs: Any) -> Any:
         try:
             with internals.without_function_modes(), torch.no_grad(), default_dtype(torch.float32):
-                return call(torch.float32, *_map_floats(Tensor.float, inputs))
+                return self._in_chunks(drawn(torch.float32), inputs)
         except RuntimeError:  # the module may hold float64 tensors of its own
             note_slowdown("the network was run in float64", "a run in float32 failed")
-            return call(torch.float64, *inputs)
+            return _call(drawn(torch.float64), inputs)
+
+    def _in_chunks(self, network: Callable[..., Any], inputs: Any) -> Any:
+        def of_rows(rows: slice | None) -> Any:
+            some = inputs if rows is None else _map(itemgetter(rows), inputs)
+            return _call(network, _map_floats(Tensor.float, some))
+
+        if self.rows < 2 * self.chunk or not _lead_with(self.rows, inputs):
+            return of_rows(None)
+        parts = [of_rows(slice(self.chunk))]
+        if any(output.shape[:1] != (self.chunk,) for output in _tensors(parts[0])):
+            return of_rows(None)
+        # The last chunk takes the rows left over, since a network may squeeze a lone one.
+        edges = [*range(self.chunk, self.rows - self.chunk + 1, self.chunk), self.rows]
+        parts += [of_rows(slice(*pair)) for pair in pairwise(edges)]
+        joined = map(torch.cat, zip(*map(_tensors, parts), strict=True))
+        return _map(lambda _: next(joined), parts[0])
+
+
+def _call(network: Callable[..., Any], inputs: Any) -> Any:
+    args, kwargs = inputs
+    return network(*args, **kwargs)
+
+
+def _lead_with(rows: int, inputs: Any) -> bool:
+    """Whether the first axis of each input, and no other, can be that of the rows."""
+    tensors = _tensors(inputs)
+    shapes = (t.shape for t in tensors)
+    are_rows = all(shape[:1] == (rows,) and rows not in shape[1:] for shape in shapes)
+    return bool(tensors) and are_rows and not any(t.is_sparse for t in tensors)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in internals.leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _map_floats(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    def of_leaf(leaf: Any) -> Any:
-        return function(leaf) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return internals.map_leaves(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
 
-    return internals.map_leaves(of_leaf, tree)
+
+def _map_floats(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _map(lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, tree)
 
 
 def _are_equal(one: Any, other: Any) -> bool:
@@ -102,9 +148,3 @@ def _are_equal(one: Any, other: Any) -> bool:
 
     firsts, seconds = internals.leaves(one), internals.leaves(other)
     return len(firsts) == len(seconds) and all(map(is_same, firsts, seconds))
-
-
-def are_large(networks: Mapping[str, Any], rows: int) -> bool:
-    """``networks`` are those of the sites that `bayesian` made."""
-    weights = (w for network in set(networks.values()) for w in network.module.parameters())
-    return sum(weight.numel() for weight in weights) * rows >= LARGE_PASS

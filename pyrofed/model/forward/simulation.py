@@ -249,7 +249,7 @@ class Simulation:
                 self,
                 bound=self.separate.take(self.bound, s),
                 rows=s.stop - s.start,
-                passes=self.passes and Passes(),
+                passes=self.passes and Passes(s.stop - s.start, self.passes.chunk),
             )
             for s in chunks
         ]

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -24,11 +25,14 @@ from pyrofed.model.inputs.columns import (
 from pyrofed.model.inputs.precision import WideIntegers
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.inputs.signature import NESTED, Model, Signature, layers, root
+from pyrofed.model.inputs.sources import RowSource, row_source
 from pyrofed.model.inputs.tabular import tabular
 
 #: Argument name → value. Positional arguments are named "0", "1" and so on, and the entries
 #: of a dict argument "data/x", "data/y", so that their rows are found like any others.
 Arguments = dict[str, Any]
+#: The rows in a sample. That is a prime, so that their axis is not mistaken for one of a layer.
+SAMPLED_ROWS = 23
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Bound:
     columns: ColumnNames = field(default_factory=dict)
     #: The server's model and constants, if this client has a model of its own.
     common: Bound | None = None
+    #: All of a fit's client's rows, if they are loaded on demand. ``arguments`` may be a sample.
+    source: RowSource | None = None
 
     def call(self) -> None:
         named = _nested(self.arguments)
@@ -87,6 +93,25 @@ class Bound:
     def dtype(self) -> torch.dtype | None:
         """The widest floating-point type that the user's arrays came in, if any holds floats."""
         return next((d for d in (torch.float64, torch.float32) if d in self.dtypes), None)
+
+    def loaded(self, index: np.ndarray) -> Bound:
+        """With these rows of its ``source``."""
+        assert self.source is not None
+        return self._holding(self.source.take(index))
+
+    def loaded_chunks(self, length: int) -> Iterator[Bound]:
+        assert self.source is not None
+        rows = np.arange(len(self.source))
+        return (self.loaded(rows[first : first + length]) for first in rows[::length])
+
+    def whole(self) -> Bound:
+        """With all its rows."""
+        return self if self.source is None else self._holding(self.source.for_fit())
+
+    def _holding(self, data: Any) -> Bound:
+        order = Order(list(self.arguments), self.columns)
+        other = bind(self.owner, self.model, data, self.constants, order)
+        return replace(self, arguments=other.arguments)
 
     def given(self, arguments: Arguments) -> Bound:
         return replace(self, arguments={**self.arguments, **arguments}) if arguments else self
@@ -169,7 +194,9 @@ def bind_clients(model: Model, clients: Any, constants: Arguments) -> dict[str, 
 class Binder:
     """Binds a fit's clients. Those with one model function all follow the first one's `Order`."""
 
-    def __init__(self, model: Model, constants: Arguments) -> None:
+    def __init__(self, model: Model, constants: Arguments, on_demand: bool = False) -> None:
+        """With ``on_demand``, only a sample of a dataset or of a sparse matrix is loaded."""
+        self._on_demand = on_demand
         self._common = without_data(model, constants)
         self._constants = constants
         self._orders: dict[int, Order] = {}
@@ -181,7 +208,7 @@ class Binder:
         require(callable(model), f"The model of client {name!r} is not callable.")
         function = id(layers(model)[-1])
         order = self._orders.get(function, Order())
-        bound = bind(f"client {name!r}", model, client.data, self._constants, order)
+        bound = self._bound(f"client {name!r}", model, client.data, order)
         for key, names in bound.columns.items():
             holder = self._holders.setdefault((function, key), bound.owner)
             require_same_columns({key: names}, bound.owner, order.columns, holder)
@@ -189,6 +216,15 @@ class Binder:
             order.arguments or list(bound.arguments), order.columns | bound.columns
         )
         return bound if model is self._common.model else replace(bound, common=self._common)
+
+    def _bound(self, owner: str, model: Model, data: Any, order: Order) -> Bound:
+        source = row_source(data, owner)
+        if source is None or not self._on_demand:
+            data = data if source is None else source.for_fit()
+            return bind(owner, model, data, self._constants, order)
+        count = min(len(source), SAMPLED_ROWS)
+        sample = source.take(np.arange(count) * len(source) // count)
+        return replace(bind(owner, model, sample, self._constants, order), source=source)
 
 
 def bind(
@@ -272,7 +308,7 @@ def _arguments(owner: str, signature: Signature, data: Any, constants: Arguments
         return dict(zip(names, data, strict=False))
     raise DataError(
         f"The data of {owner} is a {type(data).__name__}. Give a mapping of the model's keyword "
-        "arguments, a tuple of positional ones, or a DataFrame with a column for each."
+        "arguments, a tuple of positional ones, a DataFrame with a column for each, or a Dataset."
     )
 
 

@@ -35,7 +35,7 @@ class Roster:
         )
 
     def loaders(self, model: Model, constants: Arguments) -> dict[str, Callable[[], Bound]]:
-        binder = Binder(model, constants)
+        binder = Binder(model, constants, on_demand=True)
         return {name: partial(self._bind, name, binder) for name in self.clients}
 
     def weights(self) -> list[float]:
@@ -63,4 +63,4 @@ class Roster:
 def _rows(data: Any) -> int:
     if isinstance(data, Mapping | tuple):
         return max(map(_rows, data.values() if isinstance(data, Mapping) else data), default=0)
-    return len(data) if isinstance(data, list) or getattr(data, "shape", None) else 0
+    return len(data) if isinstance(data, list) else (getattr(data, "shape", None) or [0])[0]

@@ -14,6 +14,7 @@ import torch
 from pyrofed.errors import SettingsError
 from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.support import internals
+from pyrofed.support.dtypes import default_dtype
 
 #: Torch's default type and random state, and Pyro's handlers, belong to the whole process. So
 #: threads take turns: hold this to read or change any of them.
@@ -84,17 +85,6 @@ def _own_state(seed: int, device: torch.device | str | None) -> Iterator[None]:
             stack.enter_context(torch.device(device))
         stack.enter_context(default_dtype(torch.float64))
         yield
-
-
-@contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """It belongs to the whole process, so use this only inside `isolated`."""
-    earlier = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(earlier)
 
 
 def _usable(device: torch.device | str | None) -> torch.device | str | None:

@@ -10,6 +10,7 @@ from pyrofed.errors import DataError
 from pyrofed.model.inputs.columns import require_same_columns
 from pyrofed.model.inputs.data import Bound, Client, Model, Order, accepts, bind, enclosed, required
 from pyrofed.model.inputs.signature import layers
+from pyrofed.model.inputs.sources import row_source
 from pyrofed.model.inputs.tabular import Beside, tabular
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import at_centre, with_role
@@ -31,6 +32,8 @@ def bind_new(
         bound = bind(owner, model, data, constants, Order(), new=not complete)
         check_not_empty(bound)
         return bound
+    if (source := row_source(data, owner)) is not None:
+        data = source.for_prediction()
     data = enclosed(model, data, constants)
     if isinstance(data, Mapping):  # models that are stacked may each use a part of it
         data = {key: value for key, value in data.items() if accepts(model, str(key))}

@@ -26,7 +26,7 @@ from pyrofed.training.graphs.tracing import (
     with_onednn,
 )
 from pyrofed.training.minibatch.loss import RowLoss
-from pyrofed.training.minibatch.tables import RowTable
+from pyrofed.training.minibatch.tables import LoadedTable, RowTable
 
 #: (θ, weights, each tensor argument of the minibatch) → a loss or its gradient.
 Function = Callable[..., Tensor]
@@ -65,8 +65,7 @@ class _Way:
 
         if len(theta) > 1:
             return torch.vmap(of_client)(theta, index, weights).to(theta.dtype)
-        # A model that squeezes its output may not run on one row.
-        rows = slice(None if self.is_padded else max(2, int(weights.count_nonzero())))
+        rows = slice(None if self.is_padded else _unpadded(weights))
         return of_client(theta[0], index[0, rows], weights[0, rows]).to(theta.dtype)[None]
 
 
@@ -151,6 +150,8 @@ class MinibatchGradients:
 
     @cached_property
     def _graph(self) -> GraphModule:
+        if isinstance(self.table, LoadedTable):
+            raise Obstacle("its rows are loaded for each minibatch")
         # A first plain run gives real tensors to any lazy attributes of the model's objects.
         self.loss(*self._wide_example(0, rows=2))
         return self._in_dtype(record_graph(self.loss, self._wide_example(0)))
@@ -244,7 +245,12 @@ class MinibatchGradients:
     @cached_property
     def _expected(self) -> Any:
         """Plain Pyro's loss and gradient for an example."""
-        return cache(lambda number: self.loss(*self._wide_example(number)))
+
+        def expected(number: int) -> tuple[Tensor, Tensor]:
+            rows = _unpadded(self._examples(number, 1)[2])
+            return self.loss(*self._wide_example(number, rows))
+
+        return cache(expected)
 
     def _examples(self, number: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Some of three minibatches: one of the first client, and two padded ones of the last."""
@@ -257,6 +263,11 @@ class MinibatchGradients:
         some = slice(number, number + count)
         theta = self.point * (1 + 0.01 * turns[some]).to(self.point)
         return theta, torch.stack(index)[some], weights.to(self.point)[some]
+
+
+def _unpadded(weights: Tensor) -> int:
+    """A model that squeezes its output may not run on one row."""
+    return max(2, int(weights.count_nonzero()))
 
 
 def _is_close(computed: Tensor, expected: Tensor) -> bool:

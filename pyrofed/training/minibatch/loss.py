@@ -15,9 +15,9 @@ from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, Sites, at, total, with_role
 from pyrofed.model.runs.rows import Rows
-from pyrofed.model.runs.scope import default_dtype
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.runs.terms import Padding, log_terms
+from pyrofed.support.dtypes import default_dtype
 from pyrofed.training.minibatch.tables import in_type
 from pyrofed.training.minibatch.units import Units
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from pyrofed.errors import PyrofedError
 from pyrofed.io.records import record
 from pyrofed.model.inputs.data import Bound
-from pyrofed.model.runs.initial import initial_point, networks_of
+from pyrofed.model.runs.initial import initial_point, may_be_rescaled, networks_of
 from pyrofed.model.runs.kernels import is_given_probs
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program, at, at_centre, blamed_on, free_values
@@ -31,14 +31,14 @@ from pyrofed.training.minibatch.gradients import MinibatchGradients
 from pyrofed.training.minibatch.layers import run_with_layers
 from pyrofed.training.minibatch.loss import RowLoss
 from pyrofed.training.minibatch.sample_checks import (
-    SAMPLED_CLIENTS,
     check_every_row,
     check_samples,
     require_separate_rows,
     sample_of,
+    sampled_clients,
     verify_on_sample,
 )
-from pyrofed.training.minibatch.tables import RowTable
+from pyrofed.training.minibatch.tables import RowTable, table_of
 from pyrofed.training.minibatch.units import Units
 
 #: Minibatches of small clients are padded to a power of two, but at least to this.
@@ -48,6 +48,8 @@ NARROWEST = 32
 NETWORK_DIM = 1000
 #: A client's loss is monitored on at most this many of its rows, the same in every round.
 MONITORED_ROWS = 128
+#: The most numbers of datasets that are held in memory, where each takes 12 bytes.
+HELD_NUMBERS = 2**26
 
 
 @record("Batching")
@@ -140,10 +142,14 @@ class Minibatches:
         self.cache: dict[Any, Any] = {}
         self._factors: tuple[str, ...] = ()
         self._units: Units | None = None
-        #: The sites of a network's last layer.
-        self.head: tuple[str | None, ...] = ()
+        #: The sites of the last layer, if the fit fine-tunes a trained network.
+        self.head: tuple[str | None, ...] | None = None
+        clients = _held_if_small(clients)
         rows = _guess_rows(clients)
-        self._counts = {name: rows[name].count(bound) for name, bound in clients.items()}
+        self._counts = {
+            name: len(bound.source) if bound.source else rows[name].count(bound)
+            for name, bound in clients.items()
+        }
         try:
             self._kinds = self._checked(clients, rows, program)
         except PyrofedError as error:
@@ -162,7 +168,9 @@ class Minibatches:
         alike: dict[Hashable, list[str]] = defaultdict(list)
         for name in sorted(clients, key=lambda name: -self._counts[name]):
             alike[_key(clients[name], rows[name])].append(name)
-        sampled = [name for names in alike.values() for name in names[:SAMPLED_CLIENTS]]
+        sampled = []
+        for names in alike.values():
+            sampled += names[: sampled_clients(clients[names[0]], rows[names[0]])]
         checked = check_samples([sample_of(clients[n], rows[n]) for n in sampled], program)
         self.shared = checked.shared
         near = checked.parts[0].theta
@@ -186,7 +194,7 @@ class Minibatches:
         networks = networks_of(sites).values()
         dtypes = self._dtypes or {w.dtype for n in set(networks) for w in n.module.parameters()}
         self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
-        if self.is_network and not self.head:
+        if self.head is None and not may_be_rescaled(sites):
             calls = run_with_layers(program, sample, self.shared.unpack(near))[1]
             last = [call.layer for call in calls.values()][-1:]
             self.head = tuple(name for layer in last for name in (layer.weight, layer.bias))
@@ -197,7 +205,7 @@ class Minibatches:
             check_every_row(bound, rows, reference, self.shared.unpack(near), self.dtype)
         # At the prior's centre most of a network's gradient is zero, and would check nothing.
         test_point = initial_point(sites, self.shared, seed=0) + near - centre
-        table = RowTable.join(list(clients.values()), rows, self.dtype)
+        table = table_of(list(clients.values()), rows, self.dtype)
         loss = RowLoss(program, sample, self.shared, rows, factors, 0.0, self.batching.with_kinks)
         can_saturate = any(is_given_probs(site.unwrapped()[0]) for site in sites.values())
         return _Kind(list(clients), report, loss, table, test_point.to(self.dtype), can_saturate)
@@ -277,6 +285,20 @@ def in_minibatches(bound: Bound, program: Program, batching: Batching | None) ->
     return batching.applies_to(Layout.of(free_values(sites, Role.SHARED)), program)
 
 
+def _held_if_small(clients: Mapping[str, Bound]) -> Mapping[str, Bound]:
+    """Datasets as tensors, if they are plain and small. Those train faster than loaded rows."""
+    loaded = {name: (b, b.source) for name, b in clients.items() if b.source is not None}
+    numbers = sum(
+        len(source) * tensor[:1].numel()
+        for bound, source in loaded.values()
+        for tensor in bound.tensors.values()
+        if tensor.dim()
+    )
+    if numbers > HELD_NUMBERS or not all(source.is_plain for _, source in loaded.values()):
+        return clients
+    return {**clients, **{n: replace(b.whole(), source=None) for n, (b, _) in loaded.items()}}
+
+
 def _guess_rows(clients: Mapping[str, Bound]) -> dict[str, Rows]:
     """An integer counts a client's rows only if it does so on all that have its model."""
     for bound in clients.values():
@@ -297,6 +319,8 @@ def _guess_rows(clients: Mapping[str, Bound]) -> dict[str, Rows]:
 
 def _key(bound: Bound, rows: Rows) -> Hashable:
     def kind(key: str, value: Any) -> Hashable:
+        if isinstance(value, Tensor) and bound.source is not None:
+            return value.dtype, value.dim()
         if isinstance(value, Tensor):
             return value.dtype, key in rows.arguments, value.shape[key in rows.arguments :]
         if key in rows.counts:

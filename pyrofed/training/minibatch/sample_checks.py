@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrofed.errors import ModelError, PyrofedError
 from pyrofed.io.records import map_tensors
-from pyrofed.model.inputs.data import Bound
+from pyrofed.model.inputs.data import SAMPLED_ROWS, Bound
 from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.program import (
     Chooser,
@@ -25,31 +25,35 @@ from pyrofed.model.runs.program import (
     with_role,
 )
 from pyrofed.model.runs.rows import Rows
-from pyrofed.model.runs.scope import default_dtype
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.checked_clients import CheckedClients, check_clients
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.coupling import verify_guess
 from pyrofed.model.validation.reference_runs import ReferencePoints
+from pyrofed.support.dtypes import default_dtype
 from pyrofed.support.slowdowns import note_slowdown
 
-#: A model is checked on its largest clients, and on this many rows of each. That is a prime, so
-#: that the axis of rows is not mistaken for one of a layer.
+#: A model is checked on a sample of the rows of this many clients, the largest.
 SAMPLED_CLIENTS = 3
-SAMPLED_ROWS = 23
 #: The test for coupled rows adds the most unusual row of up to this many clients.
 UNUSUAL_ROWS = 8
 #: Rows of more numbers than this, such as images, are costly in float64, and fewer are taken.
 LARGE_ROW = 512
-SAMPLED_LARGE_ROWS = 11
+SAMPLED_LARGE_ROWS = 7
 #: Numbers of input in one run of a check. A network's layers hold many times more.
 CHECKED_NUMBERS = 2**19
 
 
 def sample_of(bound: Bound, rows: Rows) -> Bound:
     count = rows.count(bound)
-    taken = min(count, SAMPLED_ROWS if _row_size(bound, rows) <= LARGE_ROW else SAMPLED_LARGE_ROWS)
+    is_costly = bound.source is not None or _row_size(bound, rows) > LARGE_ROW
+    taken = min(count, SAMPLED_LARGE_ROWS if is_costly else SAMPLED_ROWS)
     return rows.take(bound, torch.arange(taken) * count // taken)
+
+
+def sampled_clients(bound: Bound, rows: Rows) -> int:
+    """Loaded samples may be padded differently, and each would then go through all the checks."""
+    return 1 if bound.source or _row_size(bound, rows) > LARGE_ROW else SAMPLED_CLIENTS
 
 
 def verify_on_sample(
@@ -61,7 +65,7 @@ def verify_on_sample(
     """
     verify = partial(verify_guess, rows, program=program, points=points)
     sample = sample_of(clients[0], rows)
-    if not rows.arguments or _row_size(sample, rows) > LARGE_ROW:
+    if not rows.arguments or sample.source is not None or _row_size(sample, rows) > LARGE_ROW:
         return verify(sample)
     distances = [_distances(bound, rows).max(0) for bound in clients]
     ranked = sorted(zip(distances, clients, strict=True), key=lambda pair: -float(pair[0].values))
@@ -105,8 +109,8 @@ def check_every_row(
 ) -> None:
     """One run at ``values`` clears most rows. A run with gradients judges the rest."""
     length = max(SAMPLED_ROWS, CHECKED_NUMBERS // max(1, _row_size(bound, rows)))
-    for index in torch.arange(rows.count(bound)).split(length):
-        chunk = rows.take(bound, index)
+    chunks = (rows.take(bound, index) for index in torch.arange(rows.count(bound)).split(length))
+    for chunk in chunks if bound.source is None else bound.loaded_chunks(length):
         if dtype == torch.float32:  # many times faster, but a model need not run in it
             try:
                 if _is_plainly_sound(chunk, reference.program, values, dtype):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -74,6 +75,30 @@ class FeatureTable(RowTable):
     def take(self, index: Tensor) -> list[Tensor]:
         features = zip(self.features, self.shapes, strict=True)
         return [*super().take(index), *(f.index_select(0, index).view(-1, *s) for f, s in features)]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedTable(RowTable):
+    """It has no columns: a minibatch is loaded when it is taken, and has its own shapes."""
+
+    clients: Sequence[Bound]
+    #: Each client's first row.
+    firsts: list[int]
+
+    @classmethod
+    def of(cls, clients: Sequence[Bound], rows: Rows) -> LoadedTable:
+        counts = [len(bound.source or ()) for bound in clients]
+        return cls({}, owners_of(counts), rows, clients, list(accumulate(counts, initial=0)))
+
+    def take(self, index: Tensor) -> list[Tensor]:
+        owner = int(self.owners[index[0]])
+        loaded = self.clients[owner].loaded(index.cpu().numpy() - self.firsts[owner])
+        return list(loaded.tensors.values())
+
+
+def table_of(clients: Sequence[Bound], rows: Rows, dtype: torch.dtype) -> RowTable:
+    is_loaded = clients[0].source is not None
+    return LoadedTable.of(clients, rows) if is_loaded else RowTable.join(clients, rows, dtype)
 
 
 def owners_of(counts: Sequence[int]) -> Tensor:

@@ -1,0 +1,1 @@
+"""Fine-tuning pretrained networks, beside Adam on the pooled rows."""
