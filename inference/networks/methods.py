@@ -11,13 +11,13 @@ from pyrofed.baselines import FedAvg, FedDyn, FedLap, FedLapCov, FedProx
 @dataclass(frozen=True)
 class Trial:
     settings: dict[str, Any] = field(default_factory=dict)
-    prior_scale: float = 1.0
+    prior_scale: float | None = None
     #: The value of a white pixel.
     white: float = 1.0
 
     def __str__(self) -> str:
         named = {**self.settings, "prior_scale": self.prior_scale, "white": self.white}
-        shown = {k: v for k, v in named.items() if k in self.settings or v != 1}
+        shown = {k: v for k, v in named.items() if k in self.settings or v not in (None, 1)}
         return ", ".join(f"{key}={value:g}" for key, value in shown.items()) or "defaults"
 
 
@@ -54,7 +54,7 @@ def _around_published(split: str) -> list[Trial]:
 #: Each method has this many trials on offer, over the setting that matters most to it.
 MOST_TRIALS = 3
 METHODS = {
-    "ivon-admm": Entry(IVONADMM, _grid(*(Trial(prior_scale=s) for s in (1.0, 0.3, 3.0)))),
+    "ivon-admm": Entry(IVONADMM, _grid(*(Trial(prior_scale=s) for s in (None, 0.3, 3.0)))),
     "ivon-admm-paper": Entry(IVONADMM, _around_published),
     "fedavg": Entry(FedAvg, _grid(*(Trial({"lr": lr}) for lr in (1e-3, 3e-3, 3e-4)))),
     "fedprox": Entry(FedProx, _grid(*(Trial({"mu": mu}) for mu in (1e-2, 1e-3, 1e-1)))),

@@ -129,6 +129,6 @@ class Run:
             },
             rows=server.rows,
             provenance=Provenance.now(server.prior, server.seed),
-            note=outcome.note,
+            notes=outcome.notes,
         )
         return result_of(server.prior, fitted)

@@ -142,7 +142,7 @@ class JointAtDraws:
     "Outcome",
     renamed={"joint": "probe"},
     dropped=["temperature"],
-    added=["other_modes", "doubt", "note"],
+    added=["other_modes", "doubt", "notes"],
 )
 class Outcome:
     """Where a method stands."""
@@ -158,7 +158,7 @@ class Outcome:
     #: Why a better mode may have been missed, if there is reason to think so.
     doubt: str | None = None
     #: What else a reader of the result must know.
-    note: str | None = None
+    notes: tuple[str, ...] = ()
 
 
 @record("Progress")

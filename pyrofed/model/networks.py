@@ -45,7 +45,7 @@ def bayesian(
         module: Any module. Parameters with ``requires_grad=False`` stay fixed.
         prior_scale: The scale of the prior, or a mapping from patterns such as ``"fc.*"`` to
             scales. The longest pattern that matches a parameter's name counts. The default is 1,
-            which `IVONADMM` applies as if the data were standardised.
+            which `IVONADMM` adapts to the units of the data and to its own temperature.
         name: A prefix for the sites' names. A model with several networks needs one for each.
         prior: "laplace" makes it an L1 penalty, under which `FedCEF` sets weights to zero.
         prior_mean: "current" centres the prior on a copy of the present weights, to fine-tune.
@@ -113,8 +113,8 @@ class BayesianModule:
     def site(self, parameter: str) -> str:
         return f"{self.name}.{parameter}" if self.name else parameter
 
-    def has_default_scale(self, site: str) -> bool:
-        return site.removeprefix(self.site("")) not in self.scales
+    def has_default_prior(self, site: str) -> bool:
+        return self.prior == "normal" and site.removeprefix(self.site("")) not in self.scales
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.draw()(*args, **kwargs)

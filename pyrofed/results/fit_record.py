@@ -12,7 +12,7 @@ from pyrofed.model.priors.prior import Specification
 from pyrofed.results.provenance import Provenance
 
 
-@record("Findings", added=["note"])
+@record("Findings", added=["notes"])
 class FitRecord:
     specification: Specification
     #: The method's settings, as text.
@@ -29,4 +29,4 @@ class FitRecord:
     rows: int
     provenance: Provenance = field(default_factory=Provenance)
     #: What the method says that a reader must know.
-    note: str | None = None
+    notes: tuple[str, ...] = ()

@@ -87,7 +87,7 @@ class Result(ABC):
             notes += self._prior.formula.notes
         if fitted.temperature != 1:
             notes.append(f"Tempered: the log likelihood is divided by {fitted.temperature:g}.")
-        return notes if fitted.note is None else [*notes, fitted.note]
+        return [*notes, *fitted.notes]
 
     def predict(
         self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0

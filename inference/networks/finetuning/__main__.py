@@ -86,12 +86,9 @@ def compare(task: Task, parts: list[torch.Tensor], options: argparse.Namespace, 
     plain_pass(task, module, test)
     plain_passes = DRAWS * (process_time() - start)
     round_seconds = median(pd.Series(times).diff()[2:])
-    print(
-        f"Set-up and the first round: {times[1] - times[0]:.1f} s. The process took {memory:.1f} GB."
-        f"\nA later round: {round_seconds:.2f} s, or {round_seconds / plain_round:.2f} times Adam's."
-        f"\nScoring: {scoring:.2f} s, or {scoring / plain_passes:.2f} times its plain passes.",
-        flush=True,
-    )
+    print(f"Set-up and round 1: {times[1] - times[0]:.1f} s. The process took {memory:.1f} GB.")
+    print(f"A later round: {round_seconds:.2f} s, {round_seconds / plain_round:.2f} times Adam's.")
+    print(f"Scoring: {scoring:.2f} s, {scoring / plain_passes:.2f} times its passes.", flush=True)
 
     module, adam = with_adam(task, options.lr)
     for epoch in range(1, max(options.adam_epochs, default=0) + 1):

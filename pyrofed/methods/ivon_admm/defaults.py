@@ -20,10 +20,20 @@ ROWS_PER_WEIGHT = 10
 FREE_WEIGHTS = 100
 #: Training starts with draws no wider than 0.1.
 START_PRECISION = 100.0
+#: The most that a default prior's log is multiplied by. More costs a sigmoid network its accuracy.
+MOST_PRIOR_WEIGHT = 64.0
 
 
 def default_temperature(rows: int, dim: int) -> float:
     return rows / max(rows, ROWS_PER_WEIGHT * (dim - FREE_WEIGHTS))
+
+
+def default_prior_weight(temperature: float) -> float:
+    """Tempering the likelihood alone would drown the prior, which is all the weight decay there is.
+
+    Weights that the rows hardly use then keep their noise, which shifted inputs bring out.
+    """
+    return min(1 / temperature, MOST_PRIOR_WEIGHT)
 
 
 @dataclass(frozen=True)

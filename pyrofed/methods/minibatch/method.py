@@ -129,6 +129,10 @@ class LocalTraining(Method):
         """Whether a network trains in standard units if its data needs that."""
         return False
 
+    def notes(self, server: Server) -> tuple[str, ...]:
+        """What a reader of the result must know."""
+        return ()
+
     def step_schedule(self, rounds: int) -> float:
         """What step sizes are multiplied by after this many rounds."""
         return 1.0
@@ -236,11 +240,12 @@ class LocalTraining(Method):
         consensus = state.consensus
         figures = {"loss": monitor.loss, "undone": monitor.undone}
         # Only a point that the final check will try can count as converged.
-        outcome = Outcome(result, monitor.converged and not monitor.undone_in_a_row)
+        converged = monitor.converged and not monitor.undone_in_a_row
+        outcome = Outcome(result, converged, notes=self.notes(server))
         state = replace(state, standard=state.units and result)
         if state.units is not None:
             result = state.units.gaussian(server.prior.shared, result)
-            outcome = replace(outcome, gaussian=result, note=NOTE)
+            outcome = replace(outcome, gaussian=result, notes=(*outcome.notes, NOTE))
         if self.undo_rule.gives_up(monitor):
             failure = (
                 f"the loss blew up in {monitor.undone_in_a_row} rounds in a row, although the "
