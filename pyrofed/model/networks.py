@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import Any, Literal
 
 import pyro
@@ -20,6 +20,7 @@ from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
 from pyrofed.errors import require, require_positive
+from pyrofed.model.forward.passes import PASSES
 from pyrofed.model.runs.initial import INITIAL, NETWORK
 from pyrofed.model.runs.scope import is_isolated
 from pyrofed.model.untrained import is_untrained
@@ -44,7 +45,7 @@ def bayesian(
         module: Any module. Parameters with ``requires_grad=False`` stay fixed.
         prior_scale: The scale of the prior, or a mapping from patterns such as ``"fc.*"`` to
             scales. The longest pattern that matches a parameter's name counts. The default is 1,
-            which `IVONADMM` applies as if the data were standardised.
+            which `IVONADMM` adapts to the units of the data and to its own temperature.
         name: A prefix for the sites' names. A model with several networks needs one for each.
         prior: "laplace" makes it an L1 penalty, under which `FedCEF` sets weights to zero.
         prior_mean: "current" centres the prior on a copy of the present weights, to fine-tune.
@@ -112,31 +113,50 @@ class BayesianModule:
     def site(self, parameter: str) -> str:
         return f"{self.name}.{parameter}" if self.name else parameter
 
-    def has_default_scale(self, site: str) -> bool:
-        return site.removeprefix(self.site("")) not in self.scales
+    def has_default_prior(self, site: str) -> bool:
+        return self.prior == "normal" and site.removeprefix(self.site("")) not in self.scales
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.draw()(*args, **kwargs)
 
     def draw(self) -> Callable[..., Any]:
         """Sample the weights once, for a model that calls the network more than once."""
+        with internals.without_function_modes():
+            trainable = {key: p for key, p in self.module.named_parameters() if p.requires_grad}
         # The weights belong to no row, even if the call stands inside the plate of the data.
         with block_messengers(lambda handler: isinstance(handler, PlateMessenger | MaskMessenger)):
-            values = self._values()
-        # Torch's own tying would not put back the weights of a layer that is listed twice.
-        slots = {slot: values[id(tensor)] for slot, tensor in _slots(self.module)}
-        return lambda *args, **kwargs: functional_call(
-            self.module, slots, args, kwargs, tie_weights=False
-        )
+            drawn = {id(own): self._sample(key, own) for key, own in trainable.items()}
 
-    def _values(self) -> dict[int, Tensor]:
-        """The `id` of each of the module's tensors → the value to use in its place."""
-        tensors = dict(chain(self.module.named_parameters(), self.module.named_buffers()))
-        with internals.without_function_modes():
-            trainable = {key: tensor for key, tensor in tensors.items() if tensor.requires_grad}
-        # Runs that want only the prior stop at the last site, so the frozen tensors come later.
-        drawn = {id(tensor): self._sample(key, tensor) for key, tensor in trainable.items()}
-        return drawn | {id(t): _for_run(t) for key, t in tensors.items() if key not in trainable}
+        def in_dtype(dtype: torch.dtype | None) -> Callable[..., Any]:
+            values = {key: w if dtype is None else w.to(dtype) for key, w in drawn.items()}
+            # Torch's own tying would not put back the weights of a layer that is listed twice.
+            slots = {
+                slot: values[id(own)] if id(own) in values else _for_run(own)
+                for slot, own in _slots(self.module)
+            }
+            return lambda *args, **kwargs: functional_call(
+                self.module, slots, args, kwargs, tie_weights=False
+            )
+
+        passes = PASSES.get()
+        if passes is None or not drawn:
+            return in_dtype(None)
+        weights = list(drawn.values())
+        return lambda *args, **kwargs: passes.output(self, in_dtype, weights, args, kwargs)
+
+    def holding(self, values: Mapping[str, Tensor]) -> torch.nn.Module:
+        """A copy of the module, whose trainable parameters have these sites' values."""
+        module = copy.deepcopy(self.module)
+        for key, parameter in module.named_parameters():
+            if parameter.requires_grad:
+                value = values.get(self.site(key))
+                require(
+                    value is not None and value.shape == parameter.shape,
+                    f"The result has no site {self.site(key)!r} of that parameter's shape. Pass "
+                    "the network that its model calls.",
+                )
+                parameter.detach().copy_(values[self.site(key)])
+        return module
 
     def _sample(self, key: str, own: Tensor) -> Tensor:
         with internals.without_function_modes():

@@ -67,7 +67,7 @@ class MeanPenalty(Penalty):
         ivon = group.train(self._optimiser(group, request, dual, before), request.is_tempered)
         # Momentum shortens a round of few steps. Without allowing for that, the duals oscillate.
         pull = ivon.pull / _momentum_share(self.beta1, group.steps)
-        strength = ivon.precision / ivon.step_size * (pull * group.rows / request.temperature)
+        strength = (pull * group.rows / request.temperature) / ivon.gain
         curvature = self.curvature.after(group, request, before, ivon)
         state = replace(state, overstatement=before.overstatement, steps_left=before.steps_left)
         gap = ivon.mean - request.loc
@@ -80,7 +80,6 @@ class MeanPenalty(Penalty):
         layout = group.gradients.loss.shared
         weight = request.rows / request.temperature
         widest = self.draw_width.limit(layout, request.loc, request)
-        dims = group.trainer.cached("dims", lambda: self.step_sizes.dims(layout).to(anchor))
         return AnchoredIVON(
             mean=anchor.clone(),
             precision=before.precision,
@@ -90,14 +89,33 @@ class MeanPenalty(Penalty):
             dual=dual,
             anchor=anchor,
             floor=before.precision / 2,
-            step_size=weight * self.step_sizes.lr(group, request, self.lr, dims),
+            step_size=weight * self._step_sizes(group, request, before.precision),
             gain=torch.empty_like(dual),
             beta1=self.beta1,
             pull=self.pull / group.steps,
             beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=self.most_beta2)),
             per_square=weight * group.batch_rows / before.overstatement,
             steps=group.steps,
+            by_root=_fine_tunes(group, request),
         )
+
+    def _step_sizes(self, group: Group, request: TrainingRound, precision: Tensor) -> Tensor:
+        """Each weight's lr. To fine-tune, it is divided by the mean √S of the weight's site.
+
+        A trained network has many features that few rows use, and Newton steps would fit those to
+        noise. With √S times that mean in place of S, steps within a site are like Adam's, and
+        together change the loss as much as Newton's.
+        """
+        layout = group.gradients.loss.shared
+        fine_tunes = _fine_tunes(group, request)
+        head = group.trainer.likelihood.head if fine_tunes else None
+        dims = self.step_sizes.dims(layout, head or ()).to(precision)
+        lr = self.step_sizes.lr(group, request, self.lr, dims)
+        sites = precision.split(layout.sizes, 1)
+        if fine_tunes:
+            lr = lr / torch.stack([site.sqrt().mean(1) for site in sites], 1)
+        rates = lr.expand(len(group), len(sites)).split(1, 1)
+        return torch.cat([rate.expand_as(site) for rate, site in zip(rates, sites, strict=True)], 1)
 
     def part(self, local: LocalFit, dual: Tensor, clients: int) -> Natural:
         return Natural(dual.addcmul(local.rho, local.mean), local.rho)
@@ -158,6 +176,10 @@ def average_of_iterates(
         average.loc.lerp(new.loc, 2 / (3 + request.stalls)),
         average.precision.lerp(new.precision, 1 / (2 + request.stalls)),
     )
+
+
+def _fine_tunes(group: Group, request: TrainingRound) -> bool:
+    return request.is_tempered and group.trainer.likelihood.head is not None
 
 
 def _momentum_share(beta: float, steps: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from pyrofed.errors import ModelError, PyrofedError
 from pyrofed.io.records import map_tensors
-from pyrofed.model.inputs.data import Bound
+from pyrofed.model.inputs.data import SAMPLED_ROWS, Bound
 from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.program import (
     Chooser,
@@ -29,25 +30,30 @@ from pyrofed.model.validation.checked_clients import CheckedClients, check_clien
 from pyrofed.model.validation.checks import check_sites
 from pyrofed.model.validation.coupling import verify_guess
 from pyrofed.model.validation.reference_runs import ReferencePoints
+from pyrofed.support.dtypes import default_dtype
 from pyrofed.support.slowdowns import note_slowdown
 
-#: A model is checked on its largest clients, and on this many rows of each. That is a prime, so
-#: that the axis of rows is not mistaken for one of a layer.
+#: A model is checked on a sample of the rows of this many clients, the largest.
 SAMPLED_CLIENTS = 3
-SAMPLED_ROWS = 23
 #: The test for coupled rows adds the most unusual row of up to this many clients.
 UNUSUAL_ROWS = 8
 #: Rows of more numbers than this, such as images, are costly in float64, and fewer are taken.
 LARGE_ROW = 512
-SAMPLED_LARGE_ROWS = 11
+SAMPLED_LARGE_ROWS = 7
 #: Numbers of input in one run of a check. A network's layers hold many times more.
 CHECKED_NUMBERS = 2**19
 
 
 def sample_of(bound: Bound, rows: Rows) -> Bound:
     count = rows.count(bound)
-    taken = min(count, SAMPLED_ROWS if _row_size(bound, rows) <= LARGE_ROW else SAMPLED_LARGE_ROWS)
+    is_costly = bound.source is not None or _row_size(bound, rows) > LARGE_ROW
+    taken = min(count, SAMPLED_LARGE_ROWS if is_costly else SAMPLED_ROWS)
     return rows.take(bound, torch.arange(taken) * count // taken)
+
+
+def sampled_clients(bound: Bound, rows: Rows) -> int:
+    """Loaded samples may be padded differently, and each would then go through all the checks."""
+    return 1 if bound.source or _row_size(bound, rows) > LARGE_ROW else SAMPLED_CLIENTS
 
 
 def verify_on_sample(
@@ -59,7 +65,7 @@ def verify_on_sample(
     """
     verify = partial(verify_guess, rows, program=program, points=points)
     sample = sample_of(clients[0], rows)
-    if not rows.arguments or _row_size(sample, rows) > LARGE_ROW:
+    if not rows.arguments or sample.source is not None or _row_size(sample, rows) > LARGE_ROW:
         return verify(sample)
     distances = [_distances(bound, rows).max(0) for bound in clients]
     ranked = sorted(zip(distances, clients, strict=True), key=lambda pair: -float(pair[0].values))
@@ -103,8 +109,8 @@ def check_every_row(
 ) -> None:
     """One run at ``values`` clears most rows. A run with gradients judges the rest."""
     length = max(SAMPLED_ROWS, CHECKED_NUMBERS // max(1, _row_size(bound, rows)))
-    for index in torch.arange(rows.count(bound)).split(length):
-        chunk = rows.take(bound, index)
+    chunks = (rows.take(bound, index) for index in torch.arange(rows.count(bound)).split(length))
+    for chunk in chunks if bound.source is None else bound.loaded_chunks(length):
         if dtype == torch.float32:  # many times faster, but a model need not run in it
             try:
                 if _is_plainly_sound(chunk, reference.program, values, dtype):
@@ -122,14 +128,11 @@ def _is_plainly_sound(
     tensors, point = map_tensors(
         lambda t: t.to(dtype) if t.is_floating_point() else t, (chunk.tensors, values)
     )
-    torch.set_default_dtype(dtype)
-    try:
-        with blamed_on(chunk.owner), torch.no_grad():
-            sites = program.unsummed.run(chunk.given(tensors), at(point, at_centre))
-            check_sites(sites, chunk)
-            terms = [site.log_density() for site in with_role(sites, Role.OBSERVED).values()]
-    finally:
-        torch.set_default_dtype(torch.float64)
+    with default_dtype(dtype), blamed_on(chunk.owner), torch.no_grad():
+        program = program if dtype == torch.float64 else replace(program, lenient=False)
+        sites = program.unsummed.run(chunk.given(tensors), at(point, at_centre))
+        check_sites(sites, chunk)
+        terms = [site.log_density() for site in with_role(sites, Role.OBSERVED).values()]
     return bool(total([*terms, *filter(torch.is_floating_point, tensors.values())]).isfinite())
 
 
