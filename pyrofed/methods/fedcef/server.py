@@ -174,7 +174,10 @@ class FedCEFServer:
         has_first_gradient = self.iteration.has_line_search and rounds == 2
         if has_first_gradient and is_saddle(self.server, shared.control[0]):
             return state, self.step_control.start(self._scattered_point(), rounds)
-        if decision.status not in (Status.CONVERGED, Status.AT_NOISE_FLOOR) or state.is_resumed:
+        # A line search can also get stuck on its way out of such a spot. It gets one more start.
+        is_stuck = self.iteration.has_line_search and decision.status is Status.FAILED
+        has_ended = decision.status in (Status.CONVERGED, Status.AT_NOISE_FLOOR)
+        if not (has_ended or (is_stuck and state.earlier_end is None)) or state.is_resumed:
             return state, decision
         if state.earlier_end is not None:
             gain = (state.earlier_end[0] - seen.objective) * self.server.rows
@@ -186,7 +189,7 @@ class FedCEFServer:
         start = second_start(self.server, shared.point, information, shared.regulariser)
         if start is None:
             return state, decision
-        state = replace(state, earlier_end=(seen.objective, decision.point))
+        state = replace(state, earlier_end=(math.inf if is_stuck else seen.objective, decision.point))
         again = self.step_control.start(start, rounds)
         return state, replace(again, point=decision.point, figures=decision.figures)
 
