@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import islice
 from threading import Event
 from typing import TypeVar
 
@@ -45,6 +46,8 @@ THREAD_NUMBERS = 2**16
 GROUP_NUMBERS = 2**25
 #: The most numbers that a group's step computes, of which about a third are held at once.
 STEP_NUMBERS = 2**31
+#: The loss after training is taken on one minibatch for this many steps.
+STEPS_PER_CHECK = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,11 +163,21 @@ class Group:
 
     def losses(self, theta: Tensor) -> Tensor:
         """Each client's mean loss on its monitored rows, as a column."""
-        *tables, counts = self._monitored
-        batches = zip(*tables, strict=True)
-        values = [self._evaluate(self.gradients.values, theta, *batch) for batch in batches]
-        counted = torch.arange(len(values)) < counts
-        return torch.stack(values, 1).where(counted, 0).sum(1, keepdim=True) / counts
+        counts = self._monitored[2]
+        return _mean_of_first(self._batch_losses(theta, counts), counts)
+
+    def losses_around(self, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+        """`losses` at both ends of a round. A short round measures the change on fewer rows."""
+        counts = self._monitored[2]
+        few = counts.minimum((self.steps // STEPS_PER_CHECK).clamp(min=1))
+        before = self._batch_losses(start, counts)
+        after = _mean_of_first(self._batch_losses(end, few), few)
+        whole = _mean_of_first(before, counts)
+        return whole, after + (whole - _mean_of_first(before, few))
+
+    def _batch_losses(self, theta: Tensor, counts: Tensor) -> Tensor:
+        batches = islice(zip(*self._monitored[:2], strict=True), int(counts.max()))
+        return torch.stack([self._evaluate(self.gradients.values, theta, *b) for b in batches], 1)
 
     def gradient(self, theta: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         """Of each client's mean loss on one minibatch."""
@@ -234,6 +247,11 @@ class Group:
         """The rows and their weights, as (steps, clients, width)."""
         weights = stacked([plan.weights for plan in plans]).to(self.trainer.like)
         return stacked([plan.index for plan in plans]), weights
+
+
+def _mean_of_first(values: Tensor, counts: Tensor) -> Tensor:
+    counted = torch.arange(values.shape[1]) < counts
+    return values.where(counted, 0).sum(1, keepdim=True) / counts
 
 
 def stacked(arrays: Sequence[np.ndarray]) -> Tensor:

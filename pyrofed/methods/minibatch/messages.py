@@ -93,9 +93,9 @@ class TrainingRound(Request):
 
     def _train(self, party: Party, group: Group, state: Any) -> tuple[Any, Any]:
         last, own = state
-        before = group.losses(group.each(self.point))
         mean, own, contribution = party.method.train(group, own, self)
-        report = last.report(party.method.undo_rule, group.rows, before, group.losses(mean))
+        before, after = group.losses_around(group.each(self.point), mean)
+        report = last.report(party.method.undo_rule, group.rows, before, after)
         return (LastLoss(before, torch.ones_like(before)), own), (report, contribution)
 
     def reply_form(self, server: Server) -> Any:
