@@ -10,6 +10,8 @@ from pyro import poutine
 
 import pyrofed
 from inference import calibration, demo, simulated
+from inference.networks import shift
+from inference.networks.finetuning.memory import ClientMemory
 from inference.output import markdown
 from inference.speed import fitters, problems, pyro_twins, report
 from inference.toy import outliers, ridge
@@ -121,3 +123,19 @@ def test_a_stopped_peer_makes_the_speed_up_a_lower_bound():
     rows += [report.Row("a", "peer", 1.0, 0.0, 0.0), report.Row("b", "peer", 4.0)]
     cells = markdown(report.speed_ups(rows)).splitlines()[-1].strip("|").split("|")
     assert [cell.strip() for cell in cells] == ["peer", "2", "at least 4.0x", "2.0x (a)"]
+
+
+def test_the_shift_study_finds_an_untrained_network_unsure_of_unseen_digits(capsys):
+    shift.main(["--dataset", "digits", "--rounds", "1", "--seeds", "0", "--lr", "1e-9"])
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "unseen | FedAvg" in line)
+    nll, confidence = map(float, row.split("|")[4:6])
+    # Random weights give logits of about 0.1.
+    assert (nll, confidence) == pytest.approx((math.log(8), 1 / 8), abs=0.03)
+
+
+def test_a_clients_memory_counts_what_is_held_at_once():
+    with ClientMemory() as memory:
+        kept = torch.zeros(100, dtype=torch.uint8)
+        for _ in range(3):
+            kept.view(10, 10).clone()
+    assert memory.total == 100

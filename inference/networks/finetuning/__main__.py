@@ -21,7 +21,6 @@ import pyrofed
 from inference.networks.finetuning.memory import ClientMemory
 from inference.networks.finetuning.tasks import TASKS, Task
 from inference.networks.metrics import figures
-from inference.output import markdown
 
 CLIENTS = 4
 DRAWS = 4
@@ -58,7 +57,9 @@ def plain_pass(task: Task, module: nn.Module, test: Any) -> dict[str, float]:
     return figures(*map(torch.cat, zip(*pairs, strict=True)))
 
 
-def compare(task: Task, parts: list[torch.Tensor], options: argparse.Namespace, seed: int) -> None:
+def federated(
+    task: Task, parts: list[torch.Tensor], options: argparse.Namespace, seed: int
+) -> None:
     test = task.loader(torch.arange(task.training, len(task.labels)))
     times = [process_time()]
     result = fit(
@@ -74,8 +75,7 @@ def compare(task: Task, parts: list[torch.Tensor], options: argparse.Namespace, 
     score = result.score([test], draws=DRAWS)
     scoring = process_time() - start
     ours = {"accuracy": 100 * score.accuracy, "NLL": -score.log_density}
-    rows = [{"method": "IVON-ADMM", **ours, "ECE": score.calibration_error}]
-    print(rows[0], result.history["loss"].round(2).tolist(), set(result.evaluators.values()))
+    show("IVON-ADMM", ours | {"ECE": score.calibration_error})
 
     module, adam = with_adam(task, options.lr)
     start = process_time()
@@ -90,12 +90,18 @@ def compare(task: Task, parts: list[torch.Tensor], options: argparse.Namespace, 
     print(f"A later round: {round_seconds:.2f} s, {round_seconds / plain_round:.2f} times Adam's.")
     print(f"Scoring: {scoring:.2f} s, {scoring / plain_passes:.2f} times its passes.", flush=True)
 
+
+def pooled(task: Task, options: argparse.Namespace) -> None:
+    test = task.loader(torch.arange(task.training, len(task.labels)))
     module, adam = with_adam(task, options.lr)
-    for epoch in range(1, max(options.adam_epochs, default=0) + 1):
+    for epoch in range(1, max(options.adam_epochs) + 1):
         train(task, module, adam, task.loader(torch.arange(task.training)))
         if epoch in options.adam_epochs:
-            rows.append({"method": f"Adam, {epoch} epochs", **plain_pass(task, module, test)})
-    print(markdown(pd.DataFrame(rows)), flush=True)
+            show(f"Pooled Adam, {epoch} epochs", plain_pass(task, module, test))
+
+
+def show(name: str, found: dict[str, float]) -> None:
+    print(f"{name}:", ", ".join(f"{key} {value:.3f}" for key, value in found.items()), flush=True)
 
 
 def measure_memory(task: Task, parts: list[torch.Tensor]) -> None:
@@ -114,17 +120,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="of the rows and split")
     parser.add_argument("--lr", type=float, default=1e-3, help="Adam's")
-    parser.add_argument("--adam-epochs", type=int, nargs="*", default=[15, 30])
-    parser.add_argument("--memory", action="store_true", help="measure one client's, and no more")
+    parser.add_argument("--adam-epochs", type=int, nargs="+", default=[15, 30])
+    parts = ["federated", "pooled", "memory"]
+    parser.add_argument("--run", nargs="+", choices=parts, default=parts)
     options = parser.parse_args(arguments)
     for seed in options.seeds:
         torch.manual_seed(seed)
         task = TASKS[options.task](seed)
-        parts = pyrofed.partition.dirichlet(task.labels[: task.training], CLIENTS, seed=seed)
-        if options.memory:
-            measure_memory(task, parts)
-        else:
-            compare(task, parts, options, seed)
+        split = pyrofed.partition.dirichlet(task.labels[: task.training], CLIENTS, seed=seed)
+        if "federated" in options.run:
+            federated(task, split, options, seed)
+        if "pooled" in options.run:
+            pooled(task, options)
+        if "memory" in options.run:
+            measure_memory(task, split)
 
 
 if __name__ == "__main__":
