@@ -14,6 +14,7 @@ from pyrofed.federation.identity import Identity, identify
 from pyrofed.federation.totals import Total
 from pyrofed.io.records import map_tensors
 from pyrofed.methods.protocol import Party, Request
+from pyrofed.model.marginal.dense_codes import with_dense_codes
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.validation.checked_clients import check_clients
 from pyrofed.model.validation.report import Report
@@ -40,7 +41,7 @@ class InProcess:
             self.party.likelihood = Minibatches(clients, program, batching)
         else:
             self.party.clients = {name: bound.whole() for name, bound in clients.items()}
-            bounds = list(self.party.clients.values())
+            bounds = with_dense_codes(list(self.party.clients.values()), program)
             checked = check_clients(bounds, program, request.coupled_rows)
             self.party.likelihood = Likelihood(checked, tuple(clients))
         return dict(zip(clients, self.party.likelihood.reports, strict=True))

@@ -21,7 +21,7 @@ from pyrofed.io.records import choose, map_tensors, record
 from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
 from pyrofed.methods.bayes_admm.first_round import widened
 from pyrofed.methods.bayes_admm.pooled_step import SHORT, pooled_step
-from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round
+from pyrofed.methods.bayes_admm.rounds import Accuracy, Reply, Round, is_large
 from pyrofed.methods.bayes_admm.schedule import PenaltySchedule, figures_of
 from pyrofed.methods.bayes_admm.stopping import StoppingRule
 from pyrofed.methods.protocol import JointAtDraws, Outcome, Progress, Server
@@ -109,9 +109,11 @@ class NaturalGradientVI(PenaltySchedule):
         figures = figures_of(search)
         objectives = (*memory.objectives, float(line_search.objective.value))
         joint = memory.joint
-        if search.accepted:
-            assert total.values is not None
-            joint = _joint(request.evaluated, noise, of_draws + total.values, memory.prior)
+        # Only a full guide is corrected, or stops early.
+        if search.accepted and total.values is not None and self.family is FullGaussian:
+            reported = request.reported(self.accuracy)
+            losses = of_draws[:, reported] + total.values
+            joint = _joint(request.evaluated, noise[reported], losses, memory.prior)
 
         # Choose the next one. It is the line search's own, unless a longer step is on offer.
         step = self.next_step(request, search)
@@ -135,6 +137,7 @@ class NaturalGradientVI(PenaltySchedule):
             server.seed,
             server.clients,
             soft_edge_rows=server.rows if has_met_edge else None,
+            is_large=is_large(server),
         )
         return Progress(following, outcome, memory, figures)
 
@@ -197,10 +200,8 @@ class NaturalGradientVI(PenaltySchedule):
         return outcome if ending is None else Outcome(ending, converged=True, joint=joint)
 
 
-def _joint(q: Gaussian, noise: Tensor, losses: Tensor, prior: Gaussian) -> JointAtDraws | None:
+def _joint(q: Gaussian, noise: Tensor, losses: Tensor, prior: Gaussian) -> JointAtDraws:
     """``losses`` is minus the log joint density at ``q.draws(noise)``."""
-    if not isinstance(q, FullGaussian):  # no other is corrected, or stops early
-        return None
     pairs = torch.arange(len(noise)).view(2, -1)
     kept = (pairs[:, :JOINT_PAIRS] if q.dim > WIDE else pairs).flatten()
     return JointAtDraws(q.draws(noise[kept])[0], -losses[0, kept], prior.precision[0])
@@ -225,7 +226,8 @@ def next_penalty(step: Step, search: Search, rounds: int) -> float | None:
 def continue_from(server: Server, q: Gaussian, prior: Gaussian) -> Progress:
     """Go on by natural-gradient steps from a Gaussian that was reached in some other way."""
     memory = SearchMemory(Search.start(q), None, Anderson(), (math.inf,), None, prior)
-    return Progress(Round(q, None, server.seed, server.clients), Outcome(q), memory, {})
+    request = Round(q, None, server.seed, server.clients, is_large=is_large(server))
+    return Progress(request, Outcome(q), memory, {})
 
 
 def convex_gap(local: Solution, shared: Gaussian) -> Natural:

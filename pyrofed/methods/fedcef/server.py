@@ -189,7 +189,9 @@ class FedCEFServer:
         start = second_start(self.server, shared.point, information, shared.regulariser)
         if start is None:
             return state, decision
-        state = replace(state, earlier_end=(math.inf if is_stuck else seen.objective, decision.point))
+        state = replace(
+            state, earlier_end=(math.inf if is_stuck else seen.objective, decision.point)
+        )
         again = self.step_control.start(start, rounds)
         return state, replace(again, point=decision.point, figures=decision.figures)
 

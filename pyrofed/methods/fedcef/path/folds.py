@@ -15,6 +15,7 @@ from torch import Tensor
 from pyrofed.errors import DataError, require
 from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.methods.protocol import Party
+from pyrofed.model.marginal.dense_codes import with_dense_codes
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.program import Program
 from pyrofed.model.validation.checked_clients import check_clients
@@ -88,7 +89,8 @@ class Folds:
                 kept[position] = rows.take(bound, is_kept.nonzero()[:, 0])
         if not kept:
             return Training((), None)
-        checked = check_clients(list(kept.values()), self.program, self.coupled_rows)
+        bounds = with_dense_codes(list(kept.values()), self.program)
+        checked = check_clients(bounds, self.program, self.coupled_rows)
         check_shapes(checked.shared, party.likelihood.shared, "the rows outside a fold", "all rows")
         names = party.likelihood.names
         return Training(list(kept), Likelihood(checked, tuple(names[i] for i in kept)))
