@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from network_tools import Regression, blobs, classifier, fit, linear, randn, small_network
@@ -172,3 +174,20 @@ def test_a_study_needs_consent_to_unmasked_rounds_and_gives_the_same_result(comp
 def test_settings_that_cannot_be_compressed_are_refused(settings, message):
     with pytest.raises(pyrofed.SettingsError, match=message):
         IVONADMM(**settings)
+
+
+def test_raw_units_and_the_last_check_work_with_a_compressor():
+    network = pyrofed.bayesian(small_network(16, 1))
+
+    def model(x, y=None):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(network(x).squeeze(-1), 2e4), obs=y)
+
+    x = randn(200, 2, seed=0).float()
+    y = 3e5 + 1e5 * x[:, 0] + 2e4 * randn(200, seed=1).float()
+    clients = list(zip((2000 + 500 * x).chunk(2), y.chunk(2), strict=True))
+    result = fit(model, clients, IVONADMM(epochs=5, compressor=Sign()), None)
+    assert result.converged and result.history["stage"].iloc[-1] == "check"
+    errors = result.ensemble({"x": 2000 + 500 * x}, draws=50)["y"].mean - y
+    # The noise's sd is 20,000, and a constant errs by 100,000.
+    assert errors.square().mean().sqrt() < 25_000
