@@ -112,7 +112,7 @@ class IVONADMM(LocalTraining):
     def _prior_weight(self, server: Server) -> float:
         if self.temperature is not None or self.rho is not None or not default_sites(server.prior):
             return 1.0
-        return default_prior_weight(default_temperature(server.rows, server.dim))
+        return default_prior_weight(server.rows, server.dim)
 
     def notes(self, server: Server) -> tuple[str, ...]:
         weight = self._prior_weight(server)

@@ -157,13 +157,14 @@ class _Draft:
 
 
 def _solved(excess: Any, point: Tensor) -> tuple[Tensor, Tensor] | None:
-    """A root by Newton's method, and the steepest slope there along each axis."""
+    """The least squares by Newton's method, and the steepest slope there along each axis."""
     for _ in range(NEWTON_STEPS if len(point) else 0):
         value = excess(point)
         slopes = torch.autograd.functional.jacobian(excess, point)
         if not (value.isfinite().all() and slopes.isfinite().all() and slopes.any()):
             break
-        if value.abs().max() < 0.1:
+        step = torch.linalg.pinv(slopes) @ value
+        if (slopes @ step).abs().max() < 0.1:
             return point, slopes.abs().amax(0)
-        point = point - torch.linalg.pinv(slopes) @ value
+        point = point - step
     return None

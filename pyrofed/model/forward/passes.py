@@ -15,6 +15,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyrofed.support import internals
@@ -72,7 +73,11 @@ class Passes:
         key = network, place, tuple(digest.tolist())
         output = self.outputs.get(key)
         if output is None:
-            output = self._narrow_pass(drawn, inputs)
+            try:
+                output = self._narrow_pass(drawn, inputs)
+            except RuntimeError:  # the module may hold float64 tensors, or sites, of its own
+                note_slowdown("the network was run in float64", "it cannot run alone in float32")
+                return _call(drawn(torch.float64), inputs)
             size = sum(tensor.numel() for tensor in _tensors(output))
             if place is not None and self.kept_numbers + size <= KEPT_NUMBERS:
                 self.outputs[key] = output
@@ -92,12 +97,9 @@ class Passes:
         return len(self.inputs) - 1
 
     def _narrow_pass(self, drawn: Drawn, inputs: Any) -> Any:
-        try:
-            with internals.without_function_modes(), torch.no_grad(), default_dtype(torch.float32):
-                return self._in_chunks(drawn(torch.float32), inputs)
-        except RuntimeError:  # the module may hold float64 tensors of its own
-            note_slowdown("the network was run in float64", "a run in float32 failed")
-            return _call(drawn(torch.float64), inputs)
+        narrow = default_dtype(torch.float32)
+        with internals.without_function_modes(), torch.no_grad(), narrow, _NoSites():
+            return self._in_chunks(drawn(torch.float32), inputs)
 
     def _in_chunks(self, network: Callable[..., Any], inputs: Any) -> Any:
         def of_rows(rows: slice | None) -> Any:
@@ -107,13 +109,21 @@ class Passes:
         if self.rows < 2 * self.chunk or not _lead_with(self.rows, inputs):
             return of_rows(None)
         parts = [of_rows(slice(self.chunk))]
-        if any(output.shape[:1] != (self.chunk,) for output in _tensors(parts[0])):
+        outputs = _tensors(parts[0])
+        if _hides_tensors(parts[0]) or any(t.shape[:1] != (self.chunk,) for t in outputs):
             return of_rows(None)
         # The last chunk takes the rows left over, since a network may squeeze a lone one.
         edges = [*range(self.chunk, self.rows - self.chunk + 1, self.chunk), self.rows]
         parts += [of_rows(slice(*pair)) for pair in pairwise(edges)]
         joined = map(torch.cat, zip(*map(_tensors, parts), strict=True))
         return _map(lambda _: next(joined), parts[0])
+
+
+class _NoSites(Messenger):
+    """A pass that is divided or skipped would repeat or lose a Pyro statement."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        raise RuntimeError
 
 
 def _call(network: Callable[..., Any], inputs: Any) -> Any:
@@ -126,7 +136,13 @@ def _lead_with(rows: int, inputs: Any) -> bool:
     tensors = _tensors(inputs)
     shapes = (t.shape for t in tensors)
     are_rows = all(shape[:1] == (rows,) and rows not in shape[1:] for shape in shapes)
-    return bool(tensors) and are_rows and not any(t.is_sparse for t in tensors)
+    are_dense = not any(t.is_sparse for t in tensors)
+    return bool(tensors) and are_rows and are_dense and not _hides_tensors(inputs)
+
+
+def _hides_tensors(tree: Any) -> bool:
+    """Whether it has an object, such as a distribution, that cannot be divided or joined."""
+    return not all(isinstance(x, Tensor | int | float | str | None) for x in internals.leaves(tree))
 
 
 def _tensors(tree: Any) -> list[Tensor]:

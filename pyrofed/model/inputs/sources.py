@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
@@ -202,7 +201,7 @@ class SparseRows(RowSource):
 def _is_sparse(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.layout is not torch.strided
-    return scipy.sparse.issparse(value)
+    return hasattr(type(value), "tocsr")  # without the time that importing scipy.sparse takes
 
 
 def _map_arguments(function: Callable[[Any], Any], data: Any) -> Any:
@@ -213,6 +212,8 @@ def _map_arguments(function: Callable[[Any], Any], data: Any) -> Any:
 
 def _csr(matrix: Any) -> Any:
     """Counts become floats, since a layer multiplies them."""
+    import scipy.sparse
+
     if isinstance(matrix, Tensor):
         entries = matrix.detach().cpu().to_sparse_coo().coalesce()
         matrix = scipy.sparse.coo_array((entries.values(), entries.indices()), entries.shape)

@@ -193,7 +193,7 @@ class Minibatches:
         # Training is in float32 if the data came in it or, as tokens do, came without floats.
         networks = networks_of(sites).values()
         dtypes = self._dtypes or {w.dtype for n in set(networks) for w in n.module.parameters()}
-        self.dtype = torch.float32 if dtypes == {torch.float32} else torch.float64
+        self.dtype = torch.float32 if dtypes and torch.float64 not in dtypes else torch.float64
         if self.head is None and not may_be_rescaled(sites):
             calls = run_with_layers(program, sample, self.shared.unpack(near))[1]
             last = [call.layer for call in calls.values()][-1:]

@@ -289,3 +289,21 @@ def test_a_network_that_its_inputs_saturate_learns_as_on_standardised_ones():
         losses.append(history["loss"].iloc[-1])
     # The best possible is about 0.1, and the start's is over 100.
     assert losses[1] < losses[0] + 0.1
+
+
+@pytest.mark.parametrize(("prior_scale", "precision"), [(None, 5.0), (1.0, 1.0)])
+def test_only_a_default_prior_keeps_up_with_the_default_temperature(prior_scale, precision):
+    """190 rows for 195 weights give τ = 0.2. The weights of an input of zeros keep their prior."""
+    model = classifier(pyrofed.bayesian(small_network(hidden=32), prior_scale))
+    clients = [(x * torch.tensor([1.0, 0.0]), y) for x, y in blobs()]
+    fitted = []
+
+    @dataclass(frozen=True, kw_only=True)
+    class Unlimited(IVONADMM):
+        def result(self, server, new, request):
+            fitted.append(server.prior.shared.unpack(new.shared.precision[0])["0.weight"])
+            return new.shared
+
+    fit(model, clients, Unlimited(epochs=1), 25)
+    # It starts at 100, and the gap shrinks by a half or, once the loss stalls, less in each round.
+    assert float(fitted[-1][:, 1].median()) == pytest.approx(precision, abs=1)

@@ -1,5 +1,7 @@
 """Predictions with a large network: the same figures as in float64, from one pass for each draw."""
 
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from network_tools import blobs, classifier, fit, seeded
@@ -59,3 +61,24 @@ def test_other_inputs_get_a_pass_of_their_own():
         x = torch.full((3,), value)
         output = kept.output("network", lambda dtype: torch.neg, weights, (x,), {})
         assert_close(output, -x.double())
+
+
+class Gives(nn.Linear):
+    """A module that returns the outcome's distribution, or that observes it too."""
+
+    def forward(self, x, y=None):
+        outcome = dist.Categorical(logits=super().forward(x))
+        return outcome if y is None else pyro.sample("y", outcome.to_event(1), obs=y)
+
+
+@pytest.mark.parametrize("observes", [False, True])
+def test_a_module_may_give_a_distribution_or_have_sites(large, observes):
+    network = pyrofed.bayesian(seeded(lambda: Gives(2, 3)))
+
+    def model(x, y):
+        return network(x, y) if observes else pyro.sample("y", network(x).to_event(1), obs=y)
+
+    result = fit(model, blobs(), pyrofed.IVONADMM(epochs=1), 1)
+    expected = result.score([(X, Y)], draws=3).log_density
+    large()
+    assert result.score([(X, Y)], draws=3).log_density == pytest.approx(expected, rel=1e-5)
