@@ -40,9 +40,9 @@ class InProcess:
         if batching is not None and in_minibatches(bounds[0], program, batching):
             self.party.likelihood = Minibatches(clients, program, batching)
         else:
-            checked = check_clients(
-                with_dense_codes(bounds, program), program, request.coupled_rows
-            )
+            self.party.clients = {name: bound.whole() for name, bound in clients.items()}
+            bounds = with_dense_codes(list(self.party.clients.values()), program)
+            checked = check_clients(bounds, program, request.coupled_rows)
             self.party.likelihood = Likelihood(checked, tuple(clients))
         return dict(zip(clients, self.party.likelihood.reports, strict=True))
 

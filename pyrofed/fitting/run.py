@@ -133,5 +133,6 @@ class Run:
             },
             rows=server.rows,
             provenance=Provenance.now(server.prior, server.seed),
+            notes=outcome.notes,
         )
         return result_of(server.prior, fitted)

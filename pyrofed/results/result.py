@@ -22,6 +22,7 @@ from pyrofed.methods.protocol import Request
 from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.inputs.data import Bound, Model, named_clients
 from pyrofed.model.inputs.remote import Remote
+from pyrofed.model.networks import BayesianModule
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.scope import isolated
 from pyrofed.results.checks.requests import ResultDraws, ScoreRequest, StudyQuestion
@@ -90,7 +91,7 @@ class Result(ABC):
             notes += self._prior.formula.notes
         if fitted.temperature != 1:
             notes.append(f"Tempered: the log likelihood is divided by {fitted.temperature:g}.")
-        return notes
+        return [*notes, *fitted.notes]
 
     def predict(
         self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
@@ -146,6 +147,25 @@ class Result(ABC):
         with self._scope(seed):
             scores = self._score_rows(clients, given, site, draws, seed)
             return sum_trees(client.totals() for client in scores).score()
+
+    def to_module(
+        self, network: BayesianModule, draw: bool = False, seed: int = 0
+    ) -> torch.nn.Module:
+        """A plain copy of a network's module that holds the mean weights, to deploy or to save.
+
+        Args:
+            network: What `bayesian` returned, and the model calls.
+            draw: Whether it holds one draw from the posterior instead.
+            seed: The same seed gives the same draw.
+        """
+        require(
+            isinstance(network, BayesianModule),
+            f"`network` must be what `bayesian` returned, not a {type(network).__name__}.",
+        )
+        require(isinstance(draw, bool), "`draw` is True or False. Give each draw its own `seed`.")
+        with self._scope(seed):
+            point = self._source(1, seed)(torch.arange(1))[0] if draw else self._record.gaussian.loc
+        return network.holding(self._prior.shared.unpack(point))
 
     def save(self, path: FilePath) -> None:
         """Write one file for `pyrofed.load`. It holds no pickle and none of any client's rows."""

@@ -6,7 +6,7 @@ that moved, and only this file has to follow. `PATCHES` lists all that we replac
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -180,6 +180,11 @@ def leaves(tree: Any) -> list[Any]:
     return _pytree.tree_leaves(tree)
 
 
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same tree with other items. It knows the outputs of Hugging Face's models too."""
+    return _pytree.tree_map(function, tree)
+
+
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """Its ``__torch_dispatch__`` sees every tensor operation, those of a backward pass too."""
 
@@ -224,6 +229,8 @@ def operation_name(operation: Any) -> str | None:
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias`` for float32 matrices on a CPU."""
+    if not right.T.is_contiguous():  # with gaps in memory, it takes a thousand times as long
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
 
 

@@ -109,7 +109,8 @@ class NaturalGradientVI(PenaltySchedule):
         figures = figures_of(search)
         objectives = (*memory.objectives, float(line_search.objective.value))
         joint = memory.joint
-        if search.accepted and total.values is not None:
+        # Only a full guide is corrected, or stops early.
+        if search.accepted and total.values is not None and self.family is FullGaussian:
             reported = request.reported(self.accuracy)
             losses = of_draws[:, reported] + total.values
             joint = _joint(request.evaluated, noise[reported], losses, memory.prior)

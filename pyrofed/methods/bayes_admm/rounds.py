@@ -18,7 +18,7 @@ from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, r
 from pyrofed.methods.start_search import marked_if_unsound
 from pyrofed.model.marginal.likelihood import ClientLosses
 from pyrofed.model.marginal.linear_losses import LinearLosses
-from pyrofed.solvers.expectation import Expectation, expect_sum, from_draws
+from pyrofed.solvers.expectation import Expectation, expect_each, expect_sum
 from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
@@ -171,8 +171,7 @@ class Round(BatchRequest):
         if self.penalty is None:
             expectation, values = expect_sum(loss, loss.count, q, noise)
         else:
-            values, gradients = loss.gradients(q.draws(noise))
-            expectation = from_draws(q, noise, values, gradients)
+            expectation, values = expect_each(loss, loss.count, q, noise)
         return expectation, None if reported is None else values[:, reported]
 
     def _solver(

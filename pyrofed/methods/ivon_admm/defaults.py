@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -19,10 +20,23 @@ ROWS_PER_WEIGHT = 10
 FREE_WEIGHTS = 100
 #: Training starts with draws no wider than 0.1.
 START_PRECISION = 100.0
+#: The most that a default prior's log is multiplied by. More costs a sigmoid network its accuracy.
+MOST_PRIOR_WEIGHT = 64.0
+#: With this many rows a network hardly overfits in tens of rounds, and more decay only slows it.
+MANY_ROWS = 50_000
 
 
 def default_temperature(rows: int, dim: int) -> float:
     return rows / max(rows, ROWS_PER_WEIGHT * (dim - FREE_WEIGHTS))
+
+
+def default_prior_weight(rows: int, dim: int) -> float:
+    """Tempering the likelihood alone would drown the prior, which is all the weight decay there is.
+
+    Weights that the rows hardly use then keep their noise, which shifted inputs bring out.
+    """
+    most = min(MOST_PRIOR_WEIGHT, max(1, MANY_ROWS / rows) ** 2)
+    return min(1 / default_temperature(rows, dim), most)
 
 
 @dataclass(frozen=True)
@@ -52,8 +66,14 @@ class StepSizes:
         default = default / math.sqrt(1 + request.stalls / 2)
         return request.step_factor * group.setting(given, default)
 
-    def dims(self, shared: Layout) -> Tensor:
-        """For each weight, the ``dim`` to give to `lr`."""
+    def dims(self, shared: Layout, head: Collection[str | None] = ()) -> Tensor:
+        """For each site, the ``dim`` to give to `lr`.
+
+        A network's ``head`` steps as if it were all that trains. It starts knowing nothing, and
+        at the pace of the millions of weights before it, it would take thousands of steps.
+        """
         sizes = torch.tensor(shared.sizes)
-        dims = torch.where(sizes <= self.small_site, min(shared.dim, self.small_model), shared.dim)
-        return dims.repeat_interleave(sizes, output_size=shared.dim)
+        is_head = torch.tensor([name in head for name in shared.shapes])
+        least = min(shared.dim, self.small_model)
+        dims = torch.where(is_head, (sizes * is_head).sum().clamp(min=least), shared.dim)
+        return dims.masked_fill(sizes <= self.small_site, least)

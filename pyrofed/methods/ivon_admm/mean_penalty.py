@@ -20,7 +20,6 @@ from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, Natural
 from pyrofed.io.records import record
-from pyrofed.methods.ivon_admm import shrink_start
 from pyrofed.methods.ivon_admm.curvature_estimates import CurvatureEstimator, RoundCurvature
 from pyrofed.methods.ivon_admm.defaults import START_PRECISION, StepSizes
 from pyrofed.methods.ivon_admm.diagonal import at_prior
@@ -42,13 +41,11 @@ class MeanPenaltyState:
     steps_left: Tensor
 
 
-@record("AnchoredReply", renamed={"start_losses": "shrunken"})
+@record("AnchoredReply", dropped=("shrunken",))
 class MeanPenaltyReply:
     change: Natural
     #: Of the client's summed loss.
     curvature: Tensor
-    #: Its summed loss at the start and at halvings of it. They are zero in later rounds.
-    start_losses: Tensor
 
 
 @dataclass(frozen=True)
@@ -70,12 +67,11 @@ class MeanPenalty(Penalty):
         ivon = group.train(self._optimiser(group, request, dual, before), request.is_tempered)
         # Momentum shortens a round of few steps. Without allowing for that, the duals oscillate.
         pull = ivon.pull / _momentum_share(self.beta1, group.steps)
-        strength = ivon.precision / ivon.step_size * (pull * group.rows / request.temperature)
+        strength = (pull * group.rows / request.temperature) / ivon.gain
         curvature = self.curvature.after(group, request, before, ivon)
-        start_losses = shrink_start.summed_losses(group, request.start)
         state = replace(state, overstatement=before.overstatement, steps_left=before.steps_left)
         gap = ivon.mean - request.loc
-        return LocalFit(ivon.mean, gap, strength, state, extra=(curvature, start_losses))
+        return LocalFit(ivon.mean, gap, strength, state, extra=curvature)
 
     def _optimiser(
         self, group: Group, request: TrainingRound, dual: Tensor, before: RoundCurvature
@@ -84,7 +80,6 @@ class MeanPenalty(Penalty):
         layout = group.gradients.loss.shared
         weight = request.rows / request.temperature
         widest = self.draw_width.limit(layout, request.loc, request)
-        dims = group.trainer.cached("dims", lambda: self.step_sizes.dims(layout).to(anchor))
         return AnchoredIVON(
             mean=anchor.clone(),
             precision=before.precision,
@@ -94,20 +89,39 @@ class MeanPenalty(Penalty):
             dual=dual,
             anchor=anchor,
             floor=before.precision / 2,
-            step_size=weight * self.step_sizes.lr(group, request, self.lr, dims),
+            step_size=weight * self._step_sizes(group, request, before.precision),
             gain=torch.empty_like(dual),
             beta1=self.beta1,
             pull=self.pull / group.steps,
             beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=self.most_beta2)),
             per_square=weight * group.batch_rows / before.overstatement,
             steps=group.steps,
+            by_root=_fine_tunes(group, request),
         )
+
+    def _step_sizes(self, group: Group, request: TrainingRound, precision: Tensor) -> Tensor:
+        """Each weight's lr. To fine-tune, it is divided by the mean √S of the weight's site.
+
+        A trained network has many features that few rows use, and Newton steps would fit those to
+        noise. With √S times that mean in place of S, steps within a site are like Adam's, and
+        together change the loss as much as Newton's.
+        """
+        layout = group.gradients.loss.shared
+        fine_tunes = _fine_tunes(group, request)
+        head = group.trainer.likelihood.head if fine_tunes else None
+        dims = self.step_sizes.dims(layout, head or ()).to(precision)
+        lr = self.step_sizes.lr(group, request, self.lr, dims)
+        sites = precision.split(layout.sizes, 1)
+        if fine_tunes:
+            lr = lr / torch.stack([site.sqrt().mean(1) for site in sites], 1)
+        rates = lr.expand(len(group), len(sites)).split(1, 1)
+        return torch.cat([rate.expand_as(site) for rate, site in zip(rates, sites, strict=True)], 1)
 
     def part(self, local: LocalFit, dual: Tensor, clients: int) -> Natural:
         return Natural(dual.addcmul(local.rho, local.mean), local.rho)
 
     def reply(self, change: Natural, local: LocalFit) -> MeanPenaltyReply:
-        return MeanPenaltyReply(change, *local.extra)
+        return MeanPenaltyReply(change, local.extra)
 
     def change(self, reply: MeanPenaltyReply) -> Natural:
         return reply.change
@@ -139,19 +153,13 @@ class MeanPenalty(Penalty):
         return MeanPenaltyState(zeros, Natural(zeros, zeros), zeros[:, :1], zeros[:, :1])
 
     def contribution_form(self, zeros: Tensor) -> MeanPenaltyReply:
-        start_losses = zeros.new_zeros(1, 1 + shrink_start.HALVINGS)
-        return MeanPenaltyReply(Natural(zeros, zeros), zeros, start_losses)
+        return MeanPenaltyReply(Natural(zeros, zeros), zeros)
 
     def result(self, server: Server, new: Consensus, request: TrainingRound) -> DiagonalGaussian:
         """The average of the means, with draws no wider than those of training."""
         loc = (new.average or new.shared).loc
         widest = self.draw_width.limit(server.prior.shared, loc, request)
         return DiagonalGaussian(loc, new.shared.precision.maximum(widest**-2))
-
-    def shrinkage(self, replies: RoundTotal) -> float:
-        if replies.request.start is None:
-            return 1.0
-        return shrink_start.best_factor(replies.contribution.start_losses[0] / replies.rows)
 
 
 def average_of_iterates(
@@ -168,6 +176,10 @@ def average_of_iterates(
         average.loc.lerp(new.loc, 2 / (3 + request.stalls)),
         average.precision.lerp(new.precision, 1 / (2 + request.stalls)),
     )
+
+
+def _fine_tunes(group: Group, request: TrainingRound) -> bool:
+    return request.is_tempered and group.trainer.likelihood.head is not None
 
 
 def _momentum_share(beta: float, steps: Tensor) -> Tensor:

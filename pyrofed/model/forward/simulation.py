@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -18,6 +20,7 @@ from pyrofed.errors import ModelError
 from pyrofed.io.records import map_tensors
 from pyrofed.model.forward.multinomials import with_row_totals
 from pyrofed.model.forward.observations import depends_on, is_factor, per_row_latents
+from pyrofed.model.forward.passes import Passes
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs import kernels
 from pyrofed.model.runs.batch import CHUNK, EVALUATORS, Evaluator, LargestTensor
@@ -147,6 +150,14 @@ def _tilted(sites: Sites, fresh: set[str]) -> str | None:
     return None
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks the system for large pages, which are far quicker to write for the first time."""
+    if torch.get_default_device().type != "cpu" or not math.prod(shape):
+        return torch.empty(shape, dtype=dtype)
+    raw = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(raw).view(dtype).view(shape)
+
+
 @dataclass(frozen=True)
 class _Trial:
     """What one plain run shows."""
@@ -176,6 +187,8 @@ class Simulation:
     kept: frozenset[str] | None = frozenset()
     #: The arguments that hold rows, if a row's outcome should depend on that row alone.
     separate: Rows | None = None
+    #: For a model with a large network, whose draws are then run one at a time.
+    passes: Passes | None = None
     #: The evaluators that have not failed yet.
     _evaluators: list[Evaluator] = field(
         default_factory=lambda: [e for e in EVALUATORS if not e.over_clients], init=False
@@ -231,7 +244,7 @@ class Simulation:
 
     @property
     def evaluator(self) -> Evaluator:
-        return self._evaluators[0]
+        return self._evaluators[0 if self.passes is None else -1]
 
     def divided(self) -> list[Simulation]:
         """One simulation for each chunk of rows. There are none unless the rows are very many."""
@@ -242,7 +255,12 @@ class Simulation:
             for first in range(0, self.rows, CHUNK_ROWS)
         )
         return [
-            replace(self, bound=self.separate.take(self.bound, s), rows=s.stop - s.start)
+            replace(
+                self,
+                bound=self.separate.take(self.bound, s),
+                rows=s.stop - s.start,
+                passes=self.passes and Passes(s.stop - s.start, self.passes.chunk),
+            )
             for s in chunks
         ]
 
@@ -255,6 +273,7 @@ class Simulation:
             stack.enter_context(suppress(Finished))
             stack.enter_context(handler)
             stack.enter_context(mode or nullcontext())
+            stack.enter_context(self.passes.in_use() if self.passes else nullcontext())
             self.bound.call()
         return handler.sites
 
@@ -265,7 +284,8 @@ class Simulation:
 
         ``size`` is the most elements that ``read`` makes for one draw.
         """
-        for draws in torch.arange(self.draws).split(max(1, CHUNK // max(self._trial.size, size))):
+        at_once = max(1, CHUNK // max(self._trial.size, size)) if self.passes is None else 1
+        for draws in torch.arange(self.draws).split(at_once):
             known = self.known(draws)
             with blamed_on(self.bound.owner), torch.no_grad():
                 values = self._chunk(read, known, until)
@@ -277,7 +297,7 @@ class Simulation:
         for name in names:
             value = self.sites[name].value
             kind = dtype if value.is_floating_point() else value.dtype
-            drawn[name] = torch.empty((self.draws, *value.shape), dtype=kind)
+            drawn[name] = _empty((self.draws, *value.shape), kind)
         first = 0
         for part in self.map(lambda sites: {name: sites[name].value for name in names}):
             for name, values in part.items():

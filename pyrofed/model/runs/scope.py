@@ -14,6 +14,7 @@ import torch
 from pyrofed.errors import SettingsError
 from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.support import internals
+from pyrofed.support.dtypes import default_dtype
 
 #: Torch's default type and random state, and Pyro's handlers, belong to the whole process. So
 #: threads take turns: hold this to read or change any of them.
@@ -82,8 +83,7 @@ def _own_state(seed: int, device: torch.device | str | None) -> Iterator[None]:
         stack.enter_context(internals.patched())
         if device is not None and torch.device(device) != torch.get_default_device():
             stack.enter_context(torch.device(device))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
+        stack.enter_context(default_dtype(torch.float64))
         yield
 
 
