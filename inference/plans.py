@@ -40,7 +40,7 @@ ranking = {{kind = "compare", of = ["primary", "crude", "by_sex", "last"]}}
 """
 OUTCOMES = {"bernoulli": "{yes = 1, no = 0}", "gaussian": "{low = -10, high = 10}"}
 #: The family, the last variant's further term, and each site's rows.
-CASES = [("bernoulli", "(1 | client)", 200), ("gaussian", "I(age^2)", 2_000)]
+CASES = [("bernoulli", "(1 | client)", 200), ("gaussian", "I(age^2)", 200)]
 RULES = pyrofed.Rules(differences=True)
 Sites = dict[str, pd.DataFrame]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Context
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
@@ -25,16 +25,11 @@ from pyrofed.study.protocol.error_codes import (
 from pyrofed.support.limits import MOST_CELL
 
 Unmasked = Literal["compressed", "all"]
-#: Those whose answers are totals over all the sites.
-POOLED_QUESTIONS: tuple[QuestionName, ...] = (
-    "describe",
-    "table1",
-    "kaplan_meier",
-    "average",
-    "loo",
-    "compare",
-    "check",
-    "score",
+#: The questions whose answers are totals over all the sites.
+POOLED_QUESTIONS = tuple(
+    name
+    for name in get_args(QuestionName)
+    if name not in ("table1_by_site", "site_effects", "influence")
 )
 
 
