@@ -112,8 +112,8 @@ def test_the_coordinator_cannot_name_times_or_pass_on_other_tallies(study):
     with study.reach() as sites:
         with pytest.raises(pyrofed.SiteError, match="wrongly-shaped"):
             sites.exchange(Envelope(1, None, (), LifeTableRequest(torch.arange(1.0, 50))), None)
-        overall = sites._with_tallies(CurveRequest(CurveColumns("days", "died")))
-        sites._with_tallies = lambda request: request
+        overall = sites._with_tallies(CurveRequest(CurveColumns("days", "died")), ())
+        sites._with_tallies = lambda request, _: request
         for by in ("urgent", "died"):
             request = replace(overall, columns=CurveColumns("days", "died", by))
             with pytest.raises(pyrofed.SiteError, match="other-counts"):

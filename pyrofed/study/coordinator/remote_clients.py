@@ -14,7 +14,7 @@ from pyrofed.errors import require
 from pyrofed.federation.clients import Envelope, SetUp
 from pyrofed.federation.totals import Total, add_up
 from pyrofed.io.records import encode, map_tensors, tensors_in
-from pyrofed.methods.protocol import Server
+from pyrofed.methods.protocol import Request, Server
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.made_up import Form
 from pyrofed.model.validation.report import Report
@@ -115,7 +115,7 @@ class RemoteClients:
         return self.model.reports
 
     def exchange(self, envelope: Envelope, chosen: Sequence[int] | None) -> Total:
-        envelope = replace(envelope, body=self._with_tallies(envelope))
+        envelope = replace(envelope, body=self._with_tallies(envelope.body, envelope.factors))
         request = envelope.body
         before = envelope.base_state(self.states) or (None,) * len(self)
         taking_part = range(len(self)) if chosen is None else chosen
@@ -174,9 +174,8 @@ class RemoteClients:
             total, value=map_tensors(lambda t, like: t.to(like.device), total.value, form)
         )
 
-    def _with_tallies(self, envelope: Envelope) -> Any:
+    def _with_tallies(self, request: Request, factors: tuple[str, ...]) -> Any:
         """The request, with the counts by which the sites judge what they may send."""
-        request = envelope.body
 
         def tally(questions: Tally) -> tuple[SealedCounts, ...]:
             return sealed_counts(self._exchanges, "a tally", self._places, self._keys(), questions)
@@ -192,7 +191,7 @@ class RemoteClients:
         if isinstance(request, TableRequest) and self.model.census:
             return replace(request, tally=tally(TableTally.for_table(request.shape)))
         if isinstance(request, CountedRequest) and self.model.census:
-            return request.with_tally(tally(CheckTally(envelope.factors, request)))
+            return request.with_tally(tally(CheckTally(factors, request)))
         return request
 
 
