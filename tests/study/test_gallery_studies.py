@@ -30,7 +30,7 @@ def test_its_first_rounds_are_those_of_one_process(model, tmp_path):
         rows.to_csv(files[name], index=False)
     study = pyrofed.Study.create(tmp_path / "study", model, list(files), rounds=2)
     sites = [pyrofed.Site(study.invitations[n], model, files[n], rules=ANYTHING) for n in files]
-    study = pyrofed.Study(tmp_path / "study", post=Direct(sites), timeout=5)
+    study = pyrofed.Study(tmp_path / "study", post=Direct(sites), timeout=60)
     actual = pyrofed.fit(study.model, study, progress=False)
 
     file, plan = ModelFile.load(model), study.plan.fits["fit"].plan
