@@ -12,7 +12,7 @@ from pyrofed.errors import StudyError
 from pyrofed.io.atomic import append_line, write_atomically, writing
 from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.invitation import Invitation
-from pyrofed.study.protocol.sealing import Kind, Message, sha256
+from pyrofed.study.protocol.sealing import LAST_SERIAL, Kind, Message, sha256
 from pyrofed.study.site.inspection import describe_message
 from pyrofed.support.logs import log
 
@@ -41,7 +41,8 @@ class Outbox:
             copy.parent.mkdir(exist_ok=True)
         write_atomically(copy.with_suffix(".request"), request, "copy of a request")
         write_atomically(copy, message, "copy of a reply")
-        log.info("Released reply %d, of %s bytes.", opened.serial, f"{len(message):,}")
+        what = "the withdrawal" if opened.serial == LAST_SERIAL else f"reply {opened.serial}"
+        log.info("Released %s, of %s bytes.", what, f"{len(message):,}")
         return message
 
     def count(self) -> int:
