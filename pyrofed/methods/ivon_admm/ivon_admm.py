@@ -59,7 +59,7 @@ class IVONADMM(LocalTraining):
         damping: γ, the step of the dual update.
         server_weight: α. The default is the paper's 1 / (1 + ρK). Only with ``rho``.
         initial_hessian: h₀, the curvature of a row's loss at the start. Only with ``rho``.
-        beta1: The decay of the momentum.
+        beta1: The decay of the momentum. To fine-tune a trained network it is at most 0.7.
         beta2: The decay of the curvature's average.
     """
 

@@ -56,6 +56,8 @@ class MeanPenalty(Penalty):
     most_beta2: float = 0.99
     #: Squared gradients say nothing about unused weights, whose draws get no wider than 1.
     least_tempered_precision: float = 1.0
+    #: Fine-tuning has few rows, and its rounds would end before a longer momentum had built up.
+    most_tuning_beta1: float = 0.7
 
     step_sizes: ClassVar = StepSizes()
     curvature: ClassVar = CurvatureEstimator()
@@ -66,7 +68,7 @@ class MeanPenalty(Penalty):
         before = self.curvature.before(group, request, dual, state.overstatement, state.steps_left)
         ivon = group.train(self._optimiser(group, request, dual, before), request.is_tempered)
         # Momentum shortens a round of few steps. Without allowing for that, the duals oscillate.
-        pull = ivon.pull / _momentum_share(self.beta1, group.steps)
+        pull = ivon.pull / _momentum_share(ivon.beta1, group.steps)
         strength = (pull * group.rows / request.temperature) / ivon.gain
         curvature = self.curvature.after(group, request, before, ivon)
         state = replace(state, overstatement=before.overstatement, steps_left=before.steps_left)
@@ -80,6 +82,7 @@ class MeanPenalty(Penalty):
         layout = group.gradients.loss.shared
         weight = request.rows / request.temperature
         widest = self.draw_width.limit(layout, request.loc, request)
+        fine_tunes = _fine_tunes(group, request)
         return AnchoredIVON(
             mean=anchor.clone(),
             precision=before.precision,
@@ -91,12 +94,12 @@ class MeanPenalty(Penalty):
             floor=before.precision / 2,
             step_size=weight * self._step_sizes(group, request, before.precision),
             gain=torch.empty_like(dual),
-            beta1=self.beta1,
+            beta1=min(self.beta1, self.most_tuning_beta1) if fine_tunes else self.beta1,
             pull=self.pull / group.steps,
             beta2=group.setting(self.beta2, (-2 / group.steps).exp().clamp(max=self.most_beta2)),
             per_square=weight * group.batch_rows / before.overstatement,
             steps=group.steps,
-            by_root=_fine_tunes(group, request),
+            by_root=fine_tunes,
         )
 
     def _step_sizes(self, group: Group, request: TrainingRound, precision: Tensor) -> Tensor:
