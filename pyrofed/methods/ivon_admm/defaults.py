@@ -20,23 +20,10 @@ ROWS_PER_WEIGHT = 10
 FREE_WEIGHTS = 100
 #: Training starts with draws no wider than 0.1.
 START_PRECISION = 100.0
-#: The most that a default prior's log is multiplied by. More costs a sigmoid network its accuracy.
-MOST_PRIOR_WEIGHT = 64.0
-#: With this many rows a network hardly overfits in tens of rounds, and more decay only slows it.
-MANY_ROWS = 50_000
 
 
 def default_temperature(rows: int, dim: int) -> float:
     return rows / max(rows, ROWS_PER_WEIGHT * (dim - FREE_WEIGHTS))
-
-
-def default_prior_weight(rows: int, dim: int) -> float:
-    """Tempering the likelihood alone would drown the prior, which is all the weight decay there is.
-
-    Weights that the rows hardly use then keep their noise, which shifted inputs bring out.
-    """
-    most = min(MOST_PRIOR_WEIGHT, max(1, MANY_ROWS / rows) ** 2)
-    return min(1 / default_temperature(rows, dim), most)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,14 +26,18 @@ LEAST_SHARE = 0.1
 
 
 def prior_derivatives(
-    server: Server, q: DiagonalGaussian, seed: int, units: Units | None = None, weight: float = 1.0
+    server: Server,
+    q: DiagonalGaussian,
+    seed: int,
+    units: Units | None = None,
+    defaults: Mapping[str, float] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """E[∇ℓ₀] and the positive part of E[∇²ℓ₀] under q. They are exact for independent Normals.
 
-    The default prior of a network is taken in ``units``, and its log is multiplied by ``weight``.
+    The priors of the sites in ``defaults`` are taken in ``units``, and their logs are multiplied.
     """
-    prior = server.prior
-    if units is None and (precision := _known_precision(prior, weight)) is not None:
+    prior, defaults = server.prior, defaults or {}
+    if units is None and (precision := _known_precision(prior, defaults)) is not None:
         return (q.loc - prior.centre).mul_(precision), precision
     # Signs have a variance of exactly one, so a few draws suffice, and none lies far out.
     rng = np.random.default_rng(derive_seed(seed, "prior"))
@@ -39,39 +45,36 @@ def prior_derivatives(
     slope, curvature = torch.zeros_like(q.loc), torch.zeros_like(q.loc)
     for sign in signs:  # one at a time, since a large network's prior takes much memory
         step = q.scale.where(sign, -q.scale)
-        up, down = (_prior_gradient(prior, q.loc + move, units, weight) for move in (step, -step))
+        up, down = (_prior_gradient(prior, q.loc + move, units, defaults) for move in (step, -step))
         slope += up + down
         curvature += (up - down) / step
     return slope / (2 * PRIOR_PAIRS), (curvature / (2 * PRIOR_PAIRS)).clamp(min=0)
 
 
-def default_sites(prior: Prior) -> set[str]:
-    """The weights whose prior the user left to `bayesian`."""
-    return {name for name, net in networks_of(prior.sites).items() if net.has_default_prior(name)}
-
-
-def _known_precision(prior: Prior, weight: float) -> Tensor | None:
+def _known_precision(prior: Prior, defaults: Mapping[str, float]) -> Tensor | None:
     """(1, dim), if the whole prior is the Normal of `bayesian`."""
-    networks, defaults = networks_of(prior.sites), default_sites(prior)
+    networks = networks_of(prior.sites)
     precisions = {}
     for name, shape in prior.shared.shapes.items():
         site = prior.sites[name]
         fn, _, mask = site.unwrapped()
         if name not in networks or not isinstance(fn, Normal) or mask is not True:
             return None
-        power = site.scale() * (weight if name in defaults else 1)
+        power = site.scale() * defaults.get(name, 1)
         precisions[name] = (power / fn.scale[(0,) * len(shape)] ** 2).expand(shape)
     return None if prior.specification.factors else prior.shared.pack(precisions)[None]
 
 
-def _prior_gradient(prior: Prior, point: Tensor, units: Units | None, weight: float) -> Tensor:
-    shared, defaults = prior.shared, default_sites(prior)
+def _prior_gradient(
+    prior: Prior, point: Tensor, units: Units | None, defaults: Mapping[str, float]
+) -> Tensor:
+    shared = prior.shared
     point = point[0].detach().requires_grad_()
     own = shared.unpack(point)
     values = own if units is None else units.values(own) | {name: own[name] for name in defaults}
     theta = shared.pack(values)
     slopes = shared.unpack(prior.gradients(theta[None, None])[1][0, 0])
-    slope = shared.pack(slopes | {name: weight * slopes[name] for name in defaults})
+    slope = shared.pack(slopes | {name: weight * slopes[name] for name, weight in defaults.items()})
     return torch.autograd.grad(theta, point, slope)[0][None]
 
 

@@ -25,8 +25,9 @@ from torch import Tensor
 from pyrofed.errors import require, require_count, require_positive
 from pyrofed.gaussians.families import DiagonalGaussian
 from pyrofed.io.records import encodable
-from pyrofed.methods.ivon_admm.defaults import default_prior_weight, default_temperature
-from pyrofed.methods.ivon_admm.diagonal import default_sites, prior_derivatives
+from pyrofed.methods.ivon_admm.default_prior import prior_weights
+from pyrofed.methods.ivon_admm.defaults import default_temperature
+from pyrofed.methods.ivon_admm.diagonal import prior_derivatives
 from pyrofed.methods.ivon_admm.kl_penalty import KLPenalty
 from pyrofed.methods.ivon_admm.mean_penalty import MeanPenalty
 from pyrofed.methods.ivon_admm.penalty import Penalty
@@ -90,9 +91,9 @@ class IVONADMM(LocalTraining):
         penalty = self.penalty
         parts = old.total + penalty.change(replies.contribution)
         request = replies.request
-        weight = self._prior_weight(server)
+        weights = self._prior_weights(server)
         prior = old.shared.tangent(
-            *prior_derivatives(server, old.shared, request.seed, request.units, weight)
+            *prior_derivatives(server, old.shared, request.seed, request.units, weights)
         )
         natural = parts + prior * penalty.alpha(server.clients)
         shared, average = penalty.next_gaussian(natural, prior, server, old, replies)
@@ -109,14 +110,12 @@ class IVONADMM(LocalTraining):
     def temperature_for(self, rows: int, dim: int) -> float:
         return self.temperature or default_temperature(rows, dim)
 
-    def _prior_weight(self, server: Server) -> float:
-        if self.temperature is not None or self.rho is not None or not default_sites(server.prior):
-            return 1.0
-        return default_prior_weight(server.rows, server.dim)
+    def _prior_weights(self, server: Server) -> dict[str, float]:
+        return prior_weights(server, self.temperature is None and self.rho is None)
 
     def notes(self, server: Server) -> tuple[str, ...]:
-        weight = self._prior_weight(server)
-        note = f"To keep up with that, the default `prior_scale` is {weight**-0.5:.3g}."
+        weight = max(self._prior_weights(server).values(), default=1)
+        note = f"To keep up with that, the default `prior_scale` is as low as {weight**-0.5:.3g}."
         return (note,) if weight > 1 else ()
 
     def step_schedule(self, rounds: int) -> float:
