@@ -127,7 +127,8 @@ def test_a_stopped_peer_makes_the_speed_up_a_lower_bound():
 
 def test_the_shift_study_finds_an_untrained_network_unsure_of_unseen_digits(capsys):
     shift.main(["--dataset", "digits", "--rounds", "1", "--seeds", "0", "--lr", "1e-9"])
-    (row,) = (line for line in capsys.readouterr().out.splitlines() if "unseen | FedAvg" in line)
+    lines = capsys.readouterr().out.splitlines()
+    (row,) = (line for line in lines if "unseen" in line and "FedAvg" in line)
     nll, confidence = map(float, row.split("|")[4:6])
     # Random weights give logits of about 0.1.
     assert (nll, confidence) == pytest.approx((math.log(8), 1 / 8), abs=0.03)

@@ -99,7 +99,10 @@ class Passes:
     def _narrow_pass(self, drawn: Drawn, inputs: Any) -> Any:
         narrow = default_dtype(torch.float32)
         with internals.without_function_modes(), torch.no_grad(), narrow, _NoSites():
-            return self._in_chunks(drawn(torch.float32), inputs)
+            output = self._in_chunks(drawn(torch.float32), inputs)
+        if not _tensors(output):
+            raise RuntimeError("An output such as a distribution cannot be widened.")
+        return output
 
     def _in_chunks(self, network: Callable[..., Any], inputs: Any) -> Any:
         def of_rows(rows: slice | None) -> Any:
