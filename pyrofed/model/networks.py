@@ -83,7 +83,7 @@ def _scales(module: torch.nn.Module, given: Any) -> dict[str, float]:
     if not isinstance(given, Mapping):
         require_positive("prior_scale", given)
         return dict.fromkeys(keys, float(given))
-    scales = {}
+    scales: dict[str, float] = {}
     for pattern in sorted(given, key=lambda pattern: len(str(pattern).replace("*", ""))):
         require_positive(f"prior_scale[{pattern!r}]", given[pattern])
         matched = [key for key in keys if fnmatchcase(key, str(pattern))]

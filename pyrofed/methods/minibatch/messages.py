@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import cache
 from operator import itemgetter
+from threading import Lock
 from typing import Any
 
 import torch
@@ -67,14 +69,17 @@ class TrainingRound(Request):
             zeros = request.loc.new_zeros(()).expand(len(likelihood), request.loc.shape[1])
             state = LastLoss(zeros[:, :1], zeros[:, :1]), method.initial_state(zeros)
         state = in_dtype(state, likelihood.dtype)  # 0.1.0 trained on integers in float64
-        new_state = map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state)
+        # Made once the first group has trained, when its optimiser's memory is free again.
+        new_state = cache(lambda: map_tensors(lambda tensor: tensor.new_empty(tensor.shape), state))
+        storing = Lock()
 
         def advance(group: Group) -> Any:
             index = torch.tensor(group.positions)
             first = group.positions[0]
             taken = index if len(group) > 1 else slice(first, first + 1)  # a slice copies nothing
             own, replies = request._train(party, group, map_tensors(itemgetter(taken), state))
-            map_tensors(lambda whole, part: whole.index_copy_(0, index, part), new_state, own)
+            with storing:
+                map_tensors(lambda whole, part: whole.index_copy_(0, index, part), new_state(), own)
             return over_clients(replies)
 
         trainer = Trainer(likelihood, self.rows, Epochs(method.epochs), self.seed, request.loc)
@@ -89,7 +94,7 @@ class TrainingRound(Request):
         surveyed = (
             [self.survey.answer(likelihood.holdings(self.rows), start)] if self.survey else []
         )
-        return new_state, [(report, contribution, *surveyed)]
+        return new_state(), [(report, contribution, *surveyed)]
 
     def _train(self, party: Party, group: Group, state: Any) -> tuple[Any, Any]:
         last, own = state

@@ -168,7 +168,8 @@ class SparseRows(RowSource):
                 return torch.from_numpy(value[index].toarray())
             if isinstance(value, Mapping):
                 return _map_arguments(rows_of, value)
-            if not (isinstance(value, list) or getattr(value, "shape", ())):
+            shape = getattr(value, "shape", ())
+            if not (shape or isinstance(value, list)):
                 return len(index) if type(value) is int and value == self.rows else value
             if len(value) != self.rows:
                 return value
@@ -223,5 +224,5 @@ def _csr(matrix: Any) -> Any:
 
 def _coo(matrix: Any) -> Tensor:
     entries = matrix.tocoo()
-    places = np.stack([entries.row, entries.col])
+    places = torch.from_numpy(np.stack([entries.row, entries.col])).long()
     return torch.sparse_coo_tensor(places, entries.data, matrix.shape, check_invariants=True)

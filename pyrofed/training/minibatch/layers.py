@@ -68,8 +68,8 @@ class _LayerFinder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name in _SUMS and len(args) == 2:
-            self._note_bias(*args, result)
-            self._note_bias(*reversed(args), result)
+            self._note_bias(args[0], args[1], result)
+            self._note_bias(args[1], args[0], result)
         elif name in ("linear", *_CONVOLUTIONS, *_PRODUCTS) and len(args) > 1:
             self._note_layer(name, result, *args[:3])
         return result
