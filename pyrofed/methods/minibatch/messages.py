@@ -132,7 +132,7 @@ class Check(Request):
             return over_clients(group.rows * (group.losses(group.each(request.loc)) - limit))
 
         trainer = Trainer(party.likelihood, self.rows, Epochs(0), seed=0, like=request.loc)
-        reply = trainer.run(excess, sum_trees)
+        reply: Any = trainer.run(excess, sum_trees)
         if self.outcomes:
             holdings = party.likelihood.holdings(self.rows)
             reply = reply, errors_at(self.loc[0], holdings, self.outcomes)

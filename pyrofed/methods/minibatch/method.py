@@ -242,7 +242,7 @@ class LocalTraining(Method):
         # Only a point that the final check will try can count as converged.
         converged = monitor.converged and not monitor.undone_in_a_row
         outcome = Outcome(result, converged, notes=self.notes(server))
-        state = replace(state, standard=state.units and result)
+        state = replace(state, standard=None if state.units is None else result)
         if state.units is not None:
             result = state.units.gaussian(server.prior.shared, result)
             outcome = replace(outcome, gaussian=result, notes=(*outcome.notes, NOTE))
