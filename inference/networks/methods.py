@@ -54,10 +54,11 @@ def _around_published(split: str) -> list[Trial]:
 
 #: Each method has this many trials on offer, over the setting that matters most to it.
 MOST_TRIALS = 3
+_PRIOR_SCALES = _grid(*(Trial(prior_scale=scale) for scale in (None, 0.3, 3.0)))
 METHODS = {
-    "ivon-admm": Entry(IVONADMM, _grid(*(Trial(prior_scale=s) for s in (None, 0.3, 3.0)))),
+    "ivon-admm": Entry(IVONADMM, _PRIOR_SCALES),
     "ivon-admm-paper": Entry(IVONADMM, _around_published),
-    "ivon-admm-sign": Entry(partial(IVONADMM, compressor=Sign()), _grid(Trial())),
+    "ivon-admm-sign": Entry(partial(IVONADMM, compressor=Sign()), _PRIOR_SCALES),
     "fedavg": Entry(FedAvg, _grid(*(Trial({"lr": lr}) for lr in (1e-3, 3e-3, 3e-4)))),
     "fedprox": Entry(FedProx, _grid(*(Trial({"mu": mu}) for mu in (1e-2, 1e-3, 1e-1)))),
     "feddyn": Entry(FedDyn, _grid(*(Trial({"alpha": a}) for a in (1e-2, 1e-3, 1e-1)))),

@@ -37,6 +37,11 @@ def allowed_silence() -> float:
     raise SettingsError(f"{VARIABLE} must be a positive number, not {given!r}.")
 
 
+def _box() -> list[torch.Tensor]:
+    """Its type is fixed, since the default one changes whenever a rank runs the model."""
+    return [torch.zeros(1, dtype=torch.uint8, device="cpu")]
+
+
 class WatchedGroup:
     """A gloo group of all the ranks, whose waits fail once any rank has been silent too long."""
 
@@ -71,14 +76,13 @@ class WatchedGroup:
             self._sever(self.group)
 
     def _beat(self) -> None:
-        given, taken = torch.zeros(1, device="cpu"), torch.zeros(1, device="cpu")
-        sending = self._beats.send([given], (self._rank + 1) % self._count, 0)
-        self._beats.recv([taken], (self._rank - 1) % self._count, 0).wait(self._silence)
+        sending = self._beats.send(_box(), (self._rank + 1) % self._count, 0)
+        self._beats.recv(_box(), (self._rank - 1) % self._count, 0).wait(self._silence)
         sending.wait(self._silence)
 
     def _sever(self, group: Any) -> None:
         """gloo cannot cancel a wait. But when one times out, it fails all others in the group."""
-        box = [torch.zeros(1, device="cpu")]
+        box = _box()
         for tag in UNUSED_TAGS:
             # A peer that has left refuses at once, without a timeout.
             for peer in set(range(self._count)) - {self._rank}:

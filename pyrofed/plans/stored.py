@@ -45,7 +45,7 @@ def _as_data(value: Any) -> Any:
         cells = value.astype(object).where(value.notna(), None).to_dict("tight")
         return {"table": {"cells": cells, "types": types, "notes": value.attrs.get("notes", [])}}
     if (name := type(value).__name__) in _CLASSES:
-        keys = value._fields if isinstance(value, LogRank) else [f.name for f in fields(value)]
+        keys = LogRank.__annotations__ if name == "LogRank" else [f.name for f in fields(value)]
         return {name: {key: _as_data(getattr(value, key)) for key in keys}}
     return value
 

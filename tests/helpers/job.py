@@ -21,7 +21,7 @@ from scale_tools import CASES, loaders, logistic, rows_of
 import pyrofed
 from pyrofed.methods.bayes_admm.rounds import Round
 
-RANKS, SILENCE = 3, 2
+RANKS, SILENCE = 3, 4
 PLAIN, RESUMED = CASES["guarded"], CASES["ivon, some clients"]
 
 

@@ -139,8 +139,8 @@ def test_fit_cannot_change_what_the_sites_consented_to(finished, change):
 
 def test_calls_that_need_rows_at_hand_say_so(finished):
     trial, posterior = finished
-    with pytest.raises(pyrofed.SettingsError, match="`fit`, `describe` and `loo`"):
-        posterior.score(trial.study)
+    with pytest.raises(pyrofed.SettingsError, match="a figure for each row"):
+        posterior.to_arviz(clients=trial.study)
 
 
 OWN_COMPRESSOR = LASSO + (
