@@ -18,7 +18,7 @@ from pyrofed.methods.correction.diagnostics import TRUST, Signs, Trust
 FITS = OUT / "flags.csv"
 #: Each threshold is tried at these multiples of its value.
 MULTIPLES = (0.5, 2.0)
-THRESHOLDS = ("enough_draws", "heavy_weight", "ample_share")
+THRESHOLDS = ("enough_draws", "mixed_share", "heavy_weight", "ample_share")
 
 
 def run(seeds: list[int]) -> pd.DataFrame:

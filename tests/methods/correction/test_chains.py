@@ -1,5 +1,7 @@
 """Posteriors that the server has to sample, against quadrature."""
 
+from dataclasses import replace
+
 import hierarchies as h
 import pyro
 import pyro.distributions as dist
@@ -10,6 +12,7 @@ from problems import F64, fit, rand, randn, split
 
 import pyrofed
 from pyrofed.methods.correction import chains
+from pyrofed.methods.correction.diagnostics import TRUST, Signs
 
 FORMS = {
     h.centred: h.INDEPENDENT,
@@ -137,3 +140,11 @@ def test_the_reported_monte_carlo_error_is_the_real_one():
     assert (tables[0]["sd"] / tables[0]["ess"] ** 0.5).to_numpy() == pytest.approx(
         tables[0]["mcse"].to_numpy(), rel=0.2
     )
+
+
+def test_slow_chains_are_doubted_however_long_they_have_run():
+    """With even weights, a value's few effective draws can only come from the chains."""
+    long_run = Signs(30, False, 60_000, 58_000.0, 2500.0, 0.4, 1e-4, 3.0)
+    assert "mixed slowly" in TRUST.doubt(long_run)
+    assert TRUST.doubt(replace(long_run, least_size=12_000.0)) is None
+    assert TRUST.doubt(replace(long_run, size=26_000.0)) is None
