@@ -148,13 +148,17 @@ def _points(coordinates: int) -> int:
 
 
 def _is_hopeless(server: Server, misfits: tuple[float, ...]) -> bool:
-    """Whether the last surrogate is far off, and little better than the two before it."""
+    """Whether three surrogates in a row are far off, and the last is little better.
+
+    One alone says little, since a single draw far down a tail can spoil its misfit.
+    """
     if not math.isfinite(misfits[-1]):
         return True
     # Without a hierarchy the Gaussian lies where the posterior does, so the first fit tells.
     if len(misfits) == 1 and not structure_of(server.prior).is_hierarchical:
         return misfits[0] > HOPELESS
-    return len(misfits) > 2 and misfits[-1] > max(HOPELESS, 0.8 * max(misfits[-3:-1]))
+    is_far = len(misfits) > 2 and min(misfits[-3:]) > HOPELESS
+    return is_far and misfits[-1] > 0.8 * max(misfits[-3:-1])
 
 
 def _better(new: Corrected, old: Corrected) -> Corrected:
