@@ -47,9 +47,10 @@ class Trust:
     enough_draws: int = 1000
     ample_share: float = 0.25
     #: Chains that leave some value under this share of the draws that their weights allow may not
-    #: have reached a funnel's neck, however long they have run. Poor weights lower that share too,
-    #: so it counts only where at least half of the draws are effective.
+    #: have reached a funnel's neck, and need the larger number below. Poor weights lower that share
+    #: too, so it counts only where at least half of the draws are effective.
     mixed_share: float = 0.1
+    enough_if_slow: int = 3500
     #: With fewer effective draws, the Gaussian is the better answer.
     usable_draws: int = 50
     #: Pareto k can be large though the weights are nearly equal. It counts only if one draw has
@@ -69,7 +70,8 @@ class Trust:
         is_short = not signs.least_size >= enough
         share = signs.size / signs.draws
         is_slow = is_short and share >= self.ample_share
-        is_slow |= signs.least_size < self.mixed_share * signs.size and share >= 1 / 2
+        mixed = min(self.enough_if_slow, self.mixed_share * signs.size)
+        is_slow |= signs.least_size < mixed and share >= 1 / 2
         if is_slow and not signs.is_direct:
             return (
                 f"the server's sampler mixed slowly, and left one value {signs.least_size:.0f} "

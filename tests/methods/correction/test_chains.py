@@ -142,9 +142,9 @@ def test_the_reported_monte_carlo_error_is_the_real_one():
     )
 
 
-def test_slow_chains_are_doubted_however_long_they_have_run():
+def test_slow_chains_need_more_effective_draws():
     """With even weights, a value's few effective draws can only come from the chains."""
     long_run = Signs(30, False, 60_000, 58_000.0, 2500.0, 0.4, 1e-4, 3.0)
     assert "mixed slowly" in TRUST.doubt(long_run)
-    assert TRUST.doubt(replace(long_run, least_size=12_000.0)) is None
+    assert TRUST.doubt(replace(long_run, least_size=4000.0)) is None
     assert TRUST.doubt(replace(long_run, size=26_000.0)) is None
