@@ -188,11 +188,23 @@ class _HasTensorsError(Exception):
 def flatten(tree: Any, slim: list[bytes] | None = None) -> tuple[str, dict[str, Tensor]]:
     """Split a tree into a JSON outline and the tensors that the outline names.
 
-    ``slim`` asks for the short outline, and collects the tree's bytes.
+    Those may be the tree's own, so they must not be changed. ``slim`` asks for the short outline,
+    and collects the tree's bytes.
     """
-    tensors: dict[str, Tensor] = {}
+    parts = _Parts(slim)
+    return json.dumps(parts.outline(tree), separators=(",", ":")), parts.tensors
 
-    def outline(node: Any) -> Any:
+
+class _Parts:
+    """A recursive closure would be a cycle, and hold the tensors until the next collection."""
+
+    def __init__(self, slim: list[bytes] | None) -> None:
+        self.slim = slim
+        self.tensors: dict[str, Tensor] = {}
+        self._storages: set[int] = set()
+
+    def outline(self, node: Any) -> Any:
+        outline, slim = self.outline, self.slim
         if isinstance(node, bytes):
             if slim is None:
                 return {"bytes": outline(torch.from_numpy(np.frombuffer(node, np.uint8).copy()))}
@@ -201,8 +213,8 @@ def flatten(tree: Any, slim: list[bytes] | None = None) -> tuple[str, dict[str, 
         if isinstance(node, Tensor):
             if slim is not None:
                 raise _HasTensorsError
-            key = str(len(tensors))
-            tensors[key] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
+            key = str(len(self.tensors))
+            self.tensors[key] = self._storable(node.detach().cpu())
             return {"tensor": key}
         if _is_record(node):
             body = {k: outline(v) for k, v in _stored_contents(node).items()}
@@ -215,35 +227,43 @@ def flatten(tree: Any, slim: list[bytes] | None = None) -> tuple[str, dict[str, 
             return {"list": items} if isinstance(node, list) else items
         return node
 
-    return json.dumps(outline(tree), separators=(",", ":")), tensors
+    def _storable(self, tensor: Tensor) -> Tensor:
+        """Safetensors takes only contiguous tensors that share no memory."""
+        if tensor.numel() > 1 and tensor.is_contiguous():
+            storage = tensor.untyped_storage().data_ptr()
+            if storage not in self._storages:
+                self._storages.add(storage)
+                return tensor
+        return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def unflatten(text: str, tensors: dict[str, Tensor], slim: io.BytesIO | None = None) -> Any:
     """The inverse of `flatten`."""
+    return _built(tensors, slim, json.loads(text))
 
-    def build(node: Any) -> Any:
-        if isinstance(node, list):
-            return tuple(build(item) for item in node)
-        if not isinstance(node, dict):
-            return node
-        ((kind, body),) = node.items()
-        if kind == "tensor":
-            return tensors[body].to(torch.get_default_device())
-        if kind == "bytes":
-            return build(body).cpu().numpy().tobytes() if slim is None else slim.read(body)
-        if kind in ("dict", "list"):
-            return (dict if kind == "dict" else list)(build(body))
-        if kind in _RETIRED:
-            return _RETIRED[kind]
-        cls = _CLASSES[kind]
-        stored = _STORED[_CLASSES[kind]]
-        if isinstance(body, list):
-            names = [field.name for field in fields(cls)]
-            return cls(**dict(zip(names[: len(body)], map(build, body), strict=True)))
-        own = {old: new for new, old in stored.renamed.items()}
-        return cls(**{own.get(k, k): build(v) for k, v in body.items() if k not in stored.dropped})
 
-    return build(json.loads(text))
+def _built(tensors: dict[str, Tensor], slim: io.BytesIO | None, node: Any) -> Any:
+    build = partial(_built, tensors, slim)
+    if isinstance(node, list):
+        return tuple(map(build, node))
+    if not isinstance(node, dict):
+        return node
+    ((kind, body),) = node.items()
+    if kind == "tensor":
+        return tensors[body].to(torch.get_default_device())
+    if kind == "bytes":
+        return build(body).cpu().numpy().tobytes() if slim is None else slim.read(body)
+    if kind in ("dict", "list"):
+        return (dict if kind == "dict" else list)(build(body))
+    if kind in _RETIRED:
+        return _RETIRED[kind]
+    cls = _CLASSES[kind]
+    stored = _STORED[cls]
+    if isinstance(body, list):
+        names = [field.name for field in fields(cls)]
+        return cls(**dict(zip(names[: len(body)], map(build, body), strict=True)))
+    own = {old: new for new, old in stored.renamed.items()}
+    return cls(**{own.get(k, k): build(v) for k, v in body.items() if k not in stored.dropped})
 
 
 def encode(tree: Any) -> bytes:
