@@ -145,7 +145,7 @@ class Gaussian(ABC):
         """In this Gaussian's standard deviations: the length of the step in the Fisher metric."""
         of_mean = self.whiten_gradient(self.times(self.precision, other.loc - self.loc))
         of_precision = self.entries(self.whiten(other.precision - self.precision))
-        return (of_mean.square().sum(-1) + of_precision.square().sum(-1) / 2).sqrt()
+        return (of_mean.square().sum(-1) + of_precision.norm(dim=-1).square() / 2).sqrt()
 
     def expect(self, natural: Natural) -> Tensor:
         """E⟨natural, T(θ)⟩."""
@@ -166,7 +166,9 @@ class FullGaussian(Gaussian):
     @cached_property
     def cholesky(self) -> Tensor:
         factor, failed = torch.linalg.cholesky_ex(self.precision)
-        return factor.masked_fill(failed[..., None, None] != 0, math.nan)
+        return (
+            factor.masked_fill(failed[..., None, None] != 0, math.nan) if failed.any() else factor
+        )
 
     @cached_property
     def root(self) -> Tensor:

@@ -38,9 +38,10 @@ class Anderson:
         steps = [_whitened(q, t - p) for p, t in zip(self.points, self.targets, strict=True)]
         changes = torch.stack([steps[-1] - step for step in steps[:-1]], 1)
         weights = torch.linalg.pinv(changes, rtol=COLLINEAR) @ steps[-1]
-        mixed = self.targets[-1]
+        mixed = self.targets[-1] * (1 - float(weights.sum()))
         for weight, target in zip(weights.tolist(), self.targets, strict=False):
-            mixed = mixed - (self.targets[-1] - target) * weight
+            mixed.shift.add_(target.shift, alpha=weight)
+            mixed.precision.add_(target.precision, alpha=weight)
         return type(q).from_natural(mixed)
 
 

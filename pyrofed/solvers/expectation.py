@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
+from pyrofed.gaussians.noise import Noise
 from pyrofed.io.records import map_tensors, record
 
 #: For a point estimate, curvature is a central difference over this share of the Gaussian's width.
@@ -56,19 +57,16 @@ def from_draws(q: Gaussian, noise: Tensor, values: Tensor, gradients: Tensor) ->
     return Expectation(values.mean(-1), gradients.mean(-2), q.curvature(gradients, noise))
 
 
-def expect(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None) -> Expectation:
-    """``noise`` is antithetic: its second half is minus its first."""
+def expect(loss: Loss, q: Gaussian, noise: Noise, active: Tensor | None = None) -> Expectation:
     return _in_pairs(lambda theta: loss.gradients(theta, active), len(q.loc), q, noise)[0]
 
 
-def expect_each(
-    loss: Loss, problems: int, q: Gaussian, noise: Tensor
-) -> tuple[Expectation, Tensor]:
+def expect_each(loss: Loss, problems: int, q: Gaussian, noise: Noise) -> tuple[Expectation, Tensor]:
     """`expect` for problems that have one Gaussian in common, and each one's loss at each draw."""
     return _in_pairs(loss.gradients, problems, q, noise)
 
 
-def expect_sum(loss: Loss, problems: int, q: Gaussian, noise: Tensor) -> tuple[Expectation, Tensor]:
+def expect_sum(loss: Loss, problems: int, q: Gaussian, noise: Noise) -> tuple[Expectation, Tensor]:
     """`expect` for the sum of the problems' losses, and each one's loss at each draw.
 
     It makes no matrix for each problem, so its memory does not grow with their number.
@@ -83,10 +81,14 @@ def expect_sum(loss: Loss, problems: int, q: Gaussian, noise: Tensor) -> tuple[E
 
 
 def _in_pairs(
-    evaluate: Callable[[Tensor], tuple[Tensor, Tensor]], problems: int, q: Gaussian, noise: Tensor
+    evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
+    problems: int,
+    q: Gaussian,
+    noise: Noise,
+    radius: float = 1.0,
 ) -> tuple[Expectation, Tensor]:
     """A few antithetic pairs at a time. The curvature needs only each pair's difference."""
-    half = noise[: len(noise) // 2]
+    pairs = len(noise) // 2
     loc = q.loc[..., None, :]
     values = []
     differences = []
@@ -94,8 +96,10 @@ def _in_pairs(
     # A matrix is dear to make, so a full Gaussian's is made once, from all the differences.
     is_full = isinstance(q, FullGaussian)
     numbers = CALL_NUMBERS if is_full else DIAGONAL_CALL_NUMBERS
-    for some in half.split(max(1, numbers // (2 * problems * q.dim))):
-        offsets = q.offsets(some)
+    at_once = max(1, numbers // (2 * problems * q.dim))
+    for first in range(0, pairs, at_once):
+        some = noise[first : min(first + at_once, pairs)]
+        offsets = q.offsets(some).mul_(radius)
         at_draws, gradients = evaluate(torch.cat([loc + offsets, loc - offsets], -2))
         ahead, behind = gradients.chunk(2, -2)
         values.append(at_draws.unflatten(-1, (2, -1)))
@@ -107,17 +111,25 @@ def _in_pairs(
     if is_full:
         joined = torch.cat(differences, -2)
         del differences, offsets  # each holds a matrix
-        curvature = q.curvature(joined, half)
+        curvature = q.curvature(joined, noise[:pairs])
     at_draws = torch.cat(values, -1).flatten(-2)
-    return Expectation(at_draws.mean(-1), gradient / len(noise), curvature), at_draws
+    return Expectation(at_draws.mean(-1), gradient / len(noise), curvature.div_(radius)), at_draws
 
 
-def at_mean(loss: Loss, q: Gaussian, noise: Tensor, active: Tensor | None = None) -> Expectation:
+def at_mean(loss: Loss, q: Gaussian, noise: Noise, active: Tensor | None = None) -> Expectation:
     """The loss and its derivatives at the mean. ``q`` only sets the scale of the differences."""
-    centred = torch.cat([torch.zeros_like(noise[:1]), POINT_RADIUS * noise])
-    values, gradients = loss.gradients(q.draws(centred), active)
-    curvature = q.curvature(gradients[..., 1:, :], noise) / POINT_RADIUS
-    return Expectation(values[..., 0], gradients[..., 0, :], curvature)
+    centre: list[Tensor] = []
+
+    def around_mean(theta: Tensor) -> tuple[Tensor, Tensor]:
+        if centre:
+            return loss.gradients(theta, active)
+        # The mean goes with the first draws, since a call costs a small model more than a draw.
+        values, gradients = loss.gradients(torch.cat([q.loc[..., None, :], theta], -2), active)
+        centre.extend([values[..., 0], gradients[..., 0, :].clone()])
+        return values[..., 1:], gradients[..., 1:, :]
+
+    nearby = _in_pairs(around_mean, len(q.loc), q, noise, POINT_RADIUS)[0]
+    return Expectation(centre[0], centre[1], nearby.curvature)
 
 
 def of_quadratic(natural: Natural, q: Gaussian, point: bool = False) -> Expectation:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
-from pyrofed.gaussians.noise import balanced_normals, derive_seed
+from pyrofed.gaussians.noise import Noise, compact_normals, derive_seed
 from pyrofed.solvers.expectation import Expectation, Loss, at_mean, expect, of_quadratic
 from pyrofed.solvers.search import Search, minimise
 from pyrofed.support.limits import WIDE
@@ -35,10 +35,10 @@ def draw_count(dim: int, is_full: bool, rough: bool = False) -> int:
     return count // 2 if rough else count
 
 
-def noise_for(q: Gaussian, seed: int, rough: bool = False) -> Tensor:
+def noise_for(q: Gaussian, seed: int, rough: bool = False) -> Noise:
     """The antithetic standard normal draws behind every expectation of a fit."""
     count = draw_count(q.dim, isinstance(q, FullGaussian), rough)
-    return balanced_normals(count, q.dim, derive_seed(seed, "expectations"))
+    return compact_normals(count, q.dim, derive_seed(seed, "expectations"))
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Subproblem:
     loss: Loss
     weight: float
     base: Natural
-    noise: Tensor
+    noise: Noise
     point: bool = False
     #: A faster way to `of_loss`, which may give up and return None.
     shortcut: Callable[[Any, Tensor | None], Expectation | None] | None = None

@@ -8,7 +8,7 @@ from problems import randn
 from torch.testing import assert_close
 
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Natural
-from pyrofed.gaussians.noise import balanced_normals, normals
+from pyrofed.gaussians.noise import balanced_normals, compact_normals, normals
 from pyrofed.model.runs.scope import isolated
 from pyrofed.solvers import expectation
 from pyrofed.solvers.variational import noise_for
@@ -54,8 +54,28 @@ def test_a_diagonal_expectation_is_the_same_a_few_draws_at_a_time(monkeypatch):
 
 
 def test_a_wide_models_draws_are_shared_while_in_use_and_then_freed():
-    noise = balanced_normals(128, 2000, seed=5)
-    assert balanced_normals(128, 2000, seed=5) is noise
+    noise = compact_normals(128, 2000, seed=5)
+    assert compact_normals(128, 2000, seed=5) is noise
     held = weakref.ref(noise)
     del noise
     assert held() is None
+
+
+def test_a_wide_models_draws_are_the_seeds_normals_in_an_eighth_of_the_memory():
+    noise = compact_normals(128, 2001, seed=5)
+    assert noise.half.nbytes == noise[:].nbytes / 8
+    assert_close(noise[:].square().mean(0), torch.ones(2001).double(), rtol=1e-14, atol=0)
+    assert torch.equal(noise[torch.tensor([3, 70])], -noise[torch.tensor([67, 6])])
+    # A fit that is under way goes on with the same draws, to float16's eleven bits.
+    drawn = normals((64, 2001), seed=5)
+    assert_close(noise[:64], drawn / drawn.square().mean(0).sqrt(), rtol=2**-10, atol=1e-7)
+
+
+@pytest.mark.parametrize("call_numbers", [1, 10**6])
+def test_derivatives_at_the_mean_are_those_of_the_quadratic(call_numbers, monkeypatch):
+    monkeypatch.setattr(expectation, "CALL_NUMBERS", call_numbers)
+    with isolated():
+        q = FullGaussian(randn(3, 4, seed=1), MATRICES.flip(0))
+        found = expectation.at_mean(Quadratics(), q, noise_for(q, seed=0))
+        exact = expectation.of_quadratic(Natural(torch.zeros(3, 4), MATRICES), q, point=True)
+        assert_close(vars(found), vars(exact))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
+from pyrofed.gaussians.noise import Noise
 from pyrofed.io.records import choose, map_tensors, record
 from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
 from pyrofed.methods.bayes_admm.first_round import widened
@@ -112,8 +113,9 @@ class NaturalGradientVI(PenaltySchedule):
         # Only a full guide is corrected, or stops early.
         if search.accepted and total.values is not None and self.family is FullGaussian:
             reported = request.reported(self.accuracy)
+            assert reported is not None
             losses = of_draws[:, reported] + total.values
-            joint = _joint(request.evaluated, noise[reported], losses, memory.prior)
+            joint = _joint(request.evaluated, noise, reported, losses, memory.prior)
 
         # Choose the next one. It is the line search's own, unless a longer step is on offer.
         step = self.next_step(request, search)
@@ -129,7 +131,9 @@ class NaturalGradientVI(PenaltySchedule):
 
         outcome = self._outcome(server, memory)
         if outcome.converged or outcome.failure is not None:
-            return Progress(None, outcome, memory, figures)
+            # No step follows, and the correction needs the room.
+            ended = replace(memory, search=Search.start(outcome.gaussian), fallback=None)
+            return Progress(None, outcome, replace(ended, anderson=Anderson()), figures)
         has_met_edge = request.soft_edge_rows is not None or not pooled.finite
         following = Round(
             search.candidate,
@@ -164,7 +168,7 @@ class NaturalGradientVI(PenaltySchedule):
         progress: Progress,
         total: Reply,
         of_prior: Expectation,
-        noise: Tensor,
+        noise: Noise,
         step: Step,
         search: Search,
     ) -> tuple[Gaussian | None, Anderson]:
@@ -200,11 +204,13 @@ class NaturalGradientVI(PenaltySchedule):
         return outcome if ending is None else Outcome(ending, converged=True, joint=joint)
 
 
-def _joint(q: Gaussian, noise: Tensor, losses: Tensor, prior: Gaussian) -> JointAtDraws:
-    """``losses`` is minus the log joint density at ``q.draws(noise)``."""
-    pairs = torch.arange(len(noise)).view(2, -1)
+def _joint(
+    q: Gaussian, noise: Noise, reported: Tensor, losses: Tensor, prior: Gaussian
+) -> JointAtDraws:
+    """``losses`` is minus the log joint density at ``q.draws(noise[reported])``."""
+    pairs = torch.arange(len(reported)).view(2, -1)
     kept = (pairs[:, :JOINT_PAIRS] if q.dim > WIDE else pairs).flatten()
-    return JointAtDraws(q.draws(noise[kept])[0], -losses[0, kept], prior.precision[0])
+    return JointAtDraws(q.draws(noise[reported[kept]])[0], -losses[0, kept], prior.precision[0])
 
 
 def _differs(proposal: Gaussian, line_search: Search) -> bool:

@@ -6,9 +6,8 @@ server can do better without an exchange.
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from pyrofed.gaussians.families import FullGaussian, Gaussian
+from pyrofed.gaussians.noise import Noise
 from pyrofed.solvers.expectation import Expectation, Loss
 from pyrofed.solvers.variational import UNSOLVED, Subproblem
 
@@ -28,7 +27,7 @@ def pooled_step(
     of_clients: Expectation,
     of_prior: Expectation,
     newtons: Gaussian,
-    noise: Tensor,
+    noise: Noise,
     length: float,
 ) -> Gaussian | None:
     """None if the prior does not make up for negative curvature in the clients' quadratic.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyrofed.disclosure.precision import coarsened
 from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
+from pyrofed.gaussians.noise import Noise
 from pyrofed.io.records import for_each, map_tensors, record
 from pyrofed.methods.bayes_admm import soft_edges
 from pyrofed.methods.bayes_admm.first_round import widened
@@ -98,7 +99,7 @@ class Round(BatchRequest):
     def is_at_centre(self) -> bool:
         return self.ball is not None and not self.has_agreed_start
 
-    def noise(self, accuracy: Accuracy) -> Tensor:
+    def noise(self, accuracy: Accuracy) -> Noise:
         return noise_for(self.evaluated, self.seed, self._is_rough(accuracy))
 
     def _is_rough(self, accuracy: Accuracy) -> bool:

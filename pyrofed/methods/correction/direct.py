@@ -177,8 +177,8 @@ def _with_lower_tails(guide: FullGaussian, scales: list[int], count: float) -> M
     """
     share = min(0.2, 0.08 * len(scales))
     proposal = Mixture.around(guide, _even(count * (1 - share)), _df(guide.dim))
-    covariance = guide.root @ guide.root.mT
     for j in scales:
+        covariance = guide.root @ guide.root.mT
         down = -guide.scale[j] * (torch.arange(guide.dim) == j)
         # The other coordinates follow only part of the way: near zero, a scale no longer matters.
         loc = guide.loc - 2 * covariance[j] / guide.scale[j] + 2 * down

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import itemgetter
 
 import torch
 from scipy.special import gammaincinv
@@ -42,7 +43,7 @@ class Mixture:
             gamma = torch.as_tensor(gammaincinv(df / 2, points[:, :1].cpu().numpy()))
             noise = torch.special.ndtri(points[:, 1:]) * (df / 2 / gamma).sqrt()
             paired = torch.stack([noise, -noise], 1).flatten(0, 1)
-            parts.append(self.shapes.loc[i] + paired @ self.shapes.root[i].mT)
+            parts.append(map_tensors(itemgetter(i), self.shapes).draws(paired))
         return torch.cat(parts)
 
     def distances(self, theta: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def adapt(
         memberships = mixture.log_joint(mixture.distances(whitened)).softmax(0)
     # Small components lie in the tails, where draws are needed most.
     counts = 2 * ((mixture.counts + 1 / components) * count / 4).ceil().long()
-    loc = guide.loc + mixture.shapes.loc @ guide.root.mT
+    loc = guide.loc + guide.offsets(mixture.shapes.loc)
     return Mixture(counts, FullGaussian(loc, guide.unwhiten(mixture.shapes.precision)), mixture.df)
 
 
