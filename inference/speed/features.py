@@ -9,7 +9,7 @@ from typing import Any
 import pyro.distributions as dist
 
 import pyrofed
-from inference.speed import after_the_fit, floors, interfaces, paper
+from inference.speed import after_the_fit, floors, interfaces, paper, plans
 from inference.speed.jobs import Job
 from inference.speed.workloads import Classification, Workload, grouped, regression
 from pyrofed import baselines
@@ -118,6 +118,7 @@ FEATURES: dict[str, tuple[Callable[..., Job], tuple[Any, ...], tuple[Any, ...]]]
     **after_the_fit.FEATURES,
     **interfaces.FEATURES,
     **paper.FEATURES,
+    **plans.FEATURES,
 }
 
 JOBS: dict[str, Callable[[], Job]] = {

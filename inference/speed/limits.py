@@ -1,0 +1,109 @@
+"""The memory that a fit adds just below each limit of docs/limits.md, beside the state it needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+import pyrofed
+from inference.speed.jobs import Job, measure
+from inference.speed.workloads import Classification, regression
+from pyrofed import baselines
+
+#: The peak comes once the server remembers its earlier steps.
+ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    """``state`` counts the numbers that the method's own equations keep between rounds."""
+
+    prepare: Callable[[], Callable[[], Any]]
+    state: int
+
+
+def _regression(method: Any, values: int, rows: int, rounds: int | None) -> Callable[[], Any]:
+    workload = regression("logistic", 2, rows, values)
+    for client in workload.clients:
+        client["x"] /= values**0.5
+    return partial(workload.fit, method=method, rounds=rounds)
+
+
+def _network(method: Any, weights: int) -> Callable[[], Any]:
+    return partial(Classification.of(2, 20, weights // 1006, 1000).fit, method=method, rounds=2)
+
+
+def _fit(model: Any, clients: list[Any], **options: Any) -> Callable[[], Any]:
+    return partial(pyrofed.fit, model, clients, progress=False, **options)
+
+
+def _hierarchy(values: int) -> Callable[[], Any]:
+    """Shared effects with a shared scale, which the server samples."""
+
+    def model(group: Tensor, y: Tensor | None = None) -> None:
+        scale = pyro.sample("scale", dist.HalfNormal(1.0))
+        raw = pyro.sample("raw", dist.Normal(0.0, 1.0).expand([values - 1]).to_event(1))
+        with pyro.plate("rows", len(group)):
+            pyro.sample("y", dist.Normal((scale * raw)[group], 1.0), obs=y)
+
+    effects = torch.randn(values - 1) / 2
+    group = torch.arange(values - 1)
+    return _fit(model, [(group, effects + torch.randn(values - 1)) for _ in range(2)])
+
+
+def _not_convex(values: int) -> Callable[[], Any]:
+    def model(x: Tensor, y: Tensor | None = None) -> None:
+        beta = pyro.sample("beta", dist.Normal(0.0, 1.0).expand([values]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.StudentT(4.0, x @ beta, 1.0), obs=y)
+
+    return _fit(model, regression("normal", 2, 500, values).clients)
+
+
+def _time_series(values: int) -> Callable[[], Any]:
+    def model(y: Tensor) -> None:
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        steps = pyro.sample("steps", dist.Normal(0.0, 0.1).expand([values]).to_event(1))
+        pyro.sample("y", dist.Poisson((level + steps.cumsum(0)).exp()).to_event(1), obs=y)
+
+    clients = [(dist.Poisson(3.0).sample((values,)),) for _ in range(2)]
+    return _fit(model, clients, local="steps", coupled_rows=True, rounds=2)
+
+
+def _vectors(method: Any, values: int, each: int) -> Case:
+    """``each`` vectors at the server, and as many at each of the two clients."""
+    return Case(partial(_regression, method, values, 20, 2), 3 * each * values)
+
+
+CASES = {
+    "full-guide-6144": Case(partial(_regression, pyrofed.BayesADMM(), 6144, 20, ROUNDS), 6144**2),
+    "full-guide-1024": Case(
+        partial(_regression, pyrofed.BayesADMM(), 1024, 500, None), 3 * 1024**2
+    ),
+    "sampler-2048": Case(partial(_hierarchy, 2048), 2048**2),
+    "modes-128": Case(partial(_not_convex, 128), 3 * 128**2),
+    "local-values-400": Case(partial(_time_series, 400), 2 * 400**2),
+    "diagonal-guide-500000": _vectors(pyrofed.BayesADMM("diagonal"), 500_000, 2),
+    "admm-500000": _vectors(baselines.ADMM(), 500_000, 1),
+    "ivon-admm-30-million": Case(partial(_network, pyrofed.IVONADMM(), 30_000_000), 6 * 30_000_000),
+}
+
+
+def _job(name: str) -> Job:
+    return Job(CASES[name].prepare())
+
+
+def row(name: str) -> dict[str, float]:
+    found = measure(partial(_job, name))
+    state = 8 * CASES[name].state / 2**20
+    return {
+        "seconds": found.seconds,
+        "added MB": round(found.added_megabytes),
+        "state MB": state,
+        "ratio": found.added_megabytes / state,
+    }
