@@ -1,6 +1,7 @@
-"""Time pyrofed, in five tables.
+"""Time pyrofed, in six tables.
 
 features  everything that a user can call, small and large, beside a peer or a floor
+memory    what a fit adds just below each limit, beside the state that it needs
 newton    large regressions beside plain Newton steps
 targets   many clients, many rows, two ranks, and a process's first fit
 tenfold   the cost of ten times the rows or clients, for each method
@@ -19,7 +20,16 @@ from typing import Any
 import pandas as pd
 
 from inference.output import markdown
-from inference.speed import features, problems, regressions, report, samplers, targets, tenfold
+from inference.speed import (
+    features,
+    limits,
+    problems,
+    regressions,
+    report,
+    samplers,
+    targets,
+    tenfold,
+)
 from inference.speed.fitters import Effort
 from inference.speed.jobs import Job, measure
 
@@ -45,6 +55,7 @@ def job_row(prepare: Callable[[], Job]) -> Row:
 
 TABLES: dict[str, tuple[Iterable[str], Callable[[str], Row]]] = {
     "features": (features.JOBS, lambda name: job_row(features.JOBS[name])),
+    "memory": (limits.CASES, limits.row),
     "newton": (regressions.JOBS, lambda name: job_row(regressions.JOBS[name])),
     "targets": (targets.JOBS, lambda name: job_row(targets.JOBS[name])),
     "tenfold": (tenfold.NAMES, tenfold.row),

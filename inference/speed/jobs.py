@@ -41,14 +41,20 @@ class Timing:
     note: str
 
 
+def cpu_seconds() -> float:
+    """Of this process and of its children that have ended. Other work hardly changes them."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def timed(run: Callable[[], Any], part: Callable[[Any], float] | None = None) -> tuple[float, Any]:
-    """The median seconds, and the last result."""
+    """The median CPU seconds, and the last result."""
     times: list[float] = []
     started = time.perf_counter()
     while len(times) < MOST_REPEATS and time.perf_counter() - started < ENOUGH_SECONDS:
-        result, start = None, time.perf_counter()  # so that two results never add to the peak
+        result, start = None, cpu_seconds()  # so that two results never add to the peak
         result = run()
-        times.append(time.perf_counter() - start if part is None else part(result))
+        times.append(cpu_seconds() - start if part is None else part(result))
     return median(times), result
 
 
