@@ -137,3 +137,12 @@ def of_quadratic(natural: Natural, q: Gaussian, point: bool = False) -> Expectat
     pull = q.times(natural.precision, q.loc)
     value = ((pull / 2 - natural.shift) * q.loc).sum(-1) if point else -q.expect(natural)
     return Expectation(value, pull - natural.shift, natural.precision)
+
+
+def carried(known: Expectation, under: Gaussian, q: Gaussian) -> Expectation:
+    """The expectations under ``q`` of the quadratic that has the ``known`` ones."""
+    move = q.loc - under.loc
+    pull = q.times(known.curvature, move)
+    spread = q.trace(q.whiten(known.curvature)) - under.trace(under.whiten(known.curvature))
+    value = known.value + ((known.gradient + pull / 2) * move).sum(-1) + spread / 2
+    return Expectation(value, known.gradient + pull, known.curvature)

@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.gaussians.noise import balanced_normals
 
-#: Gauss-Hermite's rule, which is exact up to the fifth degree.
-NODES = (math.sqrt(3), -math.sqrt(3), 0.0)
-WEIGHTS = (1 / 6, 1 / 6, 2 / 3)
+#: Gauss-Hermite's three nodes, which are exact up to the fifth degree: the outer ones, and their
+#: weight. They are laid along each axis in turn, which is Smolyak's rule.
+NODE = math.sqrt(3)
+WEIGHT = 1 / 6
 
 
 def node_count(direct: int) -> int:
-    return len(NODES) * max(1, 2 * direct)
+    return 3 + 2 * direct
 
 
 @dataclass(frozen=True, eq=False)
 class PredictorRule:
-    """Its nodes are each of some draws of the direct values, with each of `NODES` in turn."""
+    """Its nodes are a pair along each row's predictor, one for each direct value, and the mean."""
 
     q: FullGaussian
     #: (problems, dim, direct): orthonormal, and spanning the whitened moves of the direct values.
@@ -44,9 +44,10 @@ class PredictorRule:
 
     @classmethod
     def of(cls, q: FullGaussian, direct: Tensor) -> PredictorRule:
-        count = int(direct.sum())
-        draws = balanced_normals(2 * count, count, seed=0) if count else torch.zeros(1, 0)
-        noise = draws.repeat_interleave(len(NODES), 0)
+        axes = 1 + int(direct.sum())
+        pairs = torch.kron(torch.eye(axes), torch.tensor([[NODE], [-NODE]]))
+        nodes = torch.cat([pairs, torch.zeros(1, axes)])
+        weights = torch.tensor([WEIGHT] * len(pairs) + [1 - WEIGHT * len(pairs)])
         basis = torch.linalg.qr(q.root[:, direct].mT).Q
         moves = q.root @ basis
         rest = (q.root - moves @ basis.mT).mT.masked_fill(direct, 0.0)
@@ -55,10 +56,10 @@ class PredictorRule:
             q,
             basis,
             corners=torch.cat([mean, mean + rest], 1),
-            theta=mean + noise @ moves.mT,
-            noise=noise,
-            along=torch.tensor(NODES).repeat(len(draws)),
-            weights=torch.tensor(WEIGHTS).repeat(len(draws)) / len(draws),
+            theta=mean + nodes[:, 1:] @ moves.mT,
+            noise=nodes[:, 1:],
+            along=nodes[:, 0],
+            weights=weights,
         )
 
     def of_rows(self, design: Tensor, sds: Tensor, slopes: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ class PredictorRule:
             slopes: (members, nodes, rows): of the loss in each predictor.
         """
         by_row = ((self.weights * self.along) @ slopes / sds).masked_fill_(sds == 0, 0.0)
-        return (design * by_row[:, None]) @ design.mT
+        return ((design * by_row[:, None].to(design.dtype)) @ design.mT).double()
 
     def curvature(self, of_rows: Tensor, gradients: Tensor) -> Tensor:
         """E[∇²ℓ]. Stein's identity gives the rest from the ``gradients`` at the nodes."""

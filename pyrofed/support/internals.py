@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro.distributions import hmm
 from pyro.poutine import runtime
@@ -22,6 +24,7 @@ from pyro.poutine.reparam_messenger import ReparamMessenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 from torch.distributions import transform_to
+from torch.nn.functional import pad
 from torch.utils import _python_dispatch, _pytree
 
 Message = Mapping[str, Any]
@@ -34,6 +37,7 @@ STANDS_FOR = "_pyrofed_stands_for"
 _pyros_subsample = SubsampleMessenger._subsample
 _pyros_plate = SubsampleMessenger._process_message
 _pyros_reparam = ReparamMessenger._pyro_sample
+_pyros_ordered_logistic = dist.OrderedLogistic.__init__
 
 
 def _whole_plate(name: str, size: Any = None, subsample_size: Any = None, *rest: Any) -> Any:
@@ -66,6 +70,37 @@ def _broadcast_shapes(*shapes: Any) -> torch.Size:
     return torch.Size(np.broadcast_shapes(*shapes))
 
 
+class OrderedLogistic(dist.OrderedLogistic):
+    """Pyro's, except that every level's probability is worked out only if it is asked for."""
+
+    def __init__(self, predictor: Tensor, cutpoints: Tensor, validate_args: Any = None) -> None:
+        shape = _broadcast_shapes(predictor.shape, cutpoints.shape[:-1])
+        self.predictor = predictor.expand(shape)
+        self.cutpoints = cutpoints.expand(*shape, -1)
+        self._num_events = cutpoints.shape[-1] + 1
+        torch.distributions.Distribution.__init__(self, shape, validate_args=validate_args)
+
+    @cached_property
+    def probs(self) -> Tensor:
+        up_to = (self.cutpoints - self.predictor[..., None]).sigmoid()
+        return pad(up_to, (0, 1), value=1.0) - pad(up_to, (1, 0))
+
+    @property
+    def _param(self) -> Tensor:
+        return self.probs
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> OrderedLogistic:
+        return OrderedLogistic(self.predictor.expand(batch_shape), self.cutpoints, False)
+
+
+def _lazy_ordered_logistic(self: Any, *arguments: Any, **options: Any) -> None:
+    if type(self) is dist.OrderedLogistic:  # a user's subclass stays as it is
+        self.__class__ = OrderedLogistic
+        OrderedLogistic.__init__(self, *arguments, **options)
+    else:
+        _pyros_ordered_logistic(self, *arguments, **options)
+
+
 @dataclass(frozen=True)
 class Patch:
     owner: Any
@@ -93,6 +128,8 @@ PATCHES = (
     # Only for speed. Distributions call it, and torch's version imports SymPy, which takes longer
     # than a small fit does.
     Patch(torch, "broadcast_shapes", _broadcast_shapes),
+    # Only for speed. A row's density needs two of the levels, and Pyro works out all of them.
+    Patch(dist.OrderedLogistic, "__init__", _lazy_ordered_logistic),
 )
 
 

@@ -79,3 +79,12 @@ def test_derivatives_at_the_mean_are_those_of_the_quadratic(call_numbers, monkey
         found = expectation.at_mean(Quadratics(), q, noise_for(q, seed=0))
         exact = expectation.of_quadratic(Natural(torch.zeros(3, 4), MATRICES), q, point=True)
         assert_close(vars(found), vars(exact))
+
+
+def test_a_quadratics_expectations_are_carried_exactly_to_another_gaussian():
+    with isolated():
+        quadratic = Natural(randn(3, 4, seed=1), MATRICES)
+        one = FullGaussian(randn(3, 4, seed=2), MATRICES.roll(1, 0))
+        other = FullGaussian(randn(3, 4, seed=3), MATRICES.roll(2, 0))
+        carried = expectation.carried(expectation.of_quadratic(quadratic, one), one, other)
+        assert_close(vars(carried), vars(expectation.of_quadratic(quadratic, other)))

@@ -289,3 +289,28 @@ def test_no_other_file_reaches_for_a_private_name():
         for name in set(reached(tree)) - ours - HOOKS - NOT_TORCH_OR_PYRO
     ]
     assert not reaching
+
+
+@pytest.mark.parametrize("shapes", [((), (3,)), ((5,), (3,)), ((2, 1), (5, 3))])
+def test_the_lazy_OrderedLogistic_is_Pyros(shapes):
+    predictor, cutpoints = torch.full(shapes[0], 0.3), randn(*shapes[1]).exp().cumsum(-1) - 2
+    pyros = dist.OrderedLogistic(predictor, cutpoints)
+    with internals.patched():
+        lazy = dist.OrderedLogistic(predictor, cutpoints)
+    assert isinstance(lazy, internals.OrderedLogistic)
+    larger = (4, *pyros.batch_shape)
+    for ours, theirs in [(lazy, pyros), (lazy.expand(larger), pyros.expand(larger))]:
+        levels = theirs.enumerate_support()
+        assert_close(ours.enumerate_support(), levels)
+        assert_close(ours.log_prob(levels), theirs.log_prob(levels))
+        assert ours.sample((2,)).shape == theirs.sample((2,)).shape
+
+
+def test_a_subclass_of_OrderedLogistic_keeps_its_class():
+    class Own(dist.OrderedLogistic):
+        pass
+
+    with internals.patched():
+        own = Own(torch.zeros(2), torch.tensor([0.0]))
+    assert type(own) is Own
+    assert_close(own.probs, torch.full((2, 2), 0.5))

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import torch
 
-from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian
+from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import derive_seed, normals
+from pyrofed.io.records import choose
 from pyrofed.methods.protocol import Server
 from pyrofed.solvers.expectation import Expectation
 from pyrofed.solvers.variational import Subproblem, noise_for
@@ -51,3 +52,9 @@ def widened(ball: Gaussian, in_ball: Expectation, seed: int) -> Gaussian:
     scale = (curvature.abs().nan_to_num(0.0) * ball.dim + widest**-2).rsqrt()
     offset = normals(ball.loc.shape, derive_seed(seed, "start"))
     return ball.independent(ball.loc + START_OFFSET * scale * offset, scale)
+
+
+def laplace_or_widened(ball: Gaussian, in_ball: Expectation, base: Natural, seed: int) -> Gaussian:
+    """A start for a nearly quadratic loss: with all its curvature, wherever that is positive."""
+    laplace = type(ball)(ball.loc.expand_as(in_ball.gradient), in_ball.curvature + base.precision)
+    return choose(laplace.valid, laplace, widened(ball, in_ball, seed))

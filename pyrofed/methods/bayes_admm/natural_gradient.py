@@ -245,7 +245,10 @@ def convex_gap(local: Solution, shared: Gaussian) -> Natural:
     """
     q = local.gaussian
     loss = local.loss_expectation()
-    eigenvalues, rebuild = q.spectrum(q.whiten(loss.curvature))
-    gradient = q.tangent(loss.gradient, q.unwhiten(rebuild(eigenvalues.clamp(min=0))))
+    curvature = loss.curvature
+    if not type(q)(q.loc, curvature).valid.all():  # which is far cheaper than eigenvalues
+        eigenvalues, rebuild = q.spectrum(q.whiten(curvature))
+        curvature = q.unwhiten(rebuild(eigenvalues.clamp(min=0)))
+    gradient = q.tangent(loss.gradient, curvature)
     zero = map_tensors(torch.zeros_like, local.base)
     return (local.base - shared.natural) + choose(local.search.objective.finite, gradient, zero)

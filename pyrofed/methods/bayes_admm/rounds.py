@@ -14,12 +14,12 @@ from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import Noise
 from pyrofed.io.records import for_each, map_tensors, record
 from pyrofed.methods.bayes_admm import soft_edges
-from pyrofed.methods.bayes_admm.first_round import widened
+from pyrofed.methods.bayes_admm.first_round import laplace_or_widened, widened
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, require_one_iterate
 from pyrofed.methods.start_search import marked_if_unsound
 from pyrofed.model.marginal.likelihood import ClientLosses
 from pyrofed.model.marginal.linear_losses import LinearLosses
-from pyrofed.solvers.expectation import Expectation, expect_each, expect_sum
+from pyrofed.solvers.expectation import Expectation, carried, expect_each, expect_sum
 from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
@@ -167,9 +167,10 @@ class Round(BatchRequest):
         q = self.evaluated
         noise = self.noise(accuracy)
         reported = self.reported(accuracy)
-        if linear and (expectation := linear.expect(q, summed=self.penalty is None)):
+        summed = self.penalty is None
+        if linear and (expectation := linear.expect(q, summed=summed, blind=q is self.ball)):
             return expectation, None if reported is None else loss.values(q.draws(noise[reported]))
-        if self.penalty is None:
+        if summed:
             expectation, values = expect_sum(loss, loss.count, q, noise)
         else:
             expectation, values = expect_each(loss, loss.count, q, noise)
@@ -185,15 +186,23 @@ class Round(BatchRequest):
     ) -> Solver:
         """It goes on from where the clients have just taken this ``expectation``."""
         tolerance = accuracy.client_with_integrals if integrates else accuracy.client
+        if linear:
+            # A client's solution lies about this far from the pooled one, and many rows make its
+            # loss a quadratic over such a distance.
+            tolerance *= math.sqrt(self.shared.dim)
         shortcut = linear.expect if linear else None
 
         def solve(weight: float, base: Natural) -> Solution:
             problem = Subproblem(loss, weight, base, self.noise(accuracy), shortcut=shortcut)
-            if self.ball:
-                start = widened(self.ball, expectation * weight, self.seed)
-                return problem.solve(start, tolerance, accuracy.client_steps)
-            start = for_each(self.shared, len(expectation.value))
-            return problem.solve(start, tolerance, accuracy.client_steps, known=expectation)
+            known: Expectation | None = expectation
+            if self.ball is None:
+                start = for_each(self.shared, len(expectation.value))
+            elif linear:
+                start = laplace_or_widened(self.ball, expectation * weight, base, self.seed)
+                known = carried(expectation, self.ball, start)
+            else:
+                start, known = widened(self.ball, expectation * weight, self.seed), None
+            return problem.solve(start, tolerance, accuracy.client_steps, known)
 
         return solve
 

@@ -44,20 +44,25 @@ class LinearLosses:
     count: int
 
     def expect(
-        self, q: Gaussian, active: Tensor | None = None, summed: bool = False
+        self, q: Gaussian, active: Tensor | None = None, summed: bool = False, blind: bool = False
     ) -> Expectation | None:
         """Each client's, or their sum. None if some batch does not go through the predictor.
 
         ``q`` has a leading axis of clients or of one. Inactive clients' figures are arbitrary.
+        It whitens the rows, which leaves a product that float32 gets right, unless it is ``blind``
+        to their correlations.
         """
         assert isinstance(q, FullGaussian)
-        way = partial(self._expect, PredictorRule.of(q, self.predictor.direct), active, summed)
-        expectation, reason = fastest_agreeing([way])
+        rule = PredictorRule.of(q, self.predictor.direct)
+        dtype = torch.float64 if blind else torch.float32
+        expectation, reason = fastest_agreeing([partial(self._expect, rule, active, summed, dtype)])
         if expectation is None:
             note_slowdown("curvature is taken from draws", reason)
         return expectation
 
-    def _expect(self, rule: PredictorRule, active: Tensor | None, summed: bool) -> Expectation:
+    def _expect(
+        self, rule: PredictorRule, active: Tensor | None, summed: bool, dtype: torch.dtype
+    ) -> Expectation:
         problems = 1 if summed else self.count
         values = torch.zeros(problems, len(rule.weights))
         gradients = torch.zeros(*values.shape, rule.q.dim)
@@ -65,19 +70,19 @@ class LinearLosses:
         for part in self.parts:
             if active is None or active[part.clients].any():
                 own = part.clients if len(rule.theta) > 1 else slice(None)
-                figures = self._of_batch(part.batch, part.rows, rule, own)
+                figures = self._of_batch(part.batch, part.rows, rule, own, dtype)
                 for whole, figure in zip((values, gradients, of_rows), figures, strict=True):
                     whole.index_add_(0, part.clients * (not summed), figure)
         curvature = rule.curvature(of_rows, gradients)
         return Expectation(values @ rule.weights, rule.weights @ gradients, curvature)
 
     def _of_batch(
-        self, batch: Batch, rows: int, rule: PredictorRule, own: Tensor | slice
+        self, batch: Batch, rows: int, rule: PredictorRule, own: Tensor | slice, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
         """By member: the loss and its gradient at each node, and `PredictorRule.of_rows`."""
         corners = rule.corners[own]
         predictors = self.predictor.values(batch, rows, corners)
-        design = predictors[:, 1:] - predictors[:, :1]
+        design = (predictors[:, 1:] - predictors[:, :1]).to(dtype)
         sds = design.square().sum(1).sqrt_()
         shifts = (rule.along[:, None] * sds[:, None]).requires_grad_()
         theta = rule.theta[own].expand(len(batch), -1, -1).clone().requires_grad_()
@@ -85,7 +90,8 @@ class LinearLosses:
             values = -self.predictor.shifted(batch, theta, shifts)
             gradients, slopes = torch.autograd.grad(values.sum(), (theta, shifts))
         moves = corners[:, 1:] - corners[:, :1]
-        _require_equal(design @ slopes[:, 0, :, None], moves @ gradients[:, 0, :, None])
+        through_predictor = design @ slopes[:, 0, :, None].to(dtype)
+        _require_equal(through_predictor, moves @ gradients[:, 0, :, None])
         return values.detach(), gradients, rule.of_rows(design, sds, slopes)
 
 

@@ -87,8 +87,8 @@ def _ordered_logistic(fn: Any, level: Tensor) -> Tensor:
     is_level = (level[..., None] == torch.arange(count + 1, device=level.device)).to(
         cutpoints.dtype
     )
-    lower = torch.where(level == 0, -math.inf, is_level[..., 1:] @ cutpoints.flatten())
-    upper = torch.where(level == count, math.inf, is_level[..., :-1] @ cutpoints.flatten())
+    lower = is_level[..., 1:] @ cutpoints.flatten() + torch.where(level == 0, -math.inf, 0.0)
+    upper = is_level[..., :-1] @ cutpoints.flatten() + torch.where(level == count, math.inf, 0.0)
     up_to, below = (upper - fn.predictor).sigmoid(), (lower - fn.predictor).sigmoid()
     return probs_to_logits(up_to - below)
 
@@ -110,7 +110,7 @@ def _binomial(fn: Any, value: Tensor) -> Tensor:
 
 def _poisson(fn: Any, count: Tensor) -> Tensor:
     """Unlike torch's, this has a gradient at a rate of zero, which zero exposure gives."""
-    rate = torch.where(fn.rate > 0, fn.rate, (count == 0).to(fn.rate.dtype))
+    rate = fn.rate.relu() + (count == 0).to(fn.rate.dtype)
     return count * rate.log() - fn.rate - (count + 1).lgamma()
 
 
@@ -128,5 +128,6 @@ _KERNELS: dict[type, Callable[[Any, Tensor], Tensor]] = {
     dist.Poisson: _poisson,
     dist.Laplace: _laplace,
     dist.OrderedLogistic: _ordered_logistic,
+    internals.OrderedLogistic: _ordered_logistic,
     dist.MixtureSameFamily: _mixture,
 }

@@ -53,7 +53,7 @@ class Lenient(TorchFunctionMode):
     Float32 tensors that a model holds or asks for are widened, as are integers in matrix
     products and booleans in differences. Comparisons allow for float32's rounding.
     Given ``batched``, a zero that carries vmap's axes, new buffers gain those axes too, so that
-    the model can assign into them, as `OrderedLogistic` does.
+    the model can assign into them.
     """
 
     def __init__(self, batched: Tensor | None = None) -> None:

@@ -51,6 +51,13 @@ def ordinal(x, y):
     observe(dist.OrderedLogistic(x @ coefficient("w", DIM), cutpoints), y.long())
 
 
+def four_levels(x, y):
+    cutpoints = coefficient("cuts", 3).exp().cumsum(0) - 3
+    observe(
+        dist.OrderedLogistic(x @ coefficient("w", DIM), cutpoints), (y + 2 * (x[:, 0] > 0)).long()
+    )
+
+
 def as_a_factor(x, y):
     log_hazard = x @ coefficient("w", DIM)
     with pyro.plate("rows", len(x)):
@@ -89,7 +96,9 @@ def narrow_gaussians(dim, count, width):
         (as_a_column, 1),
         (indexed, 1),
         (ordinal, 1),
+        (four_levels, 3),
         (as_a_factor, 0),
+        (two_predictors, DIM),
     ],
 )
 def test_each_clients_derivatives_are_those_of_plain_pyro(model, direct, pooled):
@@ -132,7 +141,7 @@ def test_expectations_under_a_wide_gaussian_are_the_poissons_closed_form(pooled)
     assert ((actual.curvature[0] - (x.T * rate) @ x).abs() < missed).all()
 
 
-@pytest.mark.parametrize("model", [shrunk, two_predictors, cox])
+@pytest.mark.parametrize("model", [shrunk, cox])
 def test_a_model_without_one_predictor_for_separate_rows_keeps_its_draws(model, pooled):
     found = SetUp(model, split(pooled, SIZES), coupled_rows=model is cox)
     with isolated():
