@@ -85,8 +85,12 @@ class Gaussian(ABC):
         """The inverse of `whiten`."""
 
     @abstractmethod
-    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
-        """E[∇²f] from the gradients of f at ``draws(noise)``, by Stein's identity."""
+    def products(self, gradients: Tensor, noise: Tensor, total: Tensor | None = None) -> Tensor:
+        """Σ g εᵀ over the rows, or the entries of it that are needed. It is added to ``total``."""
+
+    @abstractmethod
+    def curvature_from(self, products: Tensor) -> Tensor:
+        """E[∇²f] from the mean of `products`, by Stein's identity."""
 
     @abstractmethod
     def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -133,6 +137,10 @@ class Gaussian(ABC):
     def draws(self, noise: Tensor) -> Tensor:
         """m + R ε for each row of ``noise``, as (..., draws, dim)."""
         return self.loc[..., None, :] + self.offsets(noise)
+
+    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
+        """E[∇²f] from the gradients of f at ``draws(noise)``."""
+        return self.curvature_from(self.products(gradients, noise) / len(noise))
 
     def moved_to(self, loc: Tensor) -> Self:
         return type(self)(loc, self.precision)
@@ -217,10 +225,15 @@ class FullGaussian(Gaussian):
     def unwhiten(self, whitened: Tensor) -> Tensor:
         return sandwich(self.cholesky, whitened)
 
-    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
+    def products(self, gradients: Tensor, noise: Tensor, total: Tensor | None = None) -> Tensor:
+        if total is None:
+            return gradients.mT @ noise
+        return total.baddbmm_(gradients.mT, noise.expand(len(total), -1, -1))
+
+    def curvature_from(self, products: Tensor) -> Tensor:
         # Mirroring R's own triangle gives the exact gradient of the fixed-draw objective,
         # which line searches rely on. Averaging with the transpose would not.
-        product = self._root_times(gradients.mT @ noise, transposed=True).div_(len(noise))
+        product = self._root_times(products, transposed=True)
         return self.unwhiten(product.triu_().add_(product.triu(1).mT))
 
     def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -282,8 +295,12 @@ class DiagonalGaussian(Gaussian):
     def unwhiten(self, whitened: Tensor) -> Tensor:
         return whitened * self.precision
 
-    def curvature(self, gradients: Tensor, noise: Tensor) -> Tensor:
-        return self.pool((gradients * noise).mean(-2) / self.scale)
+    def products(self, gradients: Tensor, noise: Tensor, total: Tensor | None = None) -> Tensor:
+        own = (gradients * noise).sum(-2)
+        return own if total is None else total.add_(own)
+
+    def curvature_from(self, products: Tensor) -> Tensor:
+        return self.pool(products / self.scale)
 
     def spectrum(self, whitened: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         return whitened, lambda new: new

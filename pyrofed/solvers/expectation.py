@@ -90,30 +90,25 @@ def _in_pairs(
     """A few antithetic pairs at a time. The curvature needs only each pair's difference."""
     pairs = len(noise) // 2
     loc = q.loc[..., None, :]
-    values = []
-    differences = []
-    gradient = curvature = torch.zeros(())
-    # A matrix is dear to make, so a full Gaussian's is made once, from all the differences.
-    is_full = isinstance(q, FullGaussian)
-    numbers = CALL_NUMBERS if is_full else DIAGONAL_CALL_NUMBERS
+    gradient = torch.zeros(())
+    products = None
+    numbers = CALL_NUMBERS if isinstance(q, FullGaussian) else DIAGONAL_CALL_NUMBERS
     at_once = max(1, numbers // (2 * problems * q.dim))
     for first in range(0, pairs, at_once):
-        some = noise[first : min(first + at_once, pairs)]
+        taken = slice(first, min(first + at_once, pairs))
+        some = noise[taken]
         offsets = q.offsets(some).mul_(radius)
         at_draws, gradients = evaluate(torch.cat([loc + offsets, loc - offsets], -2))
         ahead, behind = gradients.chunk(2, -2)
-        values.append(at_draws.unflatten(-1, (2, -1)))
+        if not first:  # a small result from each call would split the heap's free blocks
+            values = at_draws.new_empty(*at_draws.shape[:-1], 2, pairs)
+        values[..., taken] = at_draws.unflatten(-1, (2, -1))
         gradient = gradient + gradients.sum(-2)
-        if is_full:
-            differences.append((ahead - behind) / 2)
-        else:
-            curvature = curvature + q.curvature(ahead - behind, some) * (len(some) / len(noise))
-    if is_full:
-        joined = torch.cat(differences, -2)
-        del differences, offsets  # each holds a matrix
-        curvature = q.curvature(joined, noise[:pairs])
-    at_draws = torch.cat(values, -1).flatten(-2)
-    return Expectation(at_draws.mean(-1), gradient / len(noise), curvature.div_(radius)), at_draws
+        products = q.products(ahead - behind, some, products)
+    assert products is not None
+    curvature = q.curvature_from(products.div_(len(noise) * radius))
+    at_draws = values.flatten(-2)
+    return Expectation(at_draws.mean(-1), gradient / len(noise), curvature), at_draws
 
 
 def at_mean(loss: Loss, q: Gaussian, noise: Noise, active: Tensor | None = None) -> Expectation:
