@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pyrofed.errors import DataError
+from pyrofed.errors import DataError, PyrofedWarning, warn
 from pyrofed.federation import identity, memory, parts
 from pyrofed.federation.clients import Envelope, SetUp
 from pyrofed.federation.in_process import InProcess
@@ -25,7 +25,7 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.validation.report import Report
 from pyrofed.model.validation.size import count_shared, with_few_rows
 
-#: The share of the room that the group at work may take. The rest is for those that wait.
+#: Of the room that the server leaves, the group at work may take this. The others wait in the rest.
 WORKING_SHARE = 0.25
 #: On a CPU, a group that needs more working memory than this is no faster.
 CPU_WORKING_BYTES = 2**27
@@ -53,6 +53,8 @@ class Groups:
         self.names = list(clients)
         self.method = method
         self._room = memory.room()
+        #: For the groups that wait for their turn. It is known once a client has been loaded.
+        self._waiting_room = 0.0
         self._kept_bytes = 0
         self._groups: list[_Group] = []
 
@@ -74,13 +76,15 @@ class Groups:
         """Load clients in order, and close a group when the next would overfill it."""
         group: dict[str, Bound] = {}
         data = 0
-        most = WORKING_SHARE * self._room
+        estimate = self.method.memory
         on_cpu = torch.get_default_device().type == "cpu"
         for position, (name, load) in enumerate(self.clients.items()):
             bound = load()
+            own = DATA_COPIES * estimate.data_copies * memory.bytes_in(bound.arguments)
             if position == 0:
-                state, working = self.method.memory.client_bytes(self._dim(bound))
-            own = DATA_COPIES * self.method.memory.data_copies * memory.bytes_in(bound.arguments)
+                dim = self._dim(bound)
+                state, working = estimate.client_bytes(dim)
+                most = self._share_room(estimate.server_bytes(dim), own + state + working)
             count = len(group) + 1
             full = data + own + count * (state + working) > most
             if group and (full or (on_cpu and count * working > CPU_WORKING_BYTES)):
@@ -89,6 +93,19 @@ class Groups:
                 data = 0
             group[name], data = bound, data + own
         yield group, data
+
+    def _share_room(self, server: int, client: int) -> float:
+        """The bytes of the group at work. It and the server come before the groups that wait."""
+        if server + client > self._room:
+            warn(
+                f"This fit may need {(server + client) / 2**30:.2g} GB, even with one client at a "
+                f"time, and is allowed {self._room / 2**30:.2g} GB. Raise {memory.VARIABLE} if "
+                "there is room. Otherwise use fewer shared values, or split a large client's rows.",
+                PyrofedWarning,
+            )
+        at_work = max(WORKING_SHARE * (self._room - server), client)
+        self._waiting_room = self._room - server - at_work
+        return at_work
 
     def _dim(self, bound: Bound) -> int:
         sample = bound if self._request.batching is None else with_few_rows(bound)
@@ -164,7 +181,7 @@ class Groups:
         if len(group.positions) == len(self):
             return
         others = self._kept_bytes - group.kept_bytes
-        free = (1 - WORKING_SHARE) * self._room - others
+        free = self._waiting_room - others
         if group.loaded is not None and group.data_bytes > free:
             group.hashes = group.hashes or identity.hashes(group.loaded.party.clients.values())
             group.loaded = None

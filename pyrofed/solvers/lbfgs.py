@@ -17,6 +17,10 @@ PAIRS_PER_DIM = 6
 MAX_NUMBERS = 2_000_000
 
 
+def most_pairs(dim: int) -> int:
+    return min(MAX_PAIRS, max(MIN_PAIRS, MAX_NUMBERS // dim), MIN_PAIRS + PAIRS_PER_DIM * dim)
+
+
 @record("Secants")
 class LBFGS:
     """Steps and the changes in gradient over them, as (..., pairs, dim). Unused pairs are zero."""
@@ -34,8 +38,7 @@ class LBFGS:
         useful = (known & ((step * change).sum(-1) > 0))[..., None]
         if not useful.any():
             return self
-        dim = step.shape[-1]
-        keep = min(MAX_PAIRS, max(MIN_PAIRS, MAX_NUMBERS // dim), MIN_PAIRS + PAIRS_PER_DIM * dim)
+        keep = most_pairs(step.shape[-1])
 
         def add(old: Tensor, new: Tensor) -> Tensor:
             joined = torch.cat([old, torch.where(useful, new, 0.0)[..., None, :]], -2)

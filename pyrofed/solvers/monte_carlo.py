@@ -9,6 +9,8 @@ from torch import Tensor
 LEVELS = (0.05, 0.5, 0.95)
 #: The quantiles are those of this many draws, picked by their weights.
 PICKS = 1023
+#: Coordinates are taken this many numbers at a time, since each needs several copies of its draws.
+BLOCK_NUMBERS = 2**19
 
 
 def standard_errors(values: Tensor, weights: Tensor, chain: Tensor) -> Tensor:
@@ -25,6 +27,11 @@ def standard_errors(values: Tensor, weights: Tensor, chain: Tensor) -> Tensor:
 
 def least_effective_size(draws: Tensor, weights: Tensor, chain: Tensor) -> float:
     """The effective draws of the coordinate that has the fewest, in its bulk or in a tail."""
+    blocks = draws.split(max(1, BLOCK_NUMBERS // len(draws)), 1)
+    return min(_least_size(block, weights, chain) for block in blocks)
+
+
+def _least_size(draws: Tensor, weights: Tensor, chain: Tensor) -> float:
     picks = torch.searchsorted(weights.cumsum(0), (torch.arange(PICKS) + 0.5) / PICKS)
     some = draws[picks.clamp(max=len(draws) - 1)].sort(0).values
     sizes = []

@@ -1,5 +1,6 @@
 """Clients that run in groups give the answer of clients that run together."""
 
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -13,11 +14,14 @@ from torch.testing import assert_close
 
 import pyrofed
 from pyrofed.federation import memory
+from pyrofed.federation.groups import Groups
 from pyrofed.federation.in_process import InProcess
 from pyrofed.support.limits import ANY_METHOD, MAX_MESSAGE_BYTES
 
 #: Rooms, in GB. In the first some data stays in memory; in the second nothing does.
-TIGHT, NONE = "1e-5", "1e-9"
+TIGHT, NONE = "7e-5", "1e-9"
+
+pytestmark = pytest.mark.filterwarnings("ignore:This fit may need")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -41,6 +45,31 @@ def test_only_clients_that_do_not_fit_are_loaded_again(monkeypatch):
     monkeypatch.setenv(memory.VARIABLE, TIGHT)
     CASES["admm"].fit(clients=loaders(load=load))
     assert set(loads.values()) == {1, 4}  # the set-up, and then three rounds
+
+
+def test_a_fit_says_at_once_that_it_cannot_keep_to_its_memory(monkeypatch):
+    """The server's twenty matrices of 2,000 × 2,000 in float64 are 0.6 GB."""
+    monkeypatch.setenv(memory.VARIABLE, "0.5")
+    with warnings.catch_warnings(), pytest.raises(pyrofed.PyrofedWarning, match=r"need 0\.6 GB"):
+        warnings.simplefilter("error")
+        pyrofed.fit(logistic, [(torch.ones(2, 2000), torch.ones(2))], progress=False)
+
+
+def test_clients_that_wait_leave_room_for_the_server_and_the_client_at_work(monkeypatch):
+    allowed, dim, seen = 0.25, 20_000, []
+    monkeypatch.setenv(memory.VARIABLE, str(allowed))
+    method = pyrofed.BayesADMM("diagonal")
+
+    def exchange(self, *_):
+        seen.append(sum(group.kept_bytes for group in self._groups))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Groups, "exchange", exchange)
+    clients = [(torch.full((20, dim), 1e-5 * k), torch.ones(20)) for k in range(16)]
+    with pytest.raises(KeyboardInterrupt):
+        pyrofed.fit(logistic, clients, method=method, progress=False)
+    in_use = method.memory.server_bytes(dim) + sum(method.memory.client_bytes(dim))
+    assert 0 < seen[0] <= allowed * 2**30 - in_use < 16 * 2 * 8 * 20 * dim
 
 
 def test_a_wide_model_steps_a_few_clients_at_a_time(monkeypatch):

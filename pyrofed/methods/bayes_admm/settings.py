@@ -24,7 +24,13 @@ from pyrofed.methods.bayes_admm.plateau import PlateauTest
 from pyrofed.methods.bayes_admm.rounds import Round
 from pyrofed.methods.bayes_admm.schedule import FixedPenalty, PenaltySchedule
 from pyrofed.methods.correction.importance import Correction
-from pyrofed.methods.memory_estimate import MemoryEstimate, of_draws, of_evaluations
+from pyrofed.methods.memory_estimate import (
+    MemoryEstimate,
+    of_correction,
+    of_draws,
+    of_evaluations,
+    of_search,
+)
 from pyrofed.methods.protocol import Progress, Server
 from pyrofed.methods.stages import Method, Rounds, Stage
 from pyrofed.methods.start_search import ServerStep, StartProposal, StartSearch
@@ -109,7 +115,12 @@ class BayesADMM(Method):
 
     @property
     def memory(self) -> MemoryEstimate:
-        return MemoryEstimate(FULL_GUIDE if self.guide == "full" else ALL_ROWS, self._client_bytes)
+        limit = FULL_GUIDE if self.guide == "full" else ALL_ROWS
+        return MemoryEstimate(limit, self._client_bytes, server_bytes=self._server_bytes)
+
+    def _server_bytes(self, dim: int) -> int:
+        is_full = self.family(dim) is FullGaussian
+        return max(of_search(dim, is_full), of_correction(dim) if is_full and self.correct else 0)
 
     def _client_bytes(self, dim: int) -> tuple[int, int]:
         if any(self.schedule(dim).penalties):

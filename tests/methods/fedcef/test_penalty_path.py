@@ -109,6 +109,7 @@ def test_a_compressed_logistic_path_scores_as_logistic_regression_cv():
     np.testing.assert_allclose(path.table["loss"], expected, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:This fit may need")
 @pytest.mark.parametrize("memory", [None, "1e-7"])
 def test_whole_clients_are_held_out_in_one_group_or_several(memory, monkeypatch):
     if memory:
