@@ -17,6 +17,7 @@ from pyrofed.model.forward.observations import count_rows, is_factor
 from pyrofed.model.forward.passes import Passes
 from pyrofed.model.forward.simulation import Simulation, Values
 from pyrofed.model.inputs.data import Bound, named_clients
+from pyrofed.model.marginal.dense_codes import renumber, with_dense_codes
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.marginal.local_draws import draw_local_sites
 from pyrofed.model.priors.prior import Prior
@@ -94,11 +95,16 @@ class Context:
         return [replace(client, model=models[id(client.model)]) for client in clients]
 
     def likelihood(self, clients: list[Bound]) -> Likelihood:
-        """The clients' likelihood, under the checks of a fit."""
+        """The clients' likelihood, under the checks of a fit. Their groups may be renumbered."""
+        return self._checked(with_dense_codes(clients, self._as_written))
+
+    @property
+    def _as_written(self) -> Program:
+        return Program(self.program.local, self.program.point)
+
+    def _checked(self, clients: list[Bound]) -> Likelihood:
         specification = self.prior.specification
-        checked = check_clients(
-            clients, Program(self.program.local, self.program.point), specification.coupled_rows
-        )
+        checked = check_clients(clients, self._as_written, specification.coupled_rows)
         check_shapes(checked.shared, specification.shared, clients[0].owner, "the fitted clients")
         likelihood = Likelihood(checked)
         likelihood.skip(specification.factors)
@@ -144,7 +150,14 @@ class Context:
         """A client's local sites for each draw."""
         if client is None or not self.program.local:
             return {}
-        return draw_local_sites(self.likelihood([client]).parts[0], client, self.theta)
+        (dense,) = renumber([client], self._as_written)
+        draws = draw_local_sites(self._checked([dense.bound]).parts[0], dense.bound, self.theta)
+        if not dense.cuts:
+            return draws
+        # No row bears on the effects between the codes, so they follow their prior.
+        simulation = self._simulation(client, dense.at_users_codes(draws), conditioned=True)
+        gaps = frozenset(name for name, *_ in dense.cuts)
+        return replace(simulation, with_gaps=gaps).values(list(draws))
 
     def simulation(self, data: Bound, local: Values, conditioned: bool = False) -> Simulation:
         """A ``conditioned`` simulation keeps the outcomes that the data holds."""

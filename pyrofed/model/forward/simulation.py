@@ -128,6 +128,8 @@ class _Forward(Messenger):
         if known.dim() != len(shape):
             raise ModelError(f"Local site {site.name!r} has other axes than on the client given.")
         known = known[tuple(map(slice, shape))]
+        if site.name in self.simulation.with_gaps:
+            return torch.where(known.isnan(), self._draw(site), known)
         if known.shape == shape:
             return known
         pad = [
@@ -189,6 +191,8 @@ class Simulation:
     separate: Rows | None = None
     #: For a model with a large network, whose draws are then run one at a time.
     passes: Passes | None = None
+    #: The known local sites whose NaNs are to be drawn.
+    with_gaps: frozenset[str] = frozenset()
     #: The evaluators that have not failed yet.
     _evaluators: list[Evaluator] = field(
         default_factory=lambda: [e for e in EVALUATORS if not e.over_clients], init=False

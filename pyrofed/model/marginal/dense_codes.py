@@ -6,7 +6,9 @@ integrates to one, so the likelihood of the shared sites is the same without the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -24,23 +26,48 @@ UNUSED = 32
 SPREAD = 0.1
 
 
+@dataclass(frozen=True)
+class Dense:
+    """A client whose groups may have been renumbered."""
+
+    bound: Bound
+    #: In order: a local site, one of its axes, the user's codes along that, and their span.
+    cuts: tuple[tuple[str, int, Tensor, int], ...] = ()
+
+    def at_users_codes(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Local site → (draws, *its shape under the user's codes). Unused effects are NaN."""
+        draws = dict(draws)
+        for name, axis, used, span in reversed(self.cuts):
+            shape = list(draws[name].shape)
+            shape[1 + axis] = span
+            draws[name] = (
+                draws[name].new_full(shape, math.nan).index_copy(1 + axis, used, draws[name])
+            )
+        return draws
+
+
 def with_dense_codes(clients: Sequence[Bound], program: Program) -> list[Bound]:
     """Clients with the same likelihood. Their local sites' positions may not be the user's."""
+    return [dense.bound for dense in renumber(clients, program)]
+
+
+def renumber(clients: Sequence[Bound], program: Program) -> list[Dense]:
     sparse = [_sparse_columns(bound) if program.local else [] for bound in clients]
     first = next((bound for bound, keys in zip(clients, sparse, strict=True) if keys), None)
     if first is None:
-        return list(clients)
+        return list(map(Dense, clients))
     with blamed_on(first.owner):
         program, sites = complete_program(first, program)
     if with_role(sites, Role.SUMMED):
-        return list(clients)
+        return list(map(Dense, clients))
     sizes = {size for values in free_values(sites, Role.LOCAL).values() for size in values.shape}
     codes = {key for key, column in first.tensors.items() if _span(column) in sizes}
     renumbered = []
     for bound, keys in zip(clients, sparse, strict=True):
+        dense = Dense(bound)
         for key in filter(codes.__contains__, keys):
-            bound = fastest_agreeing([partial(_renumbered, bound, key, program)])[0] or bound
-        renumbered.append(bound)
+            dense = fastest_agreeing([partial(_renumbered, dense, key, program)])[0] or dense
+        renumbered.append(dense)
     return renumbered
 
 
@@ -57,8 +84,9 @@ def _sparse_columns(bound: Bound) -> list[str]:
 
 
 @torch.no_grad()
-def _renumbered(bound: Bound, key: str, program: Program) -> Bound | None:
+def _renumbered(client: Dense, key: str, program: Program) -> Dense | None:
     """None unless each term stays as it was, apart from the priors of the unused effects."""
+    bound = client.bound
     column = bound.tensors[key]
     used, codes = column.long().unique(return_inverse=True)
     span = _span(column)
@@ -79,7 +107,12 @@ def _renumbered(bound: Bound, key: str, program: Program) -> Bound | None:
         old, new = of_used(site, site.log_density()), after[name].log_density()
         if old.shape != new.shape or not equal_to_rounding(new.flatten(), old.flatten()):
             return None
-    return dense
+    cuts = [
+        (name, site.free.shape.index(span), used, span)
+        for name, site in before.items()
+        if site.free is not None and site.free.shape != values[name].shape
+    ]
+    return Dense(dense, (*client.cuts, *cuts))
 
 
 def _integrates_to_one(site: ModelSite) -> bool:

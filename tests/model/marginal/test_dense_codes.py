@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from problems import Conjugate, fit, randn
+from pyro.infer.reparam import LocScaleReparam
 from torch.nn.functional import one_hot
 
 from pyrofed.model.inputs.data import bind_clients
@@ -69,6 +70,33 @@ def test_a_fit_is_exact_and_its_effects_keep_the_users_ids():
     effects = posterior.sample(300, given=CLIENTS["a"])["effect"]
     errors = (effects[:, [7, 350, 1990]].mean(0) - exact.mean[1:4]) / exact.sd[1:4]
     assert errors.abs().max() < 4 / 300**0.5
+
+
+def nested(ids, y):
+    centre = pyro.sample("centre", dist.Normal(0.0, 2.0))
+    with pyro.plate("groups", int(ids.max()) + 1):
+        effects = pyro.sample("effect", dist.Normal(centre, 0.5))
+    observe(effects[ids], y)
+
+
+@pytest.mark.parametrize("reparametrised", [False, True])
+def test_effects_that_no_row_uses_follow_their_prior_given_the_others(reparametrised):
+    config = {"effect": LocScaleReparam(0.0)} if reparametrised else {}
+    posterior = fit(pyro.poutine.reparam(nested, config), CLIENTS, local=["centre", "effect"])
+    draws = posterior.sample(200, given=CLIENTS["a"])
+    assert draws["effect"].shape == (200, 1991)
+    z = (draws["effect"][:, 400:1400] - draws["centre"][:, None]) / 0.5
+    # Four standard errors of 200,000 independent normals.
+    assert z.mean().abs() < 4 / z.numel() ** 0.5
+    assert (z.var() - 1).abs() < 4 * (2 / z.numel()) ** 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto k")
+def test_leaving_rows_out_gives_the_score_of_dense_codes():
+    dense = {n: c | {"ids": c["ids"].unique(return_inverse=True)[1]} for n, c in CLIENTS.items()}
+    posterior = fit(exchangeable, CLIENTS, local="effect")
+    scores = [posterior.loo(clients, draws=500).elpd for clients in (CLIENTS, dense)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-9)  # the same draws, and the same sums
 
 
 @pytest.mark.parametrize("model", [random_walk, centred, also_a_covariate, tempered])
