@@ -46,6 +46,8 @@ class Adapted(nn.Module):
 
 
 TOKENS = seeded(lambda: torch.randint(9, (70, 5)))
+#: The first client's rows have no padding, so a graph of them would not mask the second's.
+PADDED_LATER = torch.cat([TOKENS[:40].clamp(min=1), TOKENS[40:]])
 
 
 @pytest.mark.parametrize(
@@ -53,9 +55,10 @@ TOKENS = seeded(lambda: torch.randint(9, (70, 5)))
     [
         (Residual, randn(70, 1, 6, 6, seed=0, dtype=torch.float32), "frozen part computed once"),
         (Adapted, TOKENS, "frozen part computed once"),
-        (lambda: Adapted(reads_values=True), TOKENS, "Pyro's handlers"),
+        (lambda: Adapted(reads_values=True), TOKENS, "frozen part computed once"),
+        (lambda: Adapted(reads_values=True), PADDED_LATER, "Pyro's handlers"),
     ],
-    ids=["residual", "adapter", "not recorded"],
+    ids=["residual", "adapter", "one branch", "both branches"],
 )
 def test_gradients_are_those_of_the_plain_module_and_in_float32(build, x, way):
     module, y = seeded(build), torch.arange(70) % 3
@@ -74,6 +77,23 @@ def test_gradients_are_those_of_the_plain_module_and_in_float32(build, x, way):
         found = gradients.gradients(theta[None], index[None], weights[None])[0]
         expected = likelihood.shared.pack({name: p.grad for name, p in trainable.items()})
     assert_close(found, expected.float())
+
+
+def test_a_branch_that_only_an_unchecked_minibatch_takes_is_not_lost():
+    """Graphs are recorded on the first client, and compared with Pyro on the last."""
+    module, y = seeded(lambda: Adapted(reads_values=True)), torch.arange(70) % 3
+    x = TOKENS.clamp(min=1)
+    x[40, 1:] = 0
+    clients = [(x[rows], y[rows]) for rows in torch.arange(70).split([26, 24, 20])]
+    rows = torch.arange(34, 42)
+    expected = nn.functional.cross_entropy(module(x[rows]), y[rows]).detach()
+    with isolated():
+        likelihood = minibatches(classifier(pyrofed.bayesian(module)), clients, size=8)
+        trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        theta = likelihood.shared.pack(trainable).detach().float()
+        weights = torch.full((1, 8), 1 / 8).float()
+        found = likelihood.holdings()[1].gradients.values(theta[None], rows[None], weights)
+    assert_close(found[0], expected)
 
 
 def test_the_rest_of_a_graph_no_longer_has_the_frozen_product():

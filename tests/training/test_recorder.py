@@ -54,3 +54,34 @@ def through_a_buffer(x):
 def test_a_function_that_reads_its_inputs_values_is_refused(function):
     with pytest.raises(ReadsValues):
         record_run(function, [randn(4, seed=0)])
+
+
+def test_a_branch_on_a_chosen_input_becomes_a_condition():
+    def function(theta, x):
+        return (theta * x if x.sum() > 0 else theta - x,)
+
+    x = WEIGHTS.abs()
+    graph = record_run(function, [WEIGHTS, x], branches_on=[1])
+    value, conditions = graph(2 * WEIGHTS, 3 * x)
+    assert value.equal(function(2 * WEIGHTS, 3 * x)[0])
+    assert conditions == [True]
+    assert graph(WEIGHTS, -x)[1] == [False]
+
+
+def branches_through_a_buffer(theta, x):
+    buffer = x.clone()
+    buffer[:2].add_(theta[:2])
+    return (x if buffer.sum() > 0 else -x,)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda theta, x: (x if theta @ x > 0 else -x,),
+        lambda theta, x: (theta * x[0].item(),),
+        branches_through_a_buffer,
+    ],
+)
+def test_other_branches_and_numbers_are_still_refused(function):
+    with pytest.raises(ReadsValues):
+        record_run(function, [WEIGHTS, randn(4, seed=0)], branches_on=[1])

@@ -38,10 +38,13 @@ _METHODS = {
 
 
 def record_graph(
-    function: Callable[..., Any], inputs: Sequence[Tensor], most_numbers: float = math.inf
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    most_numbers: float = math.inf,
+    branches_on: Container[int] | None = None,
 ) -> GraphModule:
-    """The graph for inputs of these shapes. It raises if the function reads a tensor's values."""
-    graph = record_run(function, inputs, most_numbers)
+    """`record_run`'s graph for inputs of these shapes, without the work that it need not repeat."""
+    graph = record_run(function, inputs, most_numbers, branches_on)
     if not any(internals.writes_to_argument(node.target) for node in graph.graph.nodes):
         _fold_constants(graph)
         for node in graph.graph.nodes:
@@ -108,7 +111,7 @@ def _rebuilt(graph: GraphModule) -> GraphModule:
     return graph
 
 
-def only_output(graph: GraphModule, index: int) -> GraphModule:
+def only_output(graph: GraphModule, index: int | slice) -> GraphModule:
     """A graph without the work that only its other outputs need."""
     graph = _copied(graph)
     output = graph.graph.output_node()

@@ -154,7 +154,25 @@ class MinibatchGradients:
             raise Obstacle("its rows are loaded for each minibatch")
         # A first plain run gives real tensors to any lazy attributes of the model's objects.
         self.loss(*self._wide_example(0, rows=2))
-        return self._in_dtype(record_graph(self.loss, self._wide_example(0)))
+        inputs = self._wide_example(0)
+        graph = self._in_dtype(record_graph(self.loss, inputs, branches_on=range(2, len(inputs))))
+        self._require_same_branches(graph)
+        return only_output(graph, slice(2))
+
+    def _require_same_branches(self, graph: GraphModule) -> None:
+        """A model may branch on its data, as Hugging Face's do on whether a mask hides anything.
+
+        A row's loss does not depend on the other rows. So if the graph is right for some minibatch
+        that holds the row, it is right for that row in any other.
+        """
+        outputs: Any = graph.graph.output_node().args[0]
+        if not outputs[-1]:
+            return
+        conditions = only_output(graph, -1)
+        theta, _, weights = (tensor[0] for tensor in self._examples(0, 1))
+        for index in self.table.minibatches(self.width):
+            if not all(conditions(theta, weights, *self.table.take(index))):
+                raise Obstacle("it takes other branches on some minibatches")
 
     @cached_property
     def _steps(self) -> tuple[GraphModule, RowTable]:

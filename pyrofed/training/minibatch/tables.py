@@ -46,7 +46,7 @@ class RowTable:
     def with_features(self, split: Split, width: int) -> FeatureTable:
         """With what a graph's frozen part makes of each row."""
         columns: list[Tensor] = []
-        for index in self._minibatches(width):
+        for index in self.minibatches(width):
             features = split.frozen(*self.take(index))
             columns = columns or [
                 f.new_empty(len(self.owners), f.numel() // width) for f in features
@@ -56,7 +56,7 @@ class RowTable:
         shapes = [feature.shape[1:] for feature in features]
         return FeatureTable(self.columns, self.owners, self.rows, columns, shapes)
 
-    def _minibatches(self, width: int) -> Iterator[Tensor]:
+    def minibatches(self, width: int) -> Iterator[Tensor]:
         """Of each client in turn, with the last filled up by repeats."""
         for own in torch.arange(len(self.owners)).split(self.owners.bincount().tolist()):
             for index in own.split(width):
