@@ -31,7 +31,7 @@ from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.labels import Labels, coefficient_labels
-from pyrofed.results.predictions.new_data import beside, bind_new
+from pyrofed.results.predictions.new_data import beside, bind_new, in_parts
 from pyrofed.results.predictions.prediction import (
     Ensemble,
     as_written,
@@ -145,8 +145,9 @@ class Result(ABC):
         if isinstance(self._prior.formula, Formula):
             self._prior.formula.count_gaps(clients)
         with self._scope(seed):
-            scores = self._score_rows(clients, given, site, draws, seed)
-            return sum_trees(client.totals() for client in scores).score()
+            parts = in_parts(self._prior, clients) if given is None else [clients]
+            scores = (self._score_rows(part, given, site, draws, seed) for part in parts)
+            return sum_trees(client.totals() for part in scores for client in part).score()
 
     def to_module(
         self, network: BayesianModule, draw: bool = False, seed: int = 0

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,8 @@ from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import tensors_in
 from pyrofed.support.dtypes import default_dtype
 
-#: A prediction gets a sparse matrix as a dense one up to this many numbers.
+#: A prediction gets a sparse matrix as a dense one up to this many numbers, and a score loads
+#: about this many of a dataset at a time.
 DENSE_PREDICTION = 2**24
 #: So does a method that takes all rows at once, and beyond this it is refused: 1 GB in float64.
 DENSE_FIT = 2**27
@@ -44,6 +46,10 @@ class RowSource(ABC):
 
     def for_prediction(self) -> Any:
         return self.take(np.arange(len(self)))
+
+    def for_scoring(self) -> Iterator[Any]:
+        """All rows, in parts that are loaded in turn."""
+        yield self.for_prediction()
 
     @property
     def is_plain(self) -> bool:
@@ -110,6 +116,13 @@ class DatasetRows(RowSource):
                 "on minibatches can use. Pass `method=pyrofed.IVONADMM()`."
             )
         return self.take(np.arange(len(self)))
+
+    def for_scoring(self) -> Iterator[Any]:
+        rows = np.arange(len(self))
+        size = sum(tensor.numel() for tensor in tensors_in(self.take(rows[:1])))
+        # A model that squeezes its output may not run on one row.
+        parts = min(math.ceil(len(self) * size / DENSE_PREDICTION), len(self) // 2)
+        return map(self.take, np.array_split(rows, max(1, parts)))
 
     @property
     def is_plain(self) -> bool:

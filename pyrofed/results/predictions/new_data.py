@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from pyrofed.errors import DataError
 from pyrofed.model.inputs.columns import require_same_columns
-from pyrofed.model.inputs.data import Bound, Client, Model, Order, accepts, bind, enclosed, required
+from pyrofed.model.inputs.data import (
+    Bound,
+    Client,
+    Model,
+    Order,
+    accepts,
+    bind,
+    enclosed,
+    listed_clients,
+    required,
+)
 from pyrofed.model.inputs.signature import layers
 from pyrofed.model.inputs.sources import row_source
 from pyrofed.model.inputs.tabular import Beside, tabular
@@ -55,6 +65,24 @@ def bind_new(
             _check_covariates(prior, bound)
     check_codes([bound], prior.program)
     return bound
+
+
+def in_parts(prior: Prior, clients: Any) -> Iterator[Any]:
+    """Held-out clients, with a dataset's rows a part at a time if they can be scored apart."""
+    fitted = prior.specification
+    if fitted.coupled_rows or fitted.program.local or tabular(prior.model) is not None:
+        yield clients
+        return
+    whole = {}
+    for name, listed in listed_clients(clients).items():
+        client = listed.loaded(f"client {name!r}")
+        source = row_source(client.data, f"client {name!r}")
+        if source is None or client.model is not None:
+            whole[name] = client
+        else:
+            yield from ({name: part} for part in source.for_scoring())
+    if whole:
+        yield whole
 
 
 def beside(prior: Prior, owner: str, data: Any, other: Any) -> Any:

@@ -13,7 +13,13 @@ from network_tools import Regression, blobs, classifier, fit, linear, seeded, sm
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 import pyrofed
 from pyrofed import IVONADMM, DataError, FileError
@@ -47,6 +53,26 @@ def test_a_dataset_gives_the_fit_and_the_score_of_its_tensors(held, monkeypatch)
         result.gaussian.loc, fit(MODEL, tensors, METHOD, 2).gaussian.loc, rtol=0, atol=1e-4
     )
     assert result.score(datasets, draws=3).log_density == result.score(tensors, draws=3).log_density
+
+
+def test_a_large_dataset_is_scored_a_part_at_a_time(monkeypatch):
+    module = small_network()
+    result = fit(classifier(pyrofed.bayesian(module)), blobs(), METHOD, 2)
+    (x, y), other, *_ = blobs()
+    expected = result.score([(x, y), other], draws=3)
+    monkeypatch.setattr(sources, "DENSE_PREDICTION", 20 * (x.shape[1] + 1))
+    loaded = []
+
+    def collate(rows):
+        loaded.append(len(rows))
+        return default_collate(rows)
+
+    found = result.score([DataLoader(TensorDataset(x, y), collate_fn=collate), other], draws=3)
+    assert max(loaded) <= 20 < len(x)
+    assert found.observations == expected.observations
+    # The draws are the same, so only the order of sums in float64 differs.
+    for figure in ("log_density", "se", "accuracy", "calibration_error"):
+        assert getattr(found, figure) == pytest.approx(getattr(expected, figure), abs=1e-12)
 
 
 @pytest.mark.parametrize(
