@@ -6,6 +6,7 @@ there is room. The others load their data again for each exchange, and keep thei
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,11 +25,14 @@ from pyrofed.methods.stages import Method
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.validation.report import Report
 from pyrofed.model.validation.size import count_shared, with_few_rows
+from pyrofed.training.minibatch.minibatches import in_minibatches
 
 #: Of the room that the server leaves, the group at work may take this. The others wait in the rest.
 WORKING_SHARE = 0.25
 #: On a CPU, a group that needs more working memory than this is no faster.
 CPU_WORKING_BYTES = 2**27
+#: Nor is one whose rows overflow the processor's cache, if a step goes over them many times.
+CACHE_BYTES = 2**24
 #: A client's tensors are held as they are, and again in the batches that evaluate them.
 DATA_COPIES = 2
 
@@ -85,8 +89,9 @@ class Groups:
                 dim = self._dim(bound)
                 state, working = estimate.client_bytes(dim)
                 most = self._share_room(estimate.server_bytes(dim), own + state + working)
+                most_data = self._most_data(bound) if on_cpu else math.inf
             count = len(group) + 1
-            full = data + own + count * (state + working) > most
+            full = data + own + count * (state + working) > most or data + own > most_data
             if group and (full or (on_cpu and count * working > CPU_WORKING_BYTES)):
                 yield group, data
                 group = {}
@@ -106,6 +111,13 @@ class Groups:
         at_work = max(WORKING_SHARE * (self._room - server), client)
         self._waiting_room = self._room - server - at_work
         return at_work
+
+    def _most_data(self, bound: Bound) -> float:
+        request = self._request
+        rereads = self.method.memory.rereads_rows
+        if not rereads or in_minibatches(bound, request.program, request.batching):
+            return math.inf
+        return DATA_COPIES * CACHE_BYTES
 
     def _dim(self, bound: Bound) -> int:
         sample = bound if self._request.batching is None else with_few_rows(bound)

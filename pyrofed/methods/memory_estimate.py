@@ -74,3 +74,5 @@ class MemoryEstimate:
     data_copies: int = 1
     #: The shared dimension → roughly the bytes that the server uses.
     server_bytes: Callable[[int], int] = of_server
+    #: Whether a client that takes no minibatches goes over its rows several times in each step.
+    rereads_rows: bool = False

@@ -18,6 +18,7 @@ from pyrofed.methods.fedcef.penalties import Penalties, pairs
 from pyrofed.methods.fedcef.separation import LineRequest
 from pyrofed.methods.fedcef.server import FedCEFServer, failed_start
 from pyrofed.methods.fedcef.step_control import StepControl
+from pyrofed.methods.memory_estimate import MemoryEstimate
 from pyrofed.methods.protocol import Progress, Server, require_due
 from pyrofed.methods.stages import FinalCheck, Method, Rounds, Stage
 from pyrofed.methods.start_search import StartProposal, StartSearch
@@ -73,6 +74,10 @@ class Proximal(Method):
         steps = int(self.local_steps or LOCAL_STEPS)
         has_line_search = steps == 1 and not is_noisy and self.lr is None
         return FedCEFIteration(NoCompression(), self.penalties, steps, 1.0, has_line_search)
+
+    @property
+    def memory(self) -> MemoryEstimate:
+        return MemoryEstimate(rereads_rows=self.iteration(is_noisy=False).local_steps > 1)
 
     def rounds_on(self, server: Server) -> FedCEFServer:
         model = server.prior.shared, server.prior.program
