@@ -35,6 +35,7 @@ Values = dict[str, Tensor]
 
 CHUNK_ROWS = 8192
 _FILLERS = {"normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "bernoulli_"}
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mv, Tensor.mv)
 
 
 class _FreshNoise(TorchFunctionMode):
@@ -53,6 +54,22 @@ class _FreshNoise(TorchFunctionMode):
             # Its buffer takes the shape of the counts.
             args = (args[0] + self.batched.new_zeros((), dtype=args[0].dtype), *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+class _DrawsFirst(TorchFunctionMode):
+    """Under vmap, rows times a vector would put the draws last in memory, which slows all after."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _PRODUCTS and not kwargs and _is_matrix_and_vector(*args):
+            return args[1] @ args[0].mT
+        return func(*args, **(kwargs or {}))
+
+
+def _is_matrix_and_vector(*factors: Any) -> bool:
+    dims = [f.dim() for f in factors if isinstance(f, Tensor) and f.layout is torch.strided]
+    return dims == [2, 1]
 
 
 class _Forward(Messenger):
@@ -276,6 +293,7 @@ class Simulation:
         with ExitStack() as stack:
             stack.enter_context(suppress(Finished))
             stack.enter_context(handler)
+            stack.enter_context(nullcontext() if batched is None else _DrawsFirst())
             stack.enter_context(mode or nullcontext())
             stack.enter_context(self.passes.in_use() if self.passes else nullcontext())
             self.bound.call()

@@ -12,7 +12,7 @@ from pyrofed.model.validation.fingerprint import reproducible_point
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.model.validation.report import Report
 
-#: Each row that is found costs about two runs of the model, so the search stops at this many.
+#: Each row that is found costs a run or two of the model, so the search stops at this many.
 ENOUGH = 256
 #: The most rows in one run.
 STRETCH = 256
@@ -29,26 +29,27 @@ def count_active(bound: Bound, report: Report) -> int:
     program = report.program.unsummed
     priors = {name for name, values in report.factors.items() if values is not None}
 
-    def adds(part: range, radius: float) -> bool:
+    def terms(part: range, radius: float) -> int:
+        """How many are not zero."""
         try:
             sites = program.run(
                 rows.take(bound, torch.tensor(part)), at({}, reproducible_point(radius))
             )
         except Exception:  # a time series may fail on one row, and that row may still count
-            return True
+            return 1
         observed = with_role(sites, Role.OBSERVED)
-        return any(observed[name].log_density().any() for name in observed.keys() - priors)
+        return sum(int(observed[n].log_density().count_nonzero()) for n in observed.keys() - priors)
 
-    # Split each stretch that adds something, until single rows are left.
+    # Split each stretch that adds something, by its number of terms, until single rows are left.
     everything = range(report.rows)
     pending = [everything[first : first + STRETCH] for first in everything[::STRETCH]]
     active = 0
     while pending and active < ENOUGH:
         part = pending.pop()
-        if not any(adds(part, radius) for radius in RADII):
-            continue
+        found = next(filter(None, (terms(part, radius) for radius in RADII)), 0)
         if len(part) == 1:
-            active += 1
-        else:
-            pending += [part[::2], part[1::2]]
+            active += bool(found)
+        elif found:
+            pieces = min(len(part), max(2, found))
+            pending += [part[first::pieces] for first in range(pieces)]
     return active if active < ENOUGH else report.rows

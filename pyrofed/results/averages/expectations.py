@@ -40,7 +40,7 @@ class Outcome:
 
     def weighted_sum(self, values: Tensor) -> Tensor:
         """(draws, *other axes), over the rows of (draws, rows, *other axes)."""
-        return torch.einsum("dr...,r...->d...", values, self.weights_like(values[0]))
+        return over_rows(values, self.weights_like(values[0]))
 
     def weights_like(self, values: Tensor) -> Tensor:
         return with_trailing(self.weights, values.dim() - self.weights.dim())
@@ -95,6 +95,11 @@ class Expectations:
 
     def exact_sums(self, simulation: Simulation) -> Values:
         return joined([self.sums(rows) for rows in self.by_row(simulation)])
+
+
+def over_rows(values: Tensor, weights: Tensor) -> Tensor:
+    """(draws, ...): the sums of (draws, rows, ...) under weights (rows, ...)."""
+    return torch.einsum("dr...,r...->d...", values, weights.to(values.dtype))
 
 
 def joined(chunks: list[Values]) -> Values:

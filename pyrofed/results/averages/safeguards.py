@@ -20,7 +20,7 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import gradient
 from pyrofed.model.runs.program import Program, Sites, at, free_values, near_centre, with_role
 from pyrofed.model.runs.sites import Role
-from pyrofed.results.averages.expectations import Expectations, joined
+from pyrofed.results.averages.expectations import Expectations, joined, over_rows
 
 #: A sum is rounded to this share of the standard deviation among its rows.
 ROW_PRECISION = 2.0**-3
@@ -128,10 +128,10 @@ def _nudged(known: Values) -> Values:
 def _spread(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Of (draws, rows, ...): the sd among the rows, and the least difference that counts."""
     shares = (weights > 0) / (weights > 0).sum(0).clamp(min=1)
-    mean = (values * shares).sum(1, keepdim=True)
-    spread = ((values - mean).square() * shares).sum(1).sqrt()
+    mean = over_rows(values, shares)
+    spread = over_rows((values - mean[:, None]).square_(), shares).sqrt()
     typical_weight = (weights * shares).sum(0)
-    return spread * typical_weight, SAME_ROWS * mean[:, 0].abs() * typical_weight
+    return spread * typical_weight, SAME_ROWS * mean.abs() * typical_weight
 
 
 def _effective_rows(changes: Tensor) -> Tensor:
