@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ from pyrofed.tables.copies.surprise import Coded
 from pyrofed.tables.messages import TableError, quote
 from pyrofed.tables.prepare.runner import Prepare
 from pyrofed.tables.table import Rows, Table
+
+FIRST_COLUMNS = 3
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,20 @@ def _agreements(
     shared = [key for key in shared if by is None or key != header_key(by)]
     wanted_keys = set(map(header_key, wanted))
 
+    @cache
     def coded(key: str) -> Coded:
         parts = [own[key].astype(int) if own[key].dtype == bool else own[key] for own in keyed]
         return Coded.of(pd.concat(parts)).take(order)
 
-    used = [coded(key) for key in shared if key in wanted_keys]
-    in_used = Agreement(used, owners) if used else None
-    if in_used and not in_used.has_repeats:
-        return
+    names = [key for key in shared if key in wanted_keys]
+    used: list[Coded] = []
+    in_used = None
+    # A few measurements tell all the rows apart, and the other columns then need no codes.
+    while len(used) < len(names):
+        used = list(map(coded, names[: max(FIRST_COLUMNS, 2 * len(used))]))
+        in_used = Agreement(used, owners)
+        if not in_used.has_repeats:
+            return
     # A copy may bear another site's name, or another date of export, in all its rows.
     within = np.diff(owners) == 0
     others = [coded(key) for key in shared if key not in wanted_keys]
