@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
+from torch.distributions.transforms import Transform
 
 from pyrofed.model.inputs.data import Bound
-from pyrofed.model.runs.program import at, with_role
+from pyrofed.model.runs.handlers import Message
+from pyrofed.model.runs.program import Chooser, at, with_role
 from pyrofed.model.runs.rows import rows_apart
 from pyrofed.model.runs.sites import Role
 from pyrofed.model.validation.fingerprint import reproducible_point
@@ -28,13 +31,12 @@ def count_active(bound: Bound, report: Report) -> int:
     rows = rows_of(bound, report.forms)
     program = report.program.unsummed
     priors = {name for name, values in report.factors.items() if values is not None}
+    points = {radius: _remembering(reproducible_point(radius)) for radius in RADII}
 
     def terms(part: range, radius: float) -> int:
         """How many are not zero."""
         try:
-            sites = program.run(
-                rows.take(bound, torch.tensor(part)), at({}, reproducible_point(radius))
-            )
+            sites = program.run(rows.take(bound, torch.tensor(part)), at({}, points[radius]))
         except Exception:  # a time series may fail on one row, and that row may still count
             return 1
         observed = with_role(sites, Role.OBSERVED)
@@ -53,3 +55,18 @@ def count_active(bound: Bound, report: Report) -> int:
             pieces = min(len(part), max(2, found))
             pending += [part[first::pieces] for first in range(pieces)]
     return active if active < ENOUGH else report.rows
+
+
+def _remembering(choose: Chooser) -> Chooser:
+    """Making a network's weights again for each row would cost far more than the run."""
+    chosen: dict[tuple[str, torch.Size], Tensor | None] = {}
+
+    def remembered(msg: Message, role: Role, transform: Transform) -> Tensor | None:
+        if role is not Role.SHARED or msg["type"] != "sample":
+            return choose(msg, role, transform)
+        key = msg["name"], msg["fn"].batch_shape + msg["fn"].event_shape
+        if key not in chosen:
+            chosen[key] = choose(msg, role, transform)
+        return chosen[key]
+
+    return remembered

@@ -7,6 +7,7 @@ import secrets
 import struct
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -66,7 +67,7 @@ class Message:
     link: str
     payload: bytes = b""
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return sha256(bytes.fromhex(self.link) + self.payload)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -130,12 +130,12 @@ class Site:
     def _poll(self, transport: FolderTransport, once: bool) -> None:
         polling = Polling(transport)
         number = self.invitation.site.number
-        set_up = self._set_up_request()
+        set_up = cache(self._set_up_request)  # it reads the state, which may be large
         seen = reply = error = None
         released = self._outbox.count()
         for _ in polling.looks(0 if once else None):
             with polling.through_outages():
-                message = self._if_current(transport.fetch(number, MOST_READ)) or seen or set_up
+                message = self._if_current(transport.fetch(number, MOST_READ)) or seen or set_up()
                 if message not in (None, seen):
                     seen = message
                     saved = self._responder.load()

@@ -6,6 +6,7 @@ It is written before a reply is sent. So a site that is killed can give the same
 from __future__ import annotations
 
 from dataclasses import field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class Answered:
     request: str
     answer: bytes
 
-    @property
+    @cached_property
     def message(self) -> Message:
         return Message(Kind.ANSWER, self.serial, self.request, self.answer)
 
