@@ -35,7 +35,7 @@ from pyrofed.methods.fedcef.compressors import (
 from pyrofed.methods.fedcef.penalties import L1, Box, ElasticNet, GroupLasso, NuclearNorm
 from pyrofed.methods.fedcef.settings import FedCEF
 from pyrofed.methods.ivon_admm.ivon_admm import IVONADMM
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.clients import Client
 from pyrofed.model.networks import bayesian
 from pyrofed.plans.analysis_plan import AnalysisPlan, read_plan
 from pyrofed.plans.findings import Finding, Findings

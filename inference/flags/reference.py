@@ -15,7 +15,7 @@ from pyrofed.federation.plan import Plan
 from pyrofed.methods.correction.chart import Chart
 from pyrofed.methods.correction.sampler import Sampler
 from pyrofed.methods.protocol import Party
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.scope import isolated
 from pyrofed.support.internals import UncheckedLinearAlgebra
 

@@ -17,7 +17,7 @@ from pyrofed.federation.ranks import Ranks
 from pyrofed.federation.spread import Share, Spread
 from pyrofed.methods.protocol import Party, Progress, Request, Server
 from pyrofed.methods.stages import Figures, History, Stage
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.clients import Client
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.inputs.roster import Roster
 from pyrofed.model.priors.prior import Prior

@@ -13,12 +13,12 @@ from pyrofed.fitting.ending import conclude
 from pyrofed.fitting.fit import fit
 from pyrofed.fitting.study_fit import StudyFit
 from pyrofed.io.atomic import FilePath
-from pyrofed.model.inputs.data import named_clients
+from pyrofed.model.inputs.clients import named_clients
 from pyrofed.plans.analysis_plan import AnalysisPlan, read_plan
 from pyrofed.plans.findings import Finding, Findings
 from pyrofed.plans.inquiries import answer
 from pyrofed.plans.rows_at_hand import RowsAtHand
-from pyrofed.results.posterior import ClientsByModel
+from pyrofed.results.checks.comparison import ClientsByModel
 from pyrofed.study.coordinator.coordinator import Coordinator, OpenStudy
 from pyrofed.study.coordinator.exchanges import Deferred
 from pyrofed.study.coordinator.study import Study

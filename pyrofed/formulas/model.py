@@ -26,7 +26,7 @@ from pyrofed.formulas.regression import Regression
 from pyrofed.formulas.specification import Specification, values_of
 from pyrofed.formulas.terms import columns_in
 from pyrofed.formulas.variables import Variables
-from pyrofed.model.inputs.data import Client, named_clients
+from pyrofed.model.inputs.clients import Client, named_clients
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.inputs.roster import Roster
 from pyrofed.model.inputs.tabular import Beside, TabularModel

@@ -12,7 +12,7 @@ from pyrofed.dictionary.coding import code_columns
 from pyrofed.dictionary.entries import Columns, Number
 from pyrofed.errors import DataError
 from pyrofed.formulas.model import Formula
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.clients import Client
 from pyrofed.tables.model_file import ModelFile
 from pyrofed.tables.options import TableOptions
 

@@ -16,7 +16,8 @@ from pyrofed.model.forward.factors import Experiment
 from pyrofed.model.forward.observations import count_rows, is_factor
 from pyrofed.model.forward.passes import Passes
 from pyrofed.model.forward.simulation import Simulation, Values
-from pyrofed.model.inputs.data import Bound, named_clients
+from pyrofed.model.inputs.clients import named_clients
+from pyrofed.model.inputs.data import Bound
 from pyrofed.model.marginal.dense_codes import renumber, with_dense_codes
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.marginal.local_draws import draw_local_sites

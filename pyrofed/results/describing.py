@@ -12,7 +12,7 @@ from torch import Tensor
 from pyrofed.federation.questions import Question, ask
 from pyrofed.io.records import record, same_form
 from pyrofed.methods.protocol import Party, Progress, Request, Server, require_due
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.clients import Client
 from pyrofed.results.columns import FIGURES, Columns, ColumnSums
 
 

@@ -122,3 +122,10 @@ def draw_bands(
     """``bands`` has the five quantiles at each ``x``."""
     for low, high, alpha, label in zip((1, 0), (3, 4), (0.35, 0.15), labels, strict=True):
         ax.fill_between(x, *bands[[low, high]], color=color, alpha=alpha, linewidth=0, label=label)
+
+
+def known(sites: Sequence[str] | str | None, draws: Mapping[str, Any]) -> list[str]:
+    names = list(draws) if sites is None else [sites] if isinstance(sites, str) else list(sites)
+    for name in names:
+        require(name in draws, f"There is no site {name!r} here, only {list(draws)}.")
+    return names

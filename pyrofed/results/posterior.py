@@ -4,29 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
-from pyrofed.errors import ApproximationWarning, SettingsError, require, require_count, warn
-from pyrofed.federation.questions import ask
+from pyrofed.errors import SettingsError, require, require_count
 from pyrofed.gaussians.families import FullGaussian
-from pyrofed.io.records import sum_trees
 from pyrofed.methods.correction.diagnostics import Corrected
-from pyrofed.model.inputs.data import Bound, Model, listed_clients, prepare_constants
-from pyrofed.model.inputs.remote import Remote
+from pyrofed.model.inputs.data import Bound, Model, prepare_constants
 from pyrofed.model.priors.prior import Prior
-from pyrofed.results.averages.average import AverageRequest, averages_of, require_separate_rows
-from pyrofed.results.averages.settings import grid_of
-from pyrofed.results.averages.site_effects import SiteEffectsRequest, effects_table
-from pyrofed.results.checks.checking import Statistics, check_table, replicate_sums
-from pyrofed.results.checks.influence import Influence
-from pyrofed.results.checks.leave_one_out import ClientScores, Loo, LooRequest, leave_rows_out
-from pyrofed.results.checks.requests import CheckRequest
+from pyrofed.results.asking import AsksClients
 from pyrofed.results.context import Context
 from pyrofed.results.draws import Source, from_gaussian, from_weighted
 from pyrofed.results.estimate import Estimate
@@ -34,21 +22,16 @@ from pyrofed.results.export.inference_data import Variable, plate_axes, to_arviz
 from pyrofed.results.export.row_groups import Settings, export_clients, export_data
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.guides import FittedGaussian, Guide
-from pyrofed.results.posterior_questions import PosteriorQuestion
 from pyrofed.results.ratios import Exp, chosen_sites, exponentiated, note_on_ratios
-from pyrofed.results.result import Result, ask_study
 from pyrofed.results.sensitivity.other_prior import other_prior
 from pyrofed.results.sensitivity.reweighting import reweighted
-from pyrofed.results.summaries import noted, quantile_levels, require_probability, summarise
+from pyrofed.results.summaries import noted, require_probability, summarise
 from pyrofed.results.summary_draws import summary_draws
 from pyrofed.results.survival_curves import Patients, cox_family, survival_curves
 from pyrofed.survival.curves import Curves
 
-LOO_DRAWS = 2000
-AVERAGE_DRAWS = 2000
 
-
-class Posterior(Result):
+class Posterior(AsksClients):
     """The posterior of the shared sites, given all clients' data."""
 
     def sample(self, n: int = 1000, given: Any = None, seed: int = 0) -> dict[str, Tensor]:
@@ -64,72 +47,6 @@ class Posterior(Result):
                 client = self._given(given)
                 draws |= context.reported_local(client, context.local_draws(client))
             return self._in_dtype(draws)
-
-    def average(
-        self,
-        clients: Any,
-        at: Mapping[str, Any] | None = None,
-        draws: int = AVERAGE_DRAWS,
-        seed: int = 0,
-        distributed: bool = False,
-    ) -> dict[str, Tensor]:
-        """Outcome → for each draw, its expectation averaged over all the clients' rows.
-
-        Calls with the same ``draws`` and ``seed`` use the same draws, so their difference or ratio
-        is a contrast. Each client's local sites are drawn given its real rows. A categorical
-        outcome has a last axis, with the probability of each class. Only sums leave a client.
-
-        Args:
-            clients: The fitted clients.
-            at: Column → the value that it gets in every row. A list of values gives a curve: the
-                result then has an axis for each list, after that of the draws.
-            draws: The number of posterior draws.
-            seed: The same seed gives the same draws, which are those of `sample`.
-            distributed: As for `loo`.
-        """
-        require_separate_rows(self._prior)
-        with self._scope(seed):
-            context = self._context(draws, seed)
-            request = AverageRequest(context.theta, int(seed), grid_of(at, self._prior))
-        total = ask(PosteriorQuestion(context, request, seed), clients, distributed)
-        return self._in_dtype(averages_of(total, request.at))
-
-    def site_effects(
-        self,
-        clients: Any,
-        site: str,
-        index: int | None = None,
-        prob: float = 0.9,
-        exp: bool = False,
-        draws: int = AVERAGE_DRAWS,
-        seed: int = 0,
-    ) -> pd.DataFrame:
-        """Each client's value of a local site: its mean, its sd, and quantiles.
-
-        These are each client's own figures, so a study's sites give them only if their rule
-        ``questions`` has "site_effects".
-
-        Args:
-            clients: The fitted clients.
-            site: A local site, or a deterministic one that follows from those. For a formula, a
-                coefficient that varies by client, or the deviation from it, as ``"age|client"``.
-            index: The element, if the site is a vector.
-            prob: That of the outer interval. The inner one is the middle half, or half of this.
-            exp: Whether to exponentiate the draws.
-            draws: The number of posterior draws.
-            seed: The same seed gives the same figures.
-        """
-        levels = quantile_levels(prob)
-        names = _names_of(clients)
-        with self._scope(seed):
-            context = self._context(draws, seed)
-            request = SiteEffectsRequest(
-                context.theta, int(seed), names, site, index, bool(exp), torch.tensor(levels)
-            )
-            if isinstance(clients, Remote):  # a slip in a name would otherwise stop every site
-                request.require_known(self._prior)
-        total = ask(PosteriorQuestion(context, request, seed), clients, distributed=False)
-        return noted(effects_table(request, total), self.notes)
 
     def with_prior(
         self, model: Model | Mapping[str, Any], constants: Mapping[str, Any] | None = None
@@ -155,52 +72,6 @@ class Posterior(Result):
             prior = other_prior(self._prior, model, prepare_constants(constants))
             return Posterior(prior, reweighted(self._prior, self._record, prior))
 
-    def loo(
-        self, clients: Any, draws: int = LOO_DRAWS, seed: int = 0, distributed: bool = False
-    ) -> Loo:
-        """The leave-one-out score (PSIS-LOO) of the fitted clients. Only totals leave a client.
-
-        With ``distributed``, the ranks of a ``torchrun`` job share the clients, and every rank
-        must make this call.
-        """
-        with self._scope(seed):
-            context = self._context(draws, seed)
-            request = LooRequest(context.theta, self._record.temperature)
-        loo = ask(PosteriorQuestion(context, request, seed), clients, distributed).of_model(0)
-        warn_if_unreliable(loo)
-        return loo
-
-    def check(
-        self,
-        clients: Any,
-        statistics: Statistics | None = None,
-        site: str | None = None,
-        draws: int = 1000,
-        seed: int = 0,
-    ) -> pd.DataFrame:
-        """A posterior predictive check: pooled figures of the outcome, real and replicated.
-
-        Args:
-            clients: The fitted clients. Only sums leave each.
-            statistics: Name → an elementwise function of the outcome, whose mean is checked
-                beside the outcome's mean, sd and share of zeros. A study takes none.
-            site: The outcome to check, if there are several.
-            draws: The number of replicated data sets.
-            seed: The same seed gives the same check.
-        """
-        if isinstance(clients, Remote):
-            require(not statistics, "A study's sites run no Python of yours: omit `statistics`.")
-            sums = ask_study([self], partial(CheckRequest, site=site), clients, draws, seed)
-            with self._scope():
-                return check_table(sums, {})
-        with self._scope(seed):
-            context = self._context(draws, seed)
-            sums = sum_trees(
-                replicate_sums(context, simulation, site, statistics or {})
-                for simulation in self._conditioned(context, clients, clients)
-            )
-            return check_table(sums, statistics or {})
-
     def survival(
         self,
         patients: Any = None,
@@ -225,17 +96,6 @@ class Posterior(Result):
         with self._scope(seed):
             new, known = self._new_data(rows.with_time, given)
             return survival_curves(self._context(draws, seed), rows, new, known, times, prob)
-
-    def influence(self, clients: Any) -> pd.DataFrame:
-        """How much each fitted client moves the answer, from one Newton step.
-
-        ``information`` is its share of the posterior precision. ``shift`` is the most that a
-        shared value would move without it, in posterior sds, and ``site`` is where. A study's
-        sites give these only if their rule ``questions`` has "influence".
-        """
-        with self._scope():
-            question = Influence(self._context(1, 0), self._record, _names_of(clients))
-        return ask(question, clients, distributed=False)
 
     def to_arviz(
         self,
@@ -372,41 +232,5 @@ class Posterior(Result):
         return from_weighted(draws, log_weights, count, seed, shuffled)
 
 
-def _names_of(clients: Any) -> tuple[str, ...]:
-    return clients.names if isinstance(clients, Remote) else tuple(listed_clients(clients))
-
-
 def result_of(prior: Prior, fitted: FitRecord) -> Posterior | Estimate:
     return (Estimate if prior.program.point else Posterior)(prior, fitted)
-
-
-@dataclass(frozen=True)
-class ClientsByModel:
-    """The same clients, as each of a plan's models has prepared their rows."""
-
-    each: Sequence[Any]
-
-
-def client_scores(
-    posteriors: list[Posterior], clients: Any, draws: int, seed: int
-) -> list[ClientScores]:
-    """Have each client score its rows under each posterior."""
-    each = clients.each if isinstance(clients, ClientsByModel) else [clients] * len(posteriors)
-    by_model = []
-    for posterior, own in zip(posteriors, each, strict=True):
-        with posterior._scope(seed):
-            context = posterior._context(draws, seed)
-            bound = list(context.bind_clients(own).values())
-            by_model.append(leave_rows_out(context, bound, posterior._record.temperature))
-    return [
-        ClientScores(client.owner, scores) for client, *scores in zip(bound, *by_model, strict=True)
-    ]
-
-
-def warn_if_unreliable(loo: Loo) -> None:
-    if loo.unreliable:
-        message = (
-            f"{loo.unreliable:.12g} of {loo.observations:.12g} observations have a Pareto k above "
-            "0.7. The fit leans on each of them, so their leave-one-out scores may be too high."
-        )
-        warn(message, ApproximationWarning)

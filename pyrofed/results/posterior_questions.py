@@ -13,7 +13,8 @@ from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.methods.protocol import Party, Request, Server, require_due
 from pyrofed.model.forward.simulation import Values
-from pyrofed.model.inputs.data import Bound, Client
+from pyrofed.model.inputs.clients import Client
+from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
 from pyrofed.results.context import Context
 

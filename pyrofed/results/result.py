@@ -20,7 +20,8 @@ from pyrofed.io.atomic import FilePath
 from pyrofed.io.records import sum_trees
 from pyrofed.methods.protocol import Request
 from pyrofed.model.forward.simulation import Simulation
-from pyrofed.model.inputs.data import Bound, Model, named_clients
+from pyrofed.model.inputs.clients import named_clients
+from pyrofed.model.inputs.data import Bound, Model
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.networks import BayesianModule
 from pyrofed.model.priors.prior import Prior

@@ -14,7 +14,7 @@ from pyrofed.dictionary.entries import Columns
 from pyrofed.federation.questions import Question
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Party, Progress, Request, Server
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.clients import Client
 from pyrofed.survival.follow_up import CurveColumns, FollowedRows
 from pyrofed.survival.intervals import grid, reaches, step_for
 

@@ -10,7 +10,7 @@ from pyrofed.dictionary.coding import Coded, as_arguments, code_columns, note_ga
 from pyrofed.dictionary.entries import Columns, checked_columns
 from pyrofed.dictionary.units import check_scales
 from pyrofed.errors import require
-from pyrofed.model.inputs.data import named_clients
+from pyrofed.model.inputs.clients import named_clients
 
 
 def apply_dictionary(tables: Any, columns: Columns, missing: str = "refuse") -> Any:

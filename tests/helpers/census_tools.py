@@ -6,7 +6,7 @@ from pyrofed.disclosure.row_terms import RowTerms
 from pyrofed.federation.plan import Plan
 from pyrofed.io.records import sum_trees
 from pyrofed.methods.bayes_admm.settings import BayesADMM
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.checked_clients import check_clients
 

@@ -11,7 +11,8 @@ from pyro import poutine
 from torch.testing import assert_close
 
 import pyrofed
-from pyrofed.model.inputs.data import bind_clients, prepare_constants
+from pyrofed.model.inputs.clients import bind_clients
+from pyrofed.model.inputs.data import prepare_constants
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.priors.prior import agree_on_prior
 from pyrofed.model.runs.program import Program

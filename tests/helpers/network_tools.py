@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import pyrofed
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.program import Program
 from pyrofed.training.minibatch.minibatches import Batching, Minibatches
 

@@ -12,7 +12,7 @@ from pyrofed.federation.plan import Plan
 from pyrofed.fitting.run import Run
 from pyrofed.methods.protocol import Party
 from pyrofed.methods.stages import Rounds
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.scope import isolated
 
 

@@ -4,7 +4,7 @@ from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
 from pyrofed.io.records import map_tensors
 from pyrofed.methods.protocol import Party
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 
 
 class Stepper:

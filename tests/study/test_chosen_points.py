@@ -20,7 +20,7 @@ from pyrofed.io.records import tensors_in
 from pyrofed.methods.correction.requests import Draws, FitPoints
 from pyrofed.methods.correction.surrogate import Basis
 from pyrofed.methods.protocol import Party
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.scope import isolated
 from pyrofed.study.protocol.masks import MaskedReply
 

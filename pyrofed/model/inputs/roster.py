@@ -12,7 +12,8 @@ import torch
 
 from pyrofed.gaussians.global_seeds import seeded
 from pyrofed.gaussians.noise import derive_seed
-from pyrofed.model.inputs.data import Arguments, Binder, Bound, Client, Model, listed_clients
+from pyrofed.model.inputs.clients import Binder, Client, listed_clients
+from pyrofed.model.inputs.data import Arguments, Bound, Model
 from pyrofed.model.runs.scope import GLOBAL_STATE
 
 #: A client costs about as much as this many rows more than it has.

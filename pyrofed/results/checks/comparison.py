@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -15,14 +16,22 @@ from pyrofed.gaussians.noise import derive_seed, permutation
 from pyrofed.io.records import map_tensors, sum_trees
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
-from pyrofed.results.checks.leave_one_out import LooTotals
+from pyrofed.results.asking import LOO_DRAWS, warn_if_unreliable
+from pyrofed.results.checks.leave_one_out import ClientScores, LooTotals, leave_rows_out
 from pyrofed.results.checks.requests import ComparisonRequest
 from pyrofed.results.checks.scoring import RowScores, Score
 from pyrofed.results.checks.stacking import best_weights
-from pyrofed.results.posterior import LOO_DRAWS, Posterior, client_scores, warn_if_unreliable
+from pyrofed.results.posterior import Posterior
 from pyrofed.results.predictions.prediction import Ensemble
 from pyrofed.results.predictions.quantiles import quantile
 from pyrofed.results.result import ask_study, score_in_study
+
+
+@dataclass(frozen=True)
+class ClientsByModel:
+    """The same clients, as each of a plan's models has prepared their rows."""
+
+    each: Sequence[Any]
 
 
 def compare(
@@ -56,7 +65,7 @@ def compare(
 def _at_hand(
     posteriors: list[Posterior], clients: Any, draws: int, seed: int
 ) -> tuple[LooTotals, Tensor]:
-    scores = client_scores(posteriors, clients, draws, seed)
+    scores = _client_scores(posteriors, clients, draws, seed)
 
     def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
         return sum_trees(client.mixture(weights) for client in scores)[1:]
@@ -217,3 +226,19 @@ class StackedEnsemble(Distribution):
             parts = [part.sample((n,)) for part, n in zip(self._parts, counts, strict=True) if n]
             order = torch.randperm(count)
         return torch.cat(parts)[order].reshape(self._extended_shape(sample_shape))
+
+
+def _client_scores(
+    posteriors: list[Posterior], clients: Any, draws: int, seed: int
+) -> list[ClientScores]:
+    """Have each client score its rows under each posterior."""
+    each = clients.each if isinstance(clients, ClientsByModel) else [clients] * len(posteriors)
+    by_model = []
+    for posterior, own in zip(posteriors, each, strict=True):
+        with posterior._scope(seed):
+            context = posterior._context(draws, seed)
+            bound = list(context.bind_clients(own).values())
+            by_model.append(leave_rows_out(context, bound, posterior._record.temperature))
+    return [
+        ClientScores(client.owner, scores) for client, *scores in zip(bound, *by_model, strict=True)
+    ]

@@ -22,7 +22,7 @@ from pyrofed.methods.protocol import (
     require_due,
     require_one_iterate,
 )
-from pyrofed.model.inputs.data import Client
+from pyrofed.model.inputs.clients import Client
 from pyrofed.results.context import Context
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.posterior_questions import context_at

@@ -7,18 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from pyrofed.errors import DataError
+from pyrofed.model.inputs.clients import Client, listed_clients
 from pyrofed.model.inputs.columns import require_same_columns
-from pyrofed.model.inputs.data import (
-    Bound,
-    Client,
-    Model,
-    Order,
-    accepts,
-    bind,
-    enclosed,
-    listed_clients,
-    required,
-)
+from pyrofed.model.inputs.data import Bound, Model, Order, accepts, bind, enclosed, required
 from pyrofed.model.inputs.signature import layers
 from pyrofed.model.inputs.sources import row_source
 from pyrofed.model.inputs.tabular import Beside, tabular

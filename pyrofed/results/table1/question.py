@@ -12,7 +12,7 @@ from pyrofed.errors import require
 from pyrofed.federation.questions import Question, ask
 from pyrofed.io.records import record
 from pyrofed.methods.protocol import Party, Request, Server
-from pyrofed.model.inputs.data import Client, named_clients
+from pyrofed.model.inputs.clients import Client, named_clients
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.results.summaries import noted
 from pyrofed.results.table1.layout import Layout

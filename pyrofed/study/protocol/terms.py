@@ -30,7 +30,7 @@ from pyrofed.model.validation.first_runs import check_spelling
 from pyrofed.plans.analysis_plan import ONLY_FIT, AnalysisPlan
 from pyrofed.plans.document import Average, Inquiry, PlanDocument
 from pyrofed.plans.planned_fit import PlannedFit
-from pyrofed.results.posterior import LOO_DRAWS
+from pyrofed.results.asking import LOO_DRAWS
 from pyrofed.study.protocol.invitation import Amendment, ModelTerms, StudyNeeds, Terms
 from pyrofed.study.protocol.rules import Rules
 from pyrofed.tables.model_file import ModelFile, file_hash, has_hash

@@ -24,7 +24,7 @@ from pyrofed.io.files import digest
 from pyrofed.io.records import encode, map_tensors
 from pyrofed.methods.correction.requests import DrawsReply
 from pyrofed.methods.protocol import Party, Request
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.scope import isolated
 from pyrofed.model.validation.active_rows import count_active

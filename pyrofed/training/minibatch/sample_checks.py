@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pyrofed.errors import ModelError, PyrofedError
 from pyrofed.io.records import map_tensors
-from pyrofed.model.inputs.data import SAMPLED_ROWS, Bound
+from pyrofed.model.inputs.clients import SAMPLED_ROWS
+from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import LIKELIHOOD
 from pyrofed.model.runs.program import (
     Chooser,

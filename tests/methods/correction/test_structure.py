@@ -18,7 +18,7 @@ from pyrofed.methods.correction.structure import structure_of
 from pyrofed.methods.correction.surrogate import Basis, Surrogate
 from pyrofed.methods.correction.transport import Transport
 from pyrofed.methods.protocol import Party
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.scope import isolated
 
 

@@ -8,7 +8,7 @@ from sparse_tools import Regression, estimate, randn
 
 import pyrofed
 from pyrofed.methods.fedcef.recording import replayed
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.marginal.likelihood import Likelihood
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated

@@ -15,7 +15,7 @@ from pyrofed.federation.totals import Total, add_up
 from pyrofed.fitting.run import Run
 from pyrofed.io.records import decode, encode
 from pyrofed.methods.protocol import Party
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.scope import isolated
 
 DATA, EVEN = Regression(), Regression(sizes=(40, 40, 40))

@@ -19,7 +19,7 @@ from pyrofed.methods.ivon_admm.compressed.channel import Channel
 from pyrofed.methods.ivon_admm.compressed.factors import Factoring
 from pyrofed.methods.protocol import Party
 from pyrofed.methods.stages import Rounds
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.scope import isolated
 

@@ -8,7 +8,7 @@ from problems import Conjugate, fit, randn
 from pyro.infer.reparam import LocScaleReparam
 from torch.nn.functional import one_hot
 
-from pyrofed.model.inputs.data import bind_clients
+from pyrofed.model.inputs.clients import bind_clients
 from pyrofed.model.marginal.dense_codes import with_dense_codes
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.scope import isolated
