@@ -6,6 +6,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _print_any_text()
     with warnings.catch_warnings(), showing_progress():
         warnings.simplefilter("always", PyrofedWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = partial(_show_warning, set())
         try:
             app(arguments, prog_name="pyrofed")
         except PyrofedError as error:
@@ -57,5 +58,8 @@ def _print_any_text() -> None:
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    typer.echo(f"Note: {message}", err=True)
+def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    """Each of a plan's fits reads the same file, and would repeat the notes on it."""
+    if str(message) not in shown:
+        shown.add(str(message))
+        typer.echo(f"Note: {message}", err=True)

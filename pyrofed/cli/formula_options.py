@@ -21,10 +21,11 @@ def _option(flag: str, placeholder: str, text: str) -> Any:
     return typer.Option(flag, metavar=placeholder, help=text, rich_help_panel="Formulas")
 
 
-ModelArgument = Annotated[
+ModelOrPlanArgument = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help='A formula in quotes, such as "died ~ arm + age", or a model file.'
+        metavar="MODEL",
+        help='A formula in quotes, such as "died ~ arm + age", a model file, or a plan.',
     ),
 ]
 FamilyOption = Annotated[
@@ -48,6 +49,12 @@ ImputeOption = Annotated[
 def is_formula(model: str) -> bool:
     """A path may have a tilde too."""
     return "~" in model[1:] and not model.endswith(".py") and not os.path.exists(model)
+
+
+def is_plan(model: str) -> bool:
+    from pyrofed.plans.analysis_plan import is_plan_file
+
+    return is_plan_file(model)
 
 
 def choose_model(

@@ -11,9 +11,11 @@ from pyrofed.cli.formula_options import (
     ColumnsOption,
     FamilyOption,
     ImputeOption,
+    ModelOrPlanArgument,
     OnMissingOption,
     PriorOption,
     choose_model,
+    is_plan,
 )
 from pyrofed.cli.interrupts import exiting_at_once
 from pyrofed.cli.methods import MethodOption, choose_method
@@ -45,12 +47,7 @@ def register(app: typer.Typer) -> None:
 @study.command()
 def init(
     folder: Folder,
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL", help="A formula in quotes, a model file, or a plan's TOML file."
-        ),
-    ],
+    model: ModelOrPlanArgument,
     sites: Annotated[list[str], typer.Argument(metavar="NAME...", help="The sites' names.")],
     exchange: Annotated[
         str | None,
@@ -84,14 +81,13 @@ def init(
     from pyrofed.study.coordinator.study import Study
 
     chosen = _model_or_plan(model, family, columns, prior, on_missing, impute)
-    is_plan = isinstance(chosen, str)
     created = Study.create(
         folder,
         _as_model(chosen),
         sites,
         exchange=exchange,
         method=choose_method(method) if method else None,
-        local=list(dict.fromkeys([*(() if is_plan else chosen.local), *(local or ())])),
+        local=list(dict.fromkeys([*(() if is_plan(model) else chosen.local), *(local or ())])),
         rounds=rounds,
         exchanges=exchanges,
         seed=seed,
@@ -105,9 +101,7 @@ def init(
 
 def _model_or_plan(model: str, *formula_options: Any) -> Any:
     """A plan's path, or a `ModelFile`."""
-    from pyrofed.plans.analysis_plan import is_plan_file
-
-    if not is_plan_file(model):
+    if not is_plan(model):
         return choose_model(model, *formula_options)
     require(not any(formula_options), "A plan gives its own family, columns, priors and gaps.")
     return model

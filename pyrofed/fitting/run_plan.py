@@ -22,6 +22,7 @@ from pyrofed.results.checks.comparison import ClientsByModel
 from pyrofed.study.coordinator.coordinator import Coordinator, OpenStudy
 from pyrofed.study.coordinator.exchanges import Deferred
 from pyrofed.study.coordinator.study import Study
+from pyrofed.tables.model_file import ClientFiles
 
 
 def run_plan(
@@ -60,7 +61,8 @@ def run_plan(
             "The sites consented to another plan. Use `study.plan`, or `study.amend`.",
         )
         return _InStudy(clients, names, rounds).run(progress)
-    return _AtHand(plan, named_clients(clients), names, rounds).run(progress)
+    given = clients if isinstance(clients, ClientFiles) else named_clients(clients)
+    return _AtHand(plan, given, names, rounds).run(progress)
 
 
 def _essence(plan: AnalysisPlan) -> Any:
@@ -117,7 +119,11 @@ class _Progression:
 
 class _AtHand(_Progression):
     def __init__(
-        self, plan: AnalysisPlan, clients: dict[str, Any], names: list[str], rounds: int | None
+        self,
+        plan: AnalysisPlan,
+        clients: dict[str, Any] | ClientFiles,
+        names: list[str],
+        rounds: int | None,
     ) -> None:
         super().__init__(plan, names, rounds)
         self._rows = {name: RowsAtHand(fit.file, clients) for name, fit in plan.fits.items()}

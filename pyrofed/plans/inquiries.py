@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrofed.dictionary.entries import Columns
+from pyrofed.dictionary.entries import Binary, Columns, Levels
 from pyrofed.plans.document import (
     Average,
     Inquiry,
@@ -19,6 +19,7 @@ from pyrofed.plans.document import (
     SurvivalCurves,
     Table1,
 )
+from pyrofed.results.averages.settings import declared_columns
 from pyrofed.results.checks.comparison import compare
 from pyrofed.results.kaplan_meier import kaplan_meier
 from pyrofed.results.summaries import noted, summarise
@@ -42,8 +43,10 @@ def answer(
         return compare({name: results[name] for name in inquiry.of}, clients)
     result = results[inquiry.of[0]]
     if isinstance(inquiry, Average):
-        table = _contrasts(result.average(clients, inquiry.at), inquiry.at, prob)
-        return noted(table, result.notes)
+        averages = result.average(clients, inquiry.at)
+        lists = {name: values for name, values in inquiry.at.items() if isinstance(values, list)}
+        by_class = _by_class(averages, len(lists), declared_columns(result.model))
+        return noted(_contrasts(by_class, lists, prob), result.notes)
     if isinstance(inquiry, SiteEffects):
         return result.site_effects(clients, inquiry.site, inquiry.index, prob, inquiry.exp)
     if isinstance(inquiry, OutcomeCheck) and inquiry.kind == "score":
@@ -53,9 +56,22 @@ def answer(
     return result.loo(clients) if inquiry.kind == "loo" else result.influence(clients)
 
 
-def _contrasts(averages: dict[str, Tensor], at: Mapping[str, Any], prob: float) -> pd.DataFrame:
+def _by_class(averages: dict[str, Tensor], lists: int, columns: Columns) -> dict[str, Tensor]:
+    """The probability of each level of an outcome, under that level's name."""
+    named = {}
+    for outcome, values in averages.items():
+        entry = columns.get(outcome)
+        if isinstance(entry, Binary | Levels) and values.shape[1 + lists :] == (len(entry.levels),):
+            named |= {f"{outcome}[{level}]": values[..., k] for k, level in enumerate(entry.levels)}
+        else:
+            named[outcome] = values
+    return named
+
+
+def _contrasts(
+    averages: dict[str, Tensor], lists: Mapping[str, list[Any]], prob: float
+) -> pd.DataFrame:
     """Each setting's average. Along one list, also its difference from the first, and ratio."""
-    lists = {name: values for name, values in at.items() if isinstance(values, list)}
     settings = [
         ", ".join(f"{name} = {value}" for name, value in zip(lists, values, strict=True))
         for values in itertools.product(*lists.values())

@@ -99,7 +99,7 @@ def _average(table: pd.DataFrame, asked: Asked) -> list[Block]:
     notes = ["Each setting is given to every row in turn."] * bool(at)
     if len(at) - len(fixed) == 1:
         notes.append("A minus marks a difference and a slash a ratio, each taken draw by draw.")
-    notes.append("For a yes or no, the expected outcome is a risk.")
+    notes.append("For a yes or no, or a level in brackets, the expected outcome is a risk.")
     headings = ["", "Mean", "SD", f"{percent(asked.prob)} interval"]
     settings = table[[any(f": {name} = " in label for name in at) for label in table.index]]
     centres, _, *ends = settings.to_numpy().T

@@ -56,7 +56,8 @@ class Feeder:
 
     def read_clients(
         self, paths: Sequence[Path], by: str | None, options: TableOptions
-    ) -> dict[str, Any]:
+    ) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+        """Each client's data for the model, and its rows as they were read."""
         splits: list[tuple[Table, Rows]]
         if by is None:
             names = names_of_files(paths)
@@ -67,7 +68,10 @@ class Feeder:
             table = self._scan(paths[0], options, by)
             exact = header_key(by) in map(header_key, options.text)
             splits = [(table, rows_by_client(table, by, exact))]
-        return self._clients(splits, options.repeated_rows, by)
+        clients = self._clients(splits, options.repeated_rows, by)
+        return clients, {
+            n: table.frame.iloc[own] for table, rows in splits for n, own in rows.items()
+        }
 
     def _scan(self, path: FilePath, options: TableOptions, by: str | None = None) -> Table:
         only_wanted = self.prepare is None and not self.takes_all

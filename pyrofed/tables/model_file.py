@@ -53,6 +53,24 @@ def _matches(content: bytes, sha256: str) -> bool:
 
 
 @dataclass(frozen=True)
+class ClientFiles:
+    """One file for each client, or one file whose column ``by`` names each row's client."""
+
+    paths: Sequence[FilePath]
+    by: str | None
+    options: TableOptions
+
+
+@dataclass(frozen=True)
+class ClientRows:
+    #: Each client's data for `fit`, and the table that it was made from.
+    clients: dict[str, Any]
+    tables: dict[str, pd.DataFrame]
+    #: How many rows a dictionary has left out as incomplete. A formula leaves them out later.
+    left_out: int
+
+
+@dataclass(frozen=True)
 class ModelFile:
     """What a model file defines, or a formula in its place. docs/tables.md describes each name."""
 
@@ -131,7 +149,12 @@ class ModelFile:
         self, paths: Sequence[FilePath], by: str | None = None, options: TableOptions = _DEFAULTS
     ) -> dict[str, Any]:
         """The clients for `fit`: one for each file, or for each value of the column ``by``."""
-        return self._feeder().read_clients([Path(path) for path in paths], by, options)
+        return self.read_files(ClientFiles(paths, by, options)).clients
+
+    def read_files(self, files: ClientFiles) -> ClientRows:
+        feeder = self._feeder()
+        clients, tables = feeder.read_clients(list(map(Path, files.paths)), files.by, files.options)
+        return ClientRows(clients, tables, feeder.left_out)
 
     def client(
         self, table: pd.DataFrame, source: str = "the table", repeated_rows: bool = True

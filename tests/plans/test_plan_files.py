@@ -80,6 +80,29 @@ def test_each_analysis_is_the_call_that_it_stands_for(tmp_path):
     assert found["baseline"].loc[("bmi, mean (SD)", "(missing)"), "Overall"] == str(gaps)
 
 
+def test_the_average_of_an_outcome_with_levels_names_each(tmp_path):
+    text = """
+    columns = {grade = {levels = ["mild", "fair", "bad"]}, arm = {levels = ["usual", "new"]}}
+    analyses.fit = {formula = "grade ~ arm", family = "categorical"}
+    analyses.risk = {kind = "average", at = {arm = ["usual", "new"]}}
+    """
+    counts = {"usual": [300, 100, 200], "new": [100, 450, 50]}
+    grades = ["mild", "fair", "bad"]
+    rows = [
+        (a, g)
+        for a, own in counts.items()
+        for g, n in zip(grades, own, strict=True)
+        for _ in range(n)
+    ]
+    table = pd.DataFrame(rows, columns=["arm", "grade"])
+    risk = pyrofed.run_plan(plan_of(text, tmp_path), [table], progress=False)["risk"]
+    for arm, own in counts.items():
+        for grade, count in zip(grades, own, strict=True):
+            # The model is saturated, so only its weak prior moves a share, by less than its sd.
+            mean, sd = risk.loc[f"grade[{grade}]: arm = {arm}", ["mean", "sd"]]
+            assert abs(mean - count / 600) < sd < 0.025
+
+
 def test_an_analysis_that_fails_leaves_the_others(tmp_path):
     text = SMALL + '[analyses.heavy]\nformula = "died ~ bmi"\n[analyses.its]\nkind = "loo"\n'
     with pytest.warns(pyrofed.PyrofedWarning, match="analysis '(heavy|its)' failed"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pyrofed.errors import MessageError
 from pyrofed.study.coordinator.folder import StudyFolder
-from pyrofed.study.coordinator.ledger import Ledger
+from pyrofed.study.coordinator.ledger import SET_UP_TITLE, Ledger
 from pyrofed.study.protocol.error_codes import Notice
 from pyrofed.study.protocol.sealing import (
     LAST_SERIAL,
@@ -39,9 +39,22 @@ class Status:
     result: Path | None
 
     def __repr__(self) -> str:
-        lines = [f"The study is {'closed after' if self.closed else 'at'} {self.exchange}."]
+        count = f"{self.exchanges} exchange{'s' * (self.exchanges != 1)}"
+        asked = "the set-up" if self.exchange == SET_UP_TITLE else self.exchange
+        if self.closed:
+            lines = [f"The study is closed, after {count}."]
+        elif self.awaited:
+            lines = [
+                f"Waiting for {len(self.awaited)} of {len(self.sites)} sites to answer {asked}."
+            ]
+        else:
+            lines = [f"No site is awaited for {asked}. The next step is the coordinator's."]
         lines += [f"  {name!r}: {standing}" for name, standing in self.sites.items()]
-        return "\n".join(lines + ([f"The result is {self.result}"] if self.result else []))
+        if self.result:
+            lines.append(
+                f"{'Findings are in' if self.result.is_dir() else 'The result is'} {self.result}"
+            )
+        return "\n".join(lines)
 
 
 def status_of(folder: StudyFolder, transport: Transport) -> Status:

@@ -106,6 +106,7 @@ def test_a_missing_site_is_waited_for_and_named(tmp_path, caplog, monkeypatch):
     trial.site(2).run(once=True)
     status = trial.study.status()
     assert status.awaited == [NAMES[1]] and status.sites["Oslo"] == "replied, to be collected"
+    assert repr(status).startswith("Waiting for 1 of 3 sites to answer the set-up.")
     monkeypatch.setattr("pyrofed.study.coordinator.exchanges.PATIENCE", 0.0)
     with pytest.raises(pyrofed.AwaitingSites) as waiting:
         trial.fit(pyrofed.Study(tmp_path / "study", timeout=0.2))
