@@ -146,7 +146,11 @@ def _require_answerable(inquiry: Inquiry, fit: PlannedFit) -> None:
     if inquiry.needs_results and inquiry.kind != "score":
         require(not fit.plan.method.point, "it needs a posterior, and this method finds one point.")
     if inquiry.kind in ("average", "loo", "compare"):
-        require(not fit.plan.coupled_rows, "it cannot be of a model whose rows are coupled.")
+        require(
+            not fit.plan.coupled_rows,
+            "it cannot be of a fit whose rows are coupled, as a Cox model's `strata` make them. "
+            "Name another fit with `of`.",
+        )
     model = fit.file.model
     if not isinstance(model, Formula):
         return

@@ -58,7 +58,7 @@ def answer(
 
 def _by_class(averages: dict[str, Tensor], lists: int, columns: Columns) -> dict[str, Tensor]:
     """The probability of each level of an outcome, under that level's name."""
-    named = {}
+    named: dict[str, Tensor] = {}
     for outcome, values in averages.items():
         entry = columns.get(outcome)
         if isinstance(entry, Binary | Levels) and values.shape[1 + lists :] == (len(entry.levels),):
