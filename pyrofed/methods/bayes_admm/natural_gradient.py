@@ -38,6 +38,8 @@ FAR = 10.0
 NEAR = 2.0
 #: If this many rounds at ρ = 1 have not come near, they are creeping.
 MAX_LOCAL_ROUNDS = 6
+#: Where a client's loss is concave, its slope is trusted over this many standard deviations.
+REACH = 3.0
 #: A proposal is the line search's own step over again if they differ by less than this share of it.
 SAME_STEP = 0.25
 #: A wide fit keeps the joint density at only this many pairs of draws, since all fill two matrices.
@@ -248,7 +250,10 @@ def convex_gap(local: Solution, shared: Gaussian) -> Natural:
     curvature = loss.curvature
     if not type(q)(q.loc, curvature).valid.all():  # which is far cheaper than eigenvalues
         eigenvalues, rebuild = q.spectrum(q.whiten(curvature))
-        curvature = q.unwhiten(rebuild(eigenvalues.clamp(min=0)))
+        is_concave = (eigenvalues < 0).double()
+        pull = q.times(rebuild(is_concave), q.whiten_gradient(loss.gradient)).norm(dim=-1)
+        stiffness = eigenvalues.clamp(min=0) + is_concave * pull[..., None] / REACH
+        curvature = q.unwhiten(rebuild(stiffness))
     gradient = q.tangent(loss.gradient, curvature)
     zero = map_tensors(torch.zeros_like, local.base)
     return (local.base - shared.natural) + choose(local.search.objective.finite, gradient, zero)

@@ -132,8 +132,10 @@ class Round(BatchRequest):
         accuracy = schedule.accuracy
         # The first round is too far from the answer for accurate integrals to be worth their cost.
         integral_tolerance = math.inf if self.ball else INTEGRAL_TOLERANCE / self.clients
-        loss = likelihood.losses(integral_tolerance, soft_edges.steepness(self.soft_edge_rows))
-        linear = likelihood.linear if self.is_large and schedule.family is FullGaussian else None
+        is_narrow = self.is_large and schedule.family is FullGaussian
+        losses = likelihood.near_losses if is_narrow else likelihood.losses
+        loss = losses(integral_tolerance, soft_edges.steepness(self.soft_edge_rows))
+        linear = likelihood.linear if is_narrow else None
         expectation, values = self._evaluate(loss, linear, accuracy)
         weight = 1 / iteration.temperature
         rounded = None if values is None else coarsened(values * weight, self.clients)
@@ -146,7 +148,9 @@ class Round(BatchRequest):
             if dual is None or self.ball:  # a first round that is repeated starts afresh too
                 dual = map_tensors(torch.zeros_like, shared.natural)
             integrates = any(report.integrates for report in likelihood.reports)
-            solve = self._solver(loss, linear, expectation, accuracy, integrates)
+            loss.trust_stand_ins()
+            is_quadratic = is_narrow and bool(linear or likelihood.expander)
+            solve = self._solver(loss, linear, expectation, accuracy, integrates, is_quadratic)
             local = iteration.client_step(solve, shared, dual, self.penalty)
             dual = iteration.dual_step(dual, local, shared, self.penalty)
             reply = replace(
@@ -183,10 +187,11 @@ class Round(BatchRequest):
         expectation: Expectation,
         accuracy: Accuracy,
         integrates: bool,
+        is_quadratic: bool,
     ) -> Solver:
         """It goes on from where the clients have just taken this ``expectation``."""
         tolerance = accuracy.client_with_integrals if integrates else accuracy.client
-        if linear:
+        if is_quadratic:
             # A client's solution lies about this far from the pooled one, and many rows make its
             # loss a quadratic over such a distance.
             tolerance *= math.sqrt(self.shared.dim)
@@ -197,7 +202,7 @@ class Round(BatchRequest):
             known: Expectation | None = expectation
             if self.ball is None:
                 start = for_each(self.shared, len(expectation.value))
-            elif linear:
+            elif is_quadratic:
                 start = laplace_or_widened(self.ball, expectation * weight, base, self.seed)
                 known = carried(expectation, self.ball, start)
             else:

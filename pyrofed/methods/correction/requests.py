@@ -58,12 +58,13 @@ class Draws(BatchRequest):
 
     def client_step(self, party: Party, state: None) -> tuple[None, DrawsReply]:
         weight = 1 / party.method.temperature
-        loss = party.likelihood.losses(INTEGRAL_TOLERANCE / 2 / self.clients)
+        loss = party.likelihood.near_losses(INTEGRAL_TOLERANCE / 2 / self.clients)
         losses = coarsened(loss.values(self.theta[None]) * weight, self.clients)
         if self.points is None:
             return None, DrawsReply(losses, loss.errors())
         rows = torch.tensor([report.rows for report in party.likelihood.reports])
-        rougher = party.likelihood.losses(INTEGRAL_TOLERANCE / self.clients)
+        rougher = party.likelihood.near_losses(INTEGRAL_TOLERANCE / self.clients)
+        rougher.trust_stand_ins()
         shape = self.points.fit(rougher, ceilings(losses / weight, rows))
         shape = map_tensors(lambda tensor: tensor[None] * weight, shape)
         return None, DrawsReply(losses, loss.errors(), shape)

@@ -66,7 +66,7 @@ def replayed(likelihood: Likelihood, laplace: tuple[str, ...]) -> tuple[ClientLo
         ]
         _REPLAYED[parts[0]] = own, prior
     evaluators, prior = _REPLAYED[parts[0]]
-    return ClientLosses(parts, evaluators, len(likelihood)), prior
+    return ClientLosses([part.clients for part in parts], evaluators, len(likelihood)), prior
 
 
 def _recorded(plain: Evaluation, point: Tensor) -> Evaluation | None:

@@ -75,6 +75,13 @@ class Forest:
         return spread
 
 
+def trivial_forest(members: int, width: int) -> Forest:
+    """Each member's local values as one cell, in their own order."""
+    index = torch.arange(members * width).view(members, width)
+    level = Level(index, torch.ones_like(index, dtype=torch.bool), torch.arange(members))
+    return Forest([level], torch.zeros(0, dtype=torch.long), members)
+
+
 def find_forest(batch: Batch, theta: Tensor, start: Tensor) -> Forest:
     units, moving = find_dependence(batch, theta, start)
     sites = sorted((site for site in units if len(site.coordinates)), key=lambda site: site.count)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import compress
 
 import torch
 from torch import Tensor
 
+from pyrofed.model.marginal.condensed import Condensed, can_condense
 from pyrofed.model.marginal.forest import Forest, find_forest
 from pyrofed.model.marginal.linear_losses import LinearLosses, usable_predictor
 from pyrofed.model.marginal.marginal import Marginal
 from pyrofed.model.marginal.modes import Joint, find_modes
+from pyrofed.model.marginal.stand_in_rows import Expander
 from pyrofed.model.runs.batch import Batch, gradient
+from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.validation.checked_clients import CheckedClients
 from pyrofed.model.validation.common_start import StartFinder
@@ -56,12 +60,18 @@ class Likelihood:
         predictor = usable_predictor(self.parts)
         return LinearLosses(self.parts, predictor, len(self)) if predictor else None
 
+    @cached_property
+    def expander(self) -> Expander | None:
+        """For the parts that `can_condense`, if there are any and the model allows it."""
+        parts = list(compress(self.parts, map(can_condense, self.parts, self.forests)))
+        return fastest_agreeing([partial(Expander.of, parts)])[0] if parts else None
+
     def skip(self, factors: Collection[str]) -> None:
         """Leave out the terms that the server counts in its prior."""
         if tuple(factors) != self._skipped:
             self._skipped = tuple(factors)
-            vars(self).pop("parts", None)
-            vars(self).pop("linear", None)
+            for cached in ("parts", "linear", "expander"):
+                vars(self).pop(cached, None)
 
     def prior(self, without: Collection[str] = ()) -> Direct:
         """The log prior less some sites, as the clients' model has it, at (1, draws, dim)."""
@@ -107,7 +117,22 @@ class Likelihood:
             else Marginal(batch, forest, part.start, tolerance * len(batch))
             for batch, part, forest in zip(batches, self.parts, self.forests, strict=True)
         ]
-        return ClientLosses(self.parts, evaluators, len(self))
+        return ClientLosses([part.clients for part in self.parts], evaluators, len(self))
+
+    def near_losses(self, tolerance: float, steepness: float = math.inf) -> ClientLosses:
+        """`losses`, for calls whose draws lie as close together as a posterior's."""
+        plain = self.losses(tolerance, steepness)
+        if self.expander is None:
+            return plain
+        is_large = list(map(can_condense, self.parts, self.forests))
+        is_small = [not large for large in is_large]
+        large = list(compress(self.parts, is_large))
+        condensed = Condensed(large, self.expander, tolerance)
+        return ClientLosses(
+            [torch.cat([*compress(plain.clients, is_large)]), *compress(plain.clients, is_small)],
+            [condensed, *compress(plain.evaluators, is_small)],
+            len(self),
+        )
 
 
 def _with_own_start(part: Packed) -> Packed:
@@ -143,17 +168,27 @@ class ClientLosses:
     """Minus each client's log likelihood, added up over the batches that hold its rows."""
 
     def __init__(
-        self, parts: Sequence[Packed], evaluators: Sequence[Direct | Marginal], count: int
+        self,
+        clients: Sequence[Tensor],
+        evaluators: Sequence[Direct | Marginal | Condensed],
+        count: int,
     ) -> None:
-        self.parts = parts
+        #: For each evaluator, the client of each of its members.
+        self.clients = clients
         self.evaluators = evaluators
         self.count = count
+
+    def trust_stand_ins(self) -> None:
+        """Stop comparing them with the rows, since what follows only steers a search."""
+        for evaluator in self.evaluators:
+            if isinstance(evaluator, Condensed):
+                evaluator.stands_in, evaluator.is_checked = True, False
 
     def values(self, theta: Tensor) -> Tensor:
         """(clients, draws), at draws (1, draws, dim) that all clients have in common."""
         values = torch.zeros(self.count, theta.shape[1])
-        for part, evaluate in zip(self.parts, self.evaluators, strict=True):
-            values.index_add_(0, part.clients, evaluate(theta, False)[0], alpha=-1)
+        for clients, evaluate in zip(self.clients, self.evaluators, strict=True):
+            values.index_add_(0, clients, evaluate(theta, False)[0], alpha=-1)
         return values
 
     def gradients(self, theta: Tensor, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -161,16 +196,16 @@ class ClientLosses:
         theta = theta.expand(self.count, -1, -1)
         values = torch.zeros(theta.shape[:2])
         slopes = torch.zeros(theta.shape)
-        for part, evaluate in zip(self.parts, self.evaluators, strict=True):
-            if active is None or active[part.clients].any():
-                value, slope = evaluate(theta[part.clients], True)
-                values.index_add_(0, part.clients, value, alpha=-1)
-                slopes.index_add_(0, part.clients, slope, alpha=-1)  # type: ignore[arg-type]
+        for clients, evaluate in zip(self.clients, self.evaluators, strict=True):
+            if active is None or active[clients].any():
+                value, slope = evaluate(theta[clients], True)
+                values.index_add_(0, clients, value, alpha=-1)
+                slopes.index_add_(0, clients, slope, alpha=-1)  # type: ignore[arg-type]
         return values, slopes
 
     def errors(self) -> Tensor:
         """(clients, 2): each one's share of `Marginal.error`."""
         errors = torch.zeros(self.count, 2)
-        for part, evaluate in zip(self.parts, self.evaluators, strict=True):
-            errors[part.clients] += evaluate.error / len(part.batch)
+        for clients, evaluate in zip(self.clients, self.evaluators, strict=True):
+            errors[clients] += evaluate.error / len(clients)
         return errors

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -73,11 +73,11 @@ class Predictor:
     def values(self, batch: Batch, rows: int, theta: Tensor) -> Tensor:
         """(members, draws, rows), at ``theta`` (members or 1, draws, dim)."""
         with torch.no_grad():
-            return _UpToPredictor.of(batch, self.place, rows)(theta, elementwise=True)
+            return _UpToPredictor.of(batch, place=self.place, rows=rows)(theta, elementwise=True)
 
     def shifted(self, batch: Batch, theta: Tensor, shifts: Tensor) -> Tensor:
         """Log densities (members, draws), with ``shifts`` (members, draws, rows) added to it."""
-        moved = _Shifted.of(batch, self.place, shifts.shape[-1])
+        moved = _Shifted.of(batch, place=self.place, rows=shifts.shape[-1])
         return moved(theta, shifts[:, :, None])[..., 0]
 
 
@@ -87,10 +87,8 @@ class _AtPlace(Batch):
     rows: int
 
     @classmethod
-    def of(cls, batch: Batch, place: Place, rows: int) -> Batch:
-        return cls(
-            **{f.name: getattr(batch, f.name) for f in fields(batch)}, place=place, rows=rows
-        )
+    def of(cls, batch: Batch, **own: Any) -> Self:
+        return cls(**{f.name: getattr(batch, f.name) for f in fields(Batch)} | own)
 
 
 class _UpToPredictor(_AtPlace):
@@ -112,6 +110,24 @@ class _UpToPredictor(_AtPlace):
         return {"predictor": torch.zeros(self.rows)}
 
 
+class AfterTotal(_AtPlace):
+    """Its terms are the total of the batch's own, and then the predictor."""
+
+    def terms(
+        self, theta: Tensor, z: Tensor, data: dict[str, Tensor], real: Tensor | None
+    ) -> dict[str, Tensor]:
+        found = {}
+
+        def keep(place: Place, result: Tensor) -> Tensor:
+            if place == self.place:
+                found["predictor"] = result.clone()  # the model may go on to write into it
+            return result
+
+        with Watcher(self.rows, keep):
+            terms = super().terms(theta, z, data, real)
+        return {"total": total(terms.values()), **found}
+
+
 class _Shifted(_AtPlace):
     """It takes the predictor's shifts in place of local values."""
 
@@ -125,9 +141,11 @@ class _Shifted(_AtPlace):
             return super().terms(theta, z[:0], data, real)
 
 
-def find_predictor(batch: Batch, rows: int, theta: Tensor) -> Predictor | None:
+def find_predictor(
+    batch: Batch, rows: int, theta: Tensor, affine_in: Tensor | bool = True
+) -> Predictor | None:
     """The one that leaves the fewest direct values, judged on the batch's first member."""
-    step = TRIAL * normals(theta.shape, seed=0)
+    step = TRIAL * normals(theta.shape, seed=0) * affine_in
     behind, middle, ahead = (_results(batch, rows, theta + side * step) for side in (-1, 0, 1))
     affine = [
         place

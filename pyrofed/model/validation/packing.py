@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, product
 
@@ -57,6 +57,7 @@ class Packed:
     theta: Tensor
     #: Of each member, with its padding.
     rows: int = 0
+    row_arguments: Rows = field(default_factory=Rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +207,7 @@ class Packer:
         batch = replace(batch, stacked=stacked)
         start = torch.stack([local.pack(member.local) for member in members])
         clients = torch.tensor([member.client for member in members])
-        return Packed(batch, clients, start, self.theta, int(sizes.max()))
+        return Packed(batch, clients, start, self.theta, int(sizes.max()), self.rows)
 
     def _take(self, member: Member, index: Tensor) -> Member:
         local = {

@@ -1,0 +1,128 @@
+"""The integral over the local sites of clients with many rows, taken on a stand-in for the rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pyrofed.io.records import T, map_tensors
+from pyrofed.model.marginal.forecast import least_squares
+from pyrofed.model.marginal.forest import Forest, trivial_forest
+from pyrofed.model.marginal.marginal import Marginal
+from pyrofed.model.marginal.modes import Conditional, Joint, find_modes, of_draws
+from pyrofed.model.marginal.quadrature import integrate
+from pyrofed.model.marginal.quadrature_rules import rules_by_size
+from pyrofed.model.marginal.rule_choice import typical
+from pyrofed.model.marginal.stand_in_rows import Expander
+from pyrofed.model.runs.fastest import Obstacle, fastest_agreeing
+from pyrofed.model.validation.packing import Packed
+from pyrofed.support.slowdowns import note_slowdown
+
+#: With fewer rows, in all or for each shared value, a stand-in saves little and is seldom exact.
+LEAST_ROWS = 500
+LEAST_ROWS_EACH = 10
+#: The draws at which the stand-in is compared with the rows.
+PILOT_DRAWS = 8
+#: Those for each shared value, if a plane is fitted to what it misses.
+PLANE_DRAWS = 4
+#: In nats. A stand-in that misses more on average was not made where the mass is.
+MOST_MISSED = 0.1
+
+
+def can_condense(part: Packed, forest: Forest | None) -> bool:
+    batch = part.batch
+    is_plain = batch.steepness is None and batch.program.nesting is None and batch.is_central
+    has_many = part.rows >= max(LEAST_ROWS, LEAST_ROWS_EACH * batch.shared.dim)
+    return forest is not None and forest.is_trivial and is_plain and has_many and bool(batch.axes)
+
+
+class Condensed:
+    """Each call makes a stand-in around its draws. Once one errs too much, the rows take over."""
+
+    def __init__(self, parts: Sequence[Packed], expander: Expander, tolerance: float) -> None:
+        """``tolerance`` is for each member."""
+        self.expander = expander
+        self.is_checked = math.isfinite(tolerance)
+        self.tolerance = tolerance * len(expander.kept)
+        self.exact = [
+            Marginal(p.batch, trivial_forest(*p.start.shape), p.start, tolerance * len(p.batch))
+            for p in parts
+        ]
+        self._members = [part.clients for part in expander.rows.parts]
+        self._modes = torch.cat([part.start for part in parts])[:, None]
+        self.stands_in = True
+        self.error = torch.zeros(2)
+
+    def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        if self.stands_in and theta.shape[1] > PILOT_DRAWS:
+            found, reason = fastest_agreeing([partial(self._on_stand_in, theta, differentiate)])
+            if found is not None:
+                return found
+            note_slowdown("local sites are integrated over all rows", reason)
+            self.stands_in = False
+        parts = zip(self.exact, self._members, strict=True)
+        results = [exact(_own(theta, members), differentiate) for exact, members in parts]
+        self.error = torch.stack([exact.error for exact in self.exact]).sum(0)
+        return _joined(results)
+
+    def _on_stand_in(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
+        centre = theta.mean(1, keepdim=True)
+        modes = self._find_modes(centre)
+        count = len(modes.loc)
+        spread = centre[:, 0].expand(count, -1), theta.std(1).expand(count, -1)
+        batch = self.expander.around(*spread, modes)
+        start = modes.loc[:, 0]
+        marginal = Marginal(batch, trivial_forest(*start.shape), start, self.tolerance / 2)
+        if not self.is_checked:
+            return marginal(theta, differentiate)
+        added, left = self._added_back(marginal.joint, theta, differentiate)
+        values, slopes = marginal(theta, differentiate)
+        self.error = marginal.error + left
+        return values + added, slopes
+
+    def _added_back(self, joint: Joint, theta: Tensor, differentiate: bool) -> tuple[Tensor, float]:
+        """What the stand-in misses at each draw, and the usual size of what is then left."""
+        missed = self._missed(joint, theta[:, :PILOT_DRAWS])
+        added = missed.mean(1, keepdim=True)
+        left = typical((missed - added).sum(0))
+        # Most of a cubic's effect is linear in the draws. Where they are many, it pays to fit that.
+        head = theta[:, : PLANE_DRAWS * theta.shape[2]]
+        if left > self.tolerance and not differentiate and 4 * head.shape[1] <= theta.shape[1]:
+            missed = self._missed(joint, head)
+            (added,) = least_squares(head[0], [missed])(theta[0])
+            left = typical((missed - added[:, : head.shape[1]]).sum(0))
+        if not (left <= self.tolerance and missed.mean(1).abs().max() <= MOST_MISSED):
+            raise Obstacle("the rows' loss is not a quadratic over these draws")
+        return added, left
+
+    def _find_modes(self, centre: Tensor) -> Conditional:
+        parts = zip(self.exact, self._members, strict=True)
+        found = [find_modes(e.joint, _own(centre, own), [self._modes[own]]) for e, own in parts]
+        (modes,) = _joined(found)
+        self._modes = modes.loc
+        return modes
+
+    @torch.no_grad()
+    def _missed(self, joint: Joint, theta: Tensor) -> Tensor:
+        """(members, draws), from the same few nodes on the rows and on their stand-in."""
+        gaussian = find_modes(joint, theta, None)
+        rules = rules_by_size(joint.forest.levels[0].width, theta.device)[:1]
+        on_rows = []
+        for exact, members in zip(self.exact, self._members, strict=True):
+            point, own = map_tensors(partial(_own, members=members), (theta, gaussian))
+            steps = torch.arange(theta.shape[1]).split(exact.batch.draws_per_call(len(rules[0])))
+            parts = (integrate(exact.joint, *of_draws((point, own), d), rules).value for d in steps)
+            on_rows.append(torch.cat(list(parts), 1))
+        return torch.cat(on_rows) - integrate(joint, theta, gaussian, rules).value
+
+
+def _own(tensor: Tensor, members: Tensor) -> Tensor:
+    return tensor if len(tensor) == 1 else tensor[members]
+
+
+def _joined(parts: list[T]) -> T:
+    return map_tensors(lambda *tensors: torch.cat(tensors), *parts)
