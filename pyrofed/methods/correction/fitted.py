@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrofed.io.records import record
 from pyrofed.methods.correction.batches import predicted_losses
+from pyrofed.methods.correction.chart import Chart
 from pyrofed.methods.correction.surrogate import WALL, Surrogate
 from pyrofed.model.priors.prior import Prior
 
@@ -17,8 +18,6 @@ ASTRAY = 5.0
 #: If more than this share has, the wall closes in by this factor.
 MANY_ASTRAY = 0.05
 NARROWING = 3.0
-#: A new surrogate is spoilt if its misfit is this many times the old one's, and a nat more.
-SPOILT = 1.5
 
 
 @record("Fitted")
@@ -38,6 +37,15 @@ class Fitted:
         misfit = float(excess.std().nan_to_num(math.inf, math.inf))
         return cls(surrogate, theta, float(losses.mean()), float(excess.mean()), misfit)
 
+    def covering_its_draws(self, prior: Prior) -> Fitted:
+        """It has been tested there, which is as good as having been fitted there."""
+        old = self.surrogate
+        lowest, highest = old.basis(Chart(prior, old.reference).of_draws(self.theta)).aminmax(dim=0)
+        wider = replace(
+            old, lowest=lowest.minimum(old.lowest), highest=highest.maximum(old.highest)
+        )
+        return replace(self, surrogate=wider)
+
     def with_wall(self, wall: float) -> Fitted:
         return replace(self, surrogate=replace(self.surrogate, wall=wall))
 
@@ -45,7 +53,7 @@ class Fitted:
 def choose(
     prior: Prior, new: Surrogate, old: Fitted | None, theta: Tensor, losses: Tensor
 ) -> Fitted:
-    """The new one, unless the old one's draws, ``theta``, went astray and so spoilt it."""
+    """The new one, unless the old one's draws, ``theta``, went astray or fit the old better."""
     is_sound = losses.isfinite()
     if old is not None:
         expected = old.offset + predicted_losses(prior, old.surrogate, theta)
@@ -57,7 +65,7 @@ def choose(
             return old
         old = Fitted.at(prior, old.surrogate, theta[is_sound], losses[is_sound])
     fitted = Fitted.at(prior, new, theta[is_sound], losses[is_sound])
-    if old is not None and fitted.misfit > SPOILT * old.misfit + 1:
-        return old
+    if old is not None and fitted.misfit > old.misfit:
+        return old.covering_its_draws(prior)
     # Its error grows with the cube of the distance, so a close fit may be taken further.
     return fitted.with_wall(WALL / min(max(fitted.misfit, 1e-6), 1.0) ** (1 / 3))

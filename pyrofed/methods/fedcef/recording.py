@@ -61,8 +61,8 @@ def replayed(likelihood: Likelihood, laplace: tuple[str, ...]) -> tuple[ClientLo
         if prior.batch.names:
             prior = Replayed(prior.batch, parts[0].theta.expand(1, len(likelihood), -1))
         own = [
-            Replayed(plain.batch, part.theta.expand(len(part.batch), 1, -1))
-            for plain, part in zip(likelihood.losses().evaluators, parts, strict=True)
+            Replayed(batch, part.theta.expand(len(batch), 1, -1))
+            for batch, part in zip(likelihood.batches(), parts, strict=True)
         ]
         _REPLAYED[parts[0]] = own, prior
     evaluators, prior = _REPLAYED[parts[0]]

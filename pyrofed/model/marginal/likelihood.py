@@ -101,16 +101,19 @@ class Likelihood:
                 moves[index] = finder.move_from(theta, self._checked.clients[index])
         return torch.stack([moves[index] for index in range(len(self))])
 
+    def batches(self, steepness: float = math.inf) -> list[Batch]:
+        return [
+            batch if batch.steepness is None else replace(batch, steepness=steepness)
+            for batch in (part.batch for part in self.parts)
+        ]
+
     def losses(self, tolerance: float = math.inf, steepness: float = math.inf) -> ClientLosses:
         """A fresh evaluator, whose integrals over local sites err by about ``tolerance`` a client.
 
         It keeps warm starts between calls. Take a new one for each step, so that a step's
         result depends on its request alone. A finite ``steepness`` softens hard edges.
         """
-        batches = [
-            batch if batch.steepness is None else replace(batch, steepness=steepness)
-            for batch in (part.batch for part in self.parts)
-        ]
+        batches = self.batches(steepness)
         evaluators: list[Direct | Marginal] = [
             Direct(batch)
             if forest is None

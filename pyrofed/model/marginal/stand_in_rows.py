@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
+from pyrofed.model.inputs.data import Bound
 from pyrofed.model.marginal.linear_losses import LinearLosses
 from pyrofed.model.marginal.modes import Conditional
 from pyrofed.model.runs.batch import Batch
@@ -76,7 +77,8 @@ class Expander:
             raise Obstacle("the local sites do not reach the rows through one predictor")
         whole = partial(AfterTotal.of, place=predictor.place, roles=(Role.LOCAL,))
         count = _unmistakable_count(parts[0].batch)
-        members, expected = [], []
+        members: list[Bound] = []
+        expected = []
         for part in parts:
             found = _at_start(whole(part.batch, rows=part.rows), part.theta, part.start)
             chosen = _telling_rows(found[..., 1:], count)
