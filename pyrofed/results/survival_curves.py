@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,12 +120,18 @@ def _checked(times: Sequence[float] | None, last: float) -> Tensor:
 def _read(
     context: Context, family: Cox, rows: Bound, local: Values, read: Callable[[Any], Tensor]
 ) -> Tensor:
-    """(draws, ...): ``read`` of the outcome's distribution."""
+    return torch.cat(list(_chunks(context, family, rows, local, read)))
+
+
+def _chunks(
+    context: Context, family: Cox, rows: Bound, local: Values, read: Callable[[Any], Tensor]
+) -> Iterator[Tensor]:
+    """(draws, ...): ``read`` of the outcome's distribution, a chunk of draws at a time."""
     if rows.arguments.get("outcome") is None:
         rows = rows.given({"outcome": torch.zeros_like(rows.tensors["time"])})
     simulation = context.simulation(rows, local, conditioned=True)
     parts = simulation.map(lambda sites: {"": read(sites[family.outcome].unwrapped()[0])})
-    return torch.cat([part[""] for part in parts])
+    return (part[""] for part in parts)
 
 
 def _under_shared_baseline(
@@ -150,17 +156,25 @@ def _under_own_baseline(
     Each step is multiplied by an exponential draw, which gives the steps their usual variance.
     """
     event = known.tensors["outcome"]
-    (places,) = event.nonzero().T
-    log_steps = _read(
-        context, family, known, local, lambda own: (own.log_prob(event) - own.log_risk)[places]
-    )
-    steps = log_steps.exp() * torch.empty_like(log_steps).exponential_()
     risks = _read(context, family, new, local, lambda own: own.log_risk).exp()
     strata = known.tensors.get("strata", torch.zeros_like(event))
-    is_before = known.tensors["time"][places, None] <= when
-    baselines = []
-    for stratum in new.tensors.get("strata", torch.zeros_like(risks[0])):
-        if not (strata == stratum).any():
-            raise DataError("The client given has no rows in the stratum of one of the patients.")
-        baselines.append(steps @ (is_before & (strata[places, None] == stratum)).to(steps))
-    return risks[..., None] * torch.stack(baselines, 1)
+    wanted, of_patient = new.tensors.get("strata", torch.zeros_like(risks[0])).unique(
+        return_inverse=True
+    )
+    if not torch.isin(wanted, strata).all():
+        raise DataError("The client given has no rows in the stratum of one of the patients.")
+    # An event's step counts in its own stratum, from the first time that is not before it.
+    places, stratum = ((event != 0)[:, None] & (strata[:, None] == wanted)).nonzero().T
+    cells = stratum * (len(when) + 1) + torch.searchsorted(
+        when, known.tensors["time"][places].to(when)
+    )
+    baselines = torch.zeros(len(risks), len(wanted), len(when) + 1)
+    chunks = _chunks(
+        context, family, known, local, lambda own: (own.log_prob(event) - own.log_risk)[places]
+    )
+    first = 0
+    for log_steps in chunks:
+        steps = log_steps.exp() * torch.empty_like(log_steps).exponential_()
+        baselines[first : first + len(steps)].flatten(1).index_add_(1, cells, steps)
+        first += len(steps)
+    return risks[..., None] * baselines[..., :-1].cumsum(-1)[:, of_patient]

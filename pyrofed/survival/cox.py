@@ -76,9 +76,10 @@ def _efron_terms(
     # Latest first, and among ties the events last, so that each risk set is a leading run of rows.
     keys = (event != 0).long() - 2 * exits
     ordered, order = keys.sort(stable=True)
-    first = torch.searchsorted(ordered, keys)
-    last = torch.searchsorted(ordered, keys, right=True)
-    gone = (order.argsort() - first).to(risk.dtype) / (last - first)
+    place = _places(order)
+    first = torch.searchsorted(ordered, ordered)[place]
+    last = torch.searchsorted(ordered, ordered, right=True)[place]
+    gone = (place - first).to(risk.dtype) / (last - first)
     sums = _running_sums(risk, order)
     at_risk = gone * sums[..., first] + (1 - gone) * sums[..., last]
     if entries is not None:
@@ -94,9 +95,8 @@ def _ranks(
     time: Tensor, entry: Tensor | None, strata: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Exits and entries as whole numbers in the same order, with one stratum after another."""
-    time = time.double().contiguous()
-    times = time.sort().values
-    exits = torch.searchsorted(times, time, right=True)
+    times, order = time.double().contiguous().sort()
+    exits = torch.searchsorted(times, times, right=True)[_places(order)]
     if entry is None and strata is None:
         return exits, None
     entries = torch.zeros_like(exits)
@@ -104,6 +104,11 @@ def _ranks(
         entries = torch.searchsorted(times, entry.double().contiguous(), right=True)
     shift = 0 if strata is None else strata.long() * (len(time) + 1)
     return exits + shift, entries + shift
+
+
+def _places(order: Tensor) -> Tensor:
+    """Each row's place in this order. Searches for values that are in order are far quicker."""
+    return order.scatter(0, order, torch.arange(len(order), device=order.device))
 
 
 def _running_sums(values: Tensor, order: Tensor) -> Tensor:
