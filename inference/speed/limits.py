@@ -1,5 +1,6 @@
 """The memory that a fit adds just below each limit of docs/limits.md, beside the state it needs."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +13,7 @@ from torch import Tensor
 
 import pyrofed
 from inference.speed.jobs import Job, measure
-from inference.speed.workloads import Classification, regression
-from pyrofed import baselines
+from inference.speed.workloads import Classification, regression, seeded_rows
 
 #: The peak comes once the server remembers its earlier steps.
 ROUNDS = 4
@@ -62,7 +62,7 @@ def _not_convex(values: int) -> Callable[[], Any]:
         with pyro.plate("rows", len(x)):
             pyro.sample("y", dist.StudentT(4.0, x @ beta, 1.0), obs=y)
 
-    return _fit(model, regression("normal", 2, 500, values).clients)
+    return _fit(model, regression("normal", 2, 200, values).clients, rounds=ROUNDS)
 
 
 def _time_series(values: int) -> Callable[[], Any]:
@@ -72,24 +72,34 @@ def _time_series(values: int) -> Callable[[], Any]:
         pyro.sample("y", dist.Poisson((level + steps.cumsum(0)).exp()).to_event(1), obs=y)
 
     clients = [(dist.Poisson(3.0).sample((values,)),) for _ in range(2)]
-    return _fit(model, clients, local="steps", coupled_rows=True, rounds=2)
+    return _fit(model, clients, local="steps", coupled_rows=True, rounds=1)
 
 
-def _vectors(method: Any, values: int, each: int) -> Case:
-    """``each`` vectors at the server, and as many at each of the two clients."""
-    return Case(partial(_regression, method, values, 20, 2), 3 * each * values)
+def _diagonal(values: int, rows: int) -> Case:
+    """A mean and a precision at the server and at each of two clients, who also have duals."""
+    method = pyrofed.BayesADMM("diagonal")
+    return Case(partial(_regression, method, values, rows, 2), 10 * values)
+
+
+def _allowed(gigabytes: float, clients: int, values: int) -> Callable[[], Any]:
+    """The clients load their own rows, and their states do not all fit."""
+    os.environ["PYROFED_MEMORY_GB"] = str(gigabytes)
+    loaders = [partial(seeded_rows, k, 4, values) for k in range(clients)]
+    model = regression("logistic", 1, 1, values).model
+    return _fit(model, loaders, rounds=2)
 
 
 CASES = {
     "full-guide-6144": Case(partial(_regression, pyrofed.BayesADMM(), 6144, 20, ROUNDS), 6144**2),
     "full-guide-1024": Case(
-        partial(_regression, pyrofed.BayesADMM(), 1024, 500, None), 3 * 1024**2
+        partial(_regression, pyrofed.BayesADMM(), 1024, 100, ROUNDS), 3 * 1024**2
     ),
     "sampler-2048": Case(partial(_hierarchy, 2048), 2048**2),
     "modes-128": Case(partial(_not_convex, 128), 3 * 128**2),
     "local-values-400": Case(partial(_time_series, 400), 2 * 400**2),
-    "diagonal-guide-500000": _vectors(pyrofed.BayesADMM("diagonal"), 500_000, 2),
-    "admm-500000": _vectors(baselines.ADMM(), 500_000, 1),
+    "diagonal-guide-200000": _diagonal(200_000, 20),
+    "diagonal-guide-500000": _diagonal(500_000, 2),
+    "allowed-half-a-gigabyte": Case(partial(_allowed, 0.5, 200, 300), 2 * 200 * 300**2),
     "ivon-admm-30-million": Case(partial(_network, pyrofed.IVONADMM(), 30_000_000), 6 * 30_000_000),
 }
 

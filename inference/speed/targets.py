@@ -15,14 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from inference.simulated import Data
 from inference.speed.after_the_fit import predict
 from inference.speed.fitters import Effort, pyro_svi
 from inference.speed.interfaces import python
 from inference.speed.jobs import Job
 from inference.speed.problems import Problem
 from inference.speed.regressions import against_laplace
-from inference.speed.workloads import regression, regression_rows
+from inference.speed.workloads import regression, seeded_rows
 
 SPAWN = multiprocessing.get_context("spawn")
 SVI_STEPS = 500
@@ -58,16 +57,10 @@ def logistic(clients: int, rows: int, predictors: int, beside_svi: bool = False)
     return Job(workload.fit, note=note)
 
 
-def _seeded_rows(seed: int, rows: int, predictors: int) -> Data:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return regression_rows("logistic", rows, predictors)
-
-
 def beyond_memory(clients: int, rows: int, predictors: int, gigabytes: float) -> Job:
     """Functions simulate the clients' rows, again whenever those have been dropped."""
     os.environ["PYROFED_MEMORY_GB"] = str(gigabytes)
-    loaders: Any = [partial(_seeded_rows, k, rows, predictors) for k in range(clients)]
+    loaders: Any = [partial(seeded_rows, k, rows, predictors) for k in range(clients)]
     workload = replace(regression("logistic", 1, 1, predictors), clients=loaders)
     size = 8 * clients * rows * (predictors + 1) / 2**30
     return Job(workload.fit, note=lambda _: f"{size:.2f} GB of rows in {gigabytes} GB")

@@ -52,6 +52,12 @@ def regression_rows(family: str, rows: int, predictors: int, offset: float = 0.0
     return {"x": x, "y": FAMILIES[family](x @ truth + offset).sample()}
 
 
+def seeded_rows(seed: int, rows: int, predictors: int) -> Data:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return regression_rows("logistic", rows, predictors)
+
+
 def regression(
     family: str, clients: int, rows: int, predictors: int, prior: Any = dist.Normal
 ) -> Workload:
