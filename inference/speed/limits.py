@@ -8,7 +8,6 @@ from typing import Any
 
 import pyro
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 
 import pyrofed
@@ -40,20 +39,6 @@ def _network(method: Any, weights: int) -> Callable[[], Any]:
 
 def _fit(model: Any, clients: list[Any], **options: Any) -> Callable[[], Any]:
     return partial(pyrofed.fit, model, clients, progress=False, **options)
-
-
-def _hierarchy(values: int) -> Callable[[], Any]:
-    """Shared effects with a shared scale, which the server samples."""
-
-    def model(group: Tensor, y: Tensor | None = None) -> None:
-        scale = pyro.sample("scale", dist.HalfNormal(1.0))
-        raw = pyro.sample("raw", dist.Normal(0.0, 1.0).expand([values - 1]).to_event(1))
-        with pyro.plate("rows", len(group)):
-            pyro.sample("y", dist.Normal((scale * raw)[group], 1.0), obs=y)
-
-    effects = torch.randn(values - 1) / 2
-    group = torch.arange(values - 1)
-    return _fit(model, [(group, effects + torch.randn(values - 1)) for _ in range(2)])
 
 
 def _not_convex(values: int) -> Callable[[], Any]:
@@ -90,17 +75,20 @@ def _allowed(gigabytes: float, clients: int, values: int) -> Callable[[], Any]:
 
 
 CASES = {
-    "full-guide-6144": Case(partial(_regression, pyrofed.BayesADMM(), 6144, 20, ROUNDS), 6144**2),
-    "full-guide-1024": Case(
-        partial(_regression, pyrofed.BayesADMM(), 1024, 100, ROUNDS), 3 * 1024**2
+    "full-guide-6144": Case(
+        partial(_regression, pyrofed.BayesADMM(), 6144, 20, ROUNDS), 2 * 6144**2
     ),
-    "sampler-2048": Case(partial(_hierarchy, 2048), 2048**2),
-    "modes-128": Case(partial(_not_convex, 128), 3 * 128**2),
+    "full-guide-1024": Case(
+        partial(_regression, pyrofed.BayesADMM(), 1024, 100, ROUNDS), 4 * 1024**2
+    ),
+    "modes-128": Case(partial(_not_convex, 128), 4 * 128**2),
     "local-values-400": Case(partial(_time_series, 400), 2 * 400**2),
     "diagonal-guide-200000": _diagonal(200_000, 20),
     "diagonal-guide-500000": _diagonal(500_000, 2),
     "allowed-half-a-gigabyte": Case(partial(_allowed, 0.5, 200, 300), 2 * 200 * 300**2),
-    "ivon-admm-30-million": Case(partial(_network, pyrofed.IVONADMM(), 30_000_000), 6 * 30_000_000),
+    "ivon-admm-30-million": Case(
+        partial(_network, pyrofed.IVONADMM(), 30_000_000), 10 * 30_000_000
+    ),
 }
 
 

@@ -29,6 +29,8 @@ from pyrofed.training.minibatch.minibatches import in_minibatches
 
 #: Of the room that the server leaves, the group at work may take this. The others wait in the rest.
 WORKING_SHARE = 0.25
+#: They fill only this share of that, since the allocator holds on to some of what is freed.
+FILLED_SHARE = 0.75
 #: On a CPU, a group that needs more working memory than this is no faster.
 CPU_WORKING_BYTES = 2**27
 #: Nor is one whose rows overflow the processor's cache, if a step goes over them many times.
@@ -109,7 +111,7 @@ class Groups:
                 PyrofedWarning,
             )
         at_work = max(WORKING_SHARE * (self._room - server), client)
-        self._waiting_room = self._room - server - at_work
+        self._waiting_room = FILLED_SHARE * (self._room - server - at_work)
         return at_work
 
     def _most_data(self, bound: Bound) -> float:
