@@ -16,6 +16,8 @@ from pyrofed.io.records import choose
 
 #: Positions (chains, dim) → log densities and their gradients.
 Density = Callable[[Tensor], tuple[Tensor, Tensor]]
+#: Positions → about those gradients, for within a trajectory. Its errors cost only acceptances.
+Force = Callable[[Tensor], Tensor]
 
 TARGET_ACCEPTANCE = 0.8
 MAX_STEPS = 32
@@ -72,7 +74,7 @@ def _covariance(draws: Tensor) -> Tensor:
 
 
 def transition(
-    density: Density, chains: Chains, metric: Metric, step: float, seed: int
+    density: Density, force: Force, chains: Chains, metric: Metric, step: float, seed: int
 ) -> tuple[Chains, Tensor]:
     """One trajectory of about a quarter of the slowest period, and each chain's acceptance rate."""
     count = len(chains.position)
@@ -86,12 +88,13 @@ def transition(
     # The velocity is kept beside the sum of the kicks, which saves a matrix product at each step.
     velocity = momentum @ metric.root
     kicks = torch.zeros_like(velocity)
-    end = chains
+    position = chains.position
     for number in range(steps):
-        kick = (sizes if number else sizes / 2) * end.gradient
+        kick = sizes * force(position) if number else sizes / 2 * chains.gradient
         kicks += kick
         velocity = velocity.addmm(kick, metric.covariance)
-        end = Chains.at(density, end.position.addcmul(sizes, velocity))
+        position = position.addcmul(sizes, velocity)
+    end = Chains.at(density, position)
     momentum = momentum + (kicks + sizes / 2 * end.gradient) @ metric.root.T
     change = momentum.square().sum(-1) / 2 - end.log_density - energy
     acceptance = (-change).exp().nan_to_num(0.0, 0.0).clamp(max=1) * end.log_density.isfinite()

@@ -23,12 +23,25 @@ def log_gamma(x):
     return (3 * x - x.exp()).sum(-1), 3 - x.exp()
 
 
+def force(x):
+    return log_gamma(x)[1]
+
+
+def test_a_wrong_force_leaves_the_density_as_it_is():
+    chains = hmc.Chains.at(log_gamma, torch.distributions.Gamma(3.0, 1.0).sample((8000, 1)).log())
+    metric = hmc.Metric(0.6 * torch.eye(1), 1.0)
+    for seed in range(30):
+        chains, _ = hmc.transition(log_gamma, lambda x: force(x) + 0.5, chains, metric, 0.3, seed)
+    # Four standard errors. The force alone would lead to a mean of 3.5.
+    assert chains.position.exp().mean() == pytest.approx(3, abs=4 * math.sqrt(3 / 8000))
+
+
 def test_chains_find_a_skewed_density_from_far_away():
     chains = hmc.Chains.at(log_gamma, randn(2000, 4, seed=0) - 4)
     metric = hmc.Metric(0.6 * torch.eye(4), 1.0)
     step = 0.1
     for seed in range(60):
-        chains, acceptance = hmc.transition(log_gamma, chains, metric, step, seed)
+        chains, acceptance = hmc.transition(log_gamma, force, chains, metric, step, seed)
         step = hmc.tuned(step, acceptance)
     draws = chains.position.exp()
     # Four standard errors of 8,000 independent draws, whose kurtosis is 5.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,15 +10,13 @@ from torch import Tensor
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.methods.correction.chart import Chart
 from pyrofed.methods.correction.conditionals import Pull
+from pyrofed.methods.correction.recorded import RecordedDensity
 from pyrofed.methods.correction.surrogate import Surrogate
 from pyrofed.methods.correction.transport import Transport
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.batch import gradient
-from pyrofed.model.runs.fastest import equal_to_rounding, fastest_agreeing
 from pyrofed.solvers import bridge, hmc
 from pyrofed.solvers.monte_carlo import least_effective_size
-from pyrofed.support.slowdowns import note_slowdown
-from pyrofed.training.graphs.tracing import record_graph, with_direct_calls
 
 CHAINS = 128
 #: The warm-up is made of windows of at least this many transitions, each tuned to the last one.
@@ -31,8 +28,6 @@ SETTLED = 0.4
 MIXED = 0.25
 ENOUGH_DRAWS = 3500
 MAX_GRADIENTS = 4000
-#: The most numbers that a gradient may compute and still be recorded.
-MAX_RECORDED = 2**26
 
 
 def population(dim: int) -> int:
@@ -54,7 +49,7 @@ class Sampler:
         self.transport = Transport(prior, self.chart, surrogate.warp)
         self._seed = seed
         self._step = 0.5
-        self._graph: Callable[..., tuple[Tensor, Tensor]] | None = None
+        self._recorded: RecordedDensity | None = None
         self._gradients = 0
 
     def warm_up(self, theta: Tensor) -> Tensor:
@@ -72,6 +67,8 @@ class Sampler:
     def sample(self, theta: Tensor, count: int) -> tuple[Tensor, tuple[float, float]]:
         """After the warm-up: draws, chain by chain in turn, and the log of their normaliser."""
         self._adapt(theta)
+        assert self._recorded is not None
+        self._recorded.narrow([self._chains.position, *self._flat_pulls()], self._metric.root)
         self._run(WINDOW // 2, tune=True)
         length = -(-count // CHAINS)
         chain = torch.arange(length * CHAINS) % CHAINS
@@ -109,7 +106,7 @@ class Sampler:
             for _ in range(thinning):
                 seed = derive_seed(self._seed, self._gradients)
                 self._chains, acceptance = hmc.transition(
-                    self._density, self._chains, self._metric, self._step, seed
+                    self._density, self._force, self._chains, self._metric, self._step, seed
                 )
                 self._step = hmc.tuned(self._step, acceptance) if tune else self._step
             positions.append(self._chains.position)
@@ -152,20 +149,13 @@ class Sampler:
     def _density(self, u: Tensor) -> tuple[Tensor, Tensor]:
         self._gradients += 1
         inputs = [u, *self._flat_pulls()]
-        self._graph = self._graph or self._recorded(inputs)
-        return self._graph(*inputs)
+        self._recorded = self._recorded or RecordedDensity(self._of_u, inputs)
+        return self._recorded.exact(*inputs)
 
-    def _recorded(self, inputs: list[Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
-        """`_of_u` as a graph, which skips the overhead of Pyro, of vmap and of autograd."""
-        other = [inputs[0].roll(1, 0), *inputs[1:]]
-        expected = self._of_u(*other)
-        graph, reason = fastest_agreeing(
-            [lambda: with_direct_calls(record_graph(self._of_u, inputs, MAX_RECORDED)).forward],
-            lambda graph: all(map(equal_to_rounding, graph(*other), expected)),
-        )
-        if graph is None:
-            note_slowdown("the server samples without a recorded graph", reason)
-        return graph or self._of_u
+    def _force(self, u: Tensor) -> Tensor:
+        assert self._recorded is not None
+        self._gradients += 1
+        return self._recorded.gradient(u, *self._flat_pulls())
 
 
 def _sound(points: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from pyrofed.support import internals
 from pyrofed.training.graphs.recorder import record_run
+from pyrofed.training.graphs.simplify import shape_of, simplify
 
 aten = torch.ops.aten
 
 #: Matrix products with at least this many multiplications repay oneDNN's cost for a call.
 LARGE_PRODUCT = 2**21
-_NO_OPS = (aten.detach.default, aten.alias.default)
-_SHAPE_OPS = (aten.expand.default, aten.view.default)
 #: Operation → how many of its first arguments are images.
 _IMAGE_ARGUMENTS: dict[Any, int] = {
     aten.convolution.default: 1,
@@ -31,9 +30,10 @@ _IMAGE_ARGUMENTS: dict[Any, int] = {
 }
 #: Operations whose method takes the same arguments.
 _METHODS = {
-    *("t", "view", "expand", "select", "squeeze", "unsqueeze", "split_with_sizes"),
+    *("t", "view", "reshape", "expand", "select", "squeeze", "unsqueeze", "split_with_sizes"),
     *("add", "sub", "mul", "div", "neg", "pow", "gt", "exp", "log", "sum", "logsumexp"),
     *("mm", "addmm", "sigmoid", "tanh", "relu", "gather", "scatter_add"),
+    *("mv", "bmm", "addcmul", "clamp", "sqrt", "rsqrt", "reciprocal", "log1p", "ge", "eq"),
 }
 
 
@@ -45,54 +45,8 @@ def record_graph(
 ) -> GraphModule:
     """`record_run`'s graph for inputs of these shapes, without the work that it need not repeat."""
     graph = record_run(function, inputs, most_numbers, branches_on)
-    if not any(internals.writes_to_argument(node.target) for node in graph.graph.nodes):
-        _fold_constants(graph)
-        for node in graph.graph.nodes:
-            node.replace_all_uses_with(_equivalent(node))
+    simplify(graph)
     return _rebuilt(graph)
-
-
-def _fold_constants(graph: GraphModule) -> None:
-    """Compute once what depends on no input, such as a prior's variance."""
-    known: dict[Node, Any] = {}
-    for node in list(graph.graph.nodes):
-        if node.op == "get_attr":
-            known[node] = getattr(graph, node.target)
-        elif node.target is aten.ones_like.default:  # or the gradient would need the loss itself
-            like = node.meta["val"]
-            known[node] = torch.ones(_shape(node), dtype=like.dtype, device=like.device)
-        elif _is_function_of(node, known):
-            args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = node.target(*args, **kwargs)
-        if node.op == "call_function" and isinstance(known.get(node), Tensor):
-            graph.register_buffer(f"folded_{node.name}", known[node].detach())
-            node.op = "get_attr"
-            node.target = f"folded_{node.name}"
-            node.args = ()
-            node.kwargs = {}
-
-
-def _is_function_of(node: Node, known: Container[Node]) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    is_call = node.op == "call_function" and not is_random
-    return is_call and all(source in known for source in node.all_input_nodes)
-
-
-def _equivalent(node: Node) -> Node:
-    """An earlier node with the same value, or else this one."""
-    source: Any = node.args[0] if node.args else None
-    if node.target is aten.t.default and source.target is aten.t.default:
-        return source.args[0]
-    is_same = (
-        node.target in _NO_OPS
-        or (node.target in _SHAPE_OPS and _shape(node) == _shape(source))
-        or (node.target is aten.pow.Tensor_Scalar and node.args[1] == 1)
-    )
-    return source if is_same else node
-
-
-def _shape(node: Any) -> torch.Size:
-    return node.meta["val"].shape
 
 
 def computed_numbers(graph: GraphModule) -> int:
@@ -160,8 +114,8 @@ def with_onednn(graph: GraphModule) -> GraphModule:
     for node in graph.graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
-            is_row = all(_shape(b) == _shape(right)[1:] for b in bias)
-            if is_row and _shape(left)[0] * _shape(right).numel() >= LARGE_PRODUCT:
+            is_row = all(shape_of(b) == shape_of(right)[1:] for b in bias)
+            if is_row and shape_of(left)[0] * shape_of(right).numel() >= LARGE_PRODUCT:
                 node.target = internals.onednn_product
                 node.args = (left, right, *bias)
     return _rebuilt(graph)
@@ -181,7 +135,7 @@ def with_channels_last(graph: GraphModule) -> GraphModule:
         if node.target in (aten.view.default, internals.UNSAFE_VIEW):
             node.target = aten.reshape.default
         for position in range(_IMAGE_ARGUMENTS.get(node.target, 0)):
-            if len(_shape(node.args[position])) == 4:
+            if len(shape_of(node.args[position])) == 4:
                 with graph.graph.inserting_before(node):
                     laid = graph.graph.call_function(_channels_last, (node.args[position],))
                 node.update_arg(position, laid)

@@ -15,6 +15,7 @@ from problems import F64, linear, logistic, logistic_data, randn, regression, sp
 from stepping import Stepper
 from torch.testing import assert_close
 
+import pyrofed
 from pyrofed import BayesADMM
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Natural
 from pyrofed.methods.bayes_admm.natural_gradient import (
@@ -220,3 +221,20 @@ def test_a_request_cannot_change_the_penalty_that_clients_agreed_to(rho, asked):
     assert round_at(rho).evaluations(server) == 32
     with pytest.raises(ValueError, match="not due"):
         round_at(asked).evaluations(server)
+
+
+def test_round_one_does_not_run_down_the_scale_of_effects_that_each_client_has_one_of():
+    """No client can tell that scale from the mean, so each one's loss falls along a ridge."""
+
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
+        own = pyro.sample("own", dist.Normal(mean, pyro.sample("spread", dist.HalfNormal(2.0))))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(own, 0.1), obs=y)
+
+    clients = [
+        {"y": -1.5 + 0.1 * randn(1, seed=k) + 0.1 * randn(5, seed=99 + k)} for k in range(40)
+    ]
+    posterior = pyrofed.fit(model, clients, local="own", progress=False)
+    # A round whose Gaussian is rejected leaves the best objective as it was.
+    assert (posterior.history["objective"].dropna().diff().dropna() < 0).all()
