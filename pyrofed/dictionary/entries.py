@@ -188,7 +188,8 @@ class Number:
 
     def codes(self, cells: pd.Series) -> np.ndarray:
         if cells.dtype.kind in "iufb":
-            values = cells.to_numpy(dtype=float, na_value=math.nan)
+            # A column of a matrix is spread over memory, and each pass over it would fetch it all.
+            values = np.ascontiguousarray(cells.to_numpy(dtype=float, na_value=math.nan))
             is_gap = np.isnan(values)
         else:
             values = pd.to_numeric(cells.astype(object), errors="coerce").to_numpy(dtype=float)
@@ -202,7 +203,10 @@ class Number:
         fits = np.isfinite(values) & (values >= low) & (values <= high)
         if self.whole:
             fits &= values == values.round()
-        return np.where(is_gap, math.nan, np.where(fits, values, UNKNOWN))
+        codes = values.copy()
+        codes[~fits] = UNKNOWN
+        codes[is_gap] = math.nan
+        return codes
 
 
 @encodable("dictionary.Labels")

@@ -33,13 +33,16 @@ def complete_columns(
     columns: dict[str, Entry] = {}
     for name in names:
         cells = {client: _cells(table, name, client) for client, table in tables.items()}
-        cells = {client: column for client, column in cells.items() if column.notna().any()}
+        cells = {client: column for client, column in cells.items() if len(column)}
         is_declared = declared is not None and name in declared
         entry = declared[name] if declared and is_declared else _entry(name, cells, name in factors)
         columns[name] = entry
         if not isinstance(entry, Number):
             continue
-        values = {client: entry.codes(column) for client, column in cells.items()}
+        values = {
+            client: entry.codes(column) if is_declared else column.to_numpy(dtype=float)
+            for client, column in cells.items()
+        }
         if not any((codes == UNKNOWN).any() for codes in values.values()):  # for `code_columns`
             # A declared range that holds all the values says that they may be right.
             check_units(name, values, may_refuse=not is_declared)
@@ -47,10 +50,12 @@ def complete_columns(
 
 
 def _cells(table: pd.DataFrame, name: str, client: str) -> pd.Series:
+    """Those that are not missing."""
     cells = table[name] if name in table.columns else pd.Series(dtype=float)
     if isinstance(cells, pd.DataFrame):
         raise DataError(f"Column {name!r} of client {client!r} appears twice.")
-    return cells
+    is_gap = pd.isna(cells.array)
+    return cells[~is_gap] if is_gap.any() else cells
 
 
 def _entry(name: str, cells: Mapping[str, pd.Series], is_factor: bool) -> Entry:
@@ -58,7 +63,7 @@ def _entry(name: str, cells: Mapping[str, pd.Series], is_factor: bool) -> Entry:
         raise DataError(f"No client has a value in a column {name!r}.")
     if any(isinstance(column.dtype, pd.CategoricalDtype) for column in cells.values()):
         return _levels(name, cells)
-    cells = {client: column.dropna().infer_objects() for client, column in cells.items()}
+    cells = {k: own.infer_objects() if own.dtype == object else own for k, own in cells.items()}
     for client, column in cells.items():
         if column.dtype.kind in "mM":
             raise DataError(
@@ -76,7 +81,8 @@ def _entry(name: str, cells: Mapping[str, pd.Series], is_factor: bool) -> Entry:
     values = np.concatenate([column.to_numpy(dtype=float) for column in cells.values()])
     if ((values == 0) | (values == 1)).all():
         return Binary()
-    finite = values[np.isfinite(values)]
+    is_finite = np.isfinite(values)
+    finite = values if is_finite.all() else values[is_finite]
     return Number(finite.min(), finite.max()) if len(finite) else Number()
 
 
@@ -111,7 +117,7 @@ def _refuse_measurements(name: str, entry: Levels) -> None:
 
 def _levels(name: str, cells: Mapping[str, pd.Series]) -> Levels:
     """The levels that occur. The longest list of categories gives the order."""
-    present = {spelling(v): v for column in cells.values() for v in column.dropna().unique()}
+    present = {spelling(v): v for column in cells.values() for v in column.unique()}
     present.pop("", None)
     lists = [c.cat.categories for c in cells.values() if isinstance(c.dtype, pd.CategoricalDtype)]
     order = [spelling(level) for levels in sorted(lists, key=len, reverse=True) for level in levels]

@@ -51,12 +51,13 @@ def check_units(column: str, values: Mapping[str, np.ndarray], may_refuse: bool)
     if len(values) < 2:
         return
     known = {name: cells[~np.isnan(cells)] for name, cells in values.items()}
-    medians = {
-        name: float(np.median(cells))
-        for name, cells in known.items()
-        if len(np.unique(cells[:1000])) >= LEAST_DISTINCT
-    }
-    if len(medians) < 2 or min(medians.values()) <= 0:
+    medians = {}
+    for name, cells in known.items():
+        if len(np.unique(cells[:1000])) >= LEAST_DISTINCT:
+            medians[name] = float(np.median(cells))
+            if medians[name] <= 0:  # no factor shows in such a column
+                return
+    if len(medians) < 2:
         return
     order = sorted(medians, key=medians.__getitem__)
     steps = np.diff(np.log([medians[name] for name in order]))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
@@ -69,17 +70,15 @@ def _ends(entry: Entry) -> tuple[float, float]:
 
 def pooled_spread(node: Node, clients: Iterable[Tensor]) -> Spread:
     """From each client's values of a quantity. It is the same however the rows are split."""
-    known = [kept for values in clients if len(kept := values[values.isfinite()])]
-    if not known:
+    values = torch.cat([own.flatten() for own in clients]).cpu().numpy()
+    if not (is_finite := np.isfinite(values)).all():
+        values = values[is_finite]
+    if not len(values):
         raise DataError(f"No client has a row in which {node} is a number.")
-    count = sum(map(len, known))
-    mean = sum(float(values.sum()) for values in known) / count
-    variance = sum(float((values - mean).square().sum()) for values in known) / count
-    low = min(float(values.min()) for values in known)
-    high = max(float(values.max()) for values in known)
+    low, high = float(values.min()), float(values.max())
     if low == high:
         return Spread(low, abs(low) or 1.0, low, high)
     # Each end is one patient's value, and a saved result holds it. So it is rounded outwards.
     step = 10.0 ** (math.floor(math.log10(high - low)) - 1)
     ends = math.floor(low / step) * step, math.ceil(high / step) * step
-    return Spread(mean, math.sqrt(variance), *ends)
+    return Spread(float(values.mean()), float(values.std()), *ends)

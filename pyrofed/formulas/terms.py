@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from pyrofed.errors import SettingsError, require
 from pyrofed.formulas.syntax import (
@@ -66,18 +67,18 @@ class Terms:
     #: The columns that ``C(...)`` declares to have levels.
     factors: frozenset[str]
 
-    @property
+    @cached_property
     def variables(self) -> list[Node]:
         """Of the fixed terms, the groups' slopes and the smooths."""
         slopes = [term for group in self.groups for term in group.terms]
         nodes = [node for term in (*self.fixed, *slopes) for node in term]
         return list(dict.fromkeys(nodes + [smooth.variable for smooth in self.smooths]))
 
-    @property
+    @cached_property
     def covariates(self) -> list[str]:
         return columns_in(self.variables)
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """All that the formula reads."""
         by = [Name(column) for group in self.groups for column in group.by]

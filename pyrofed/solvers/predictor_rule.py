@@ -19,6 +19,8 @@ from pyrofed.gaussians.families import FullGaussian
 #: weight. They are laid along each axis in turn, which is Smolyak's rule.
 NODE = math.sqrt(3)
 WEIGHT = 1 / 6
+#: Rows of a product that is taken by blocks.
+BLOCK = 64
 
 
 def node_count(direct: int) -> int:
@@ -71,10 +73,20 @@ class PredictorRule:
             slopes: (members, nodes, rows): of the loss in each predictor.
         """
         by_row = ((self.weights * self.along) @ slopes / sds).masked_fill_(sds == 0, 0.0)
-        return ((design * by_row[:, None].to(design.dtype)) @ design.mT).double()
+        return _symmetric_product(design * by_row[:, None].to(design.dtype), design).double()
 
     def curvature(self, of_rows: Tensor, gradients: Tensor) -> Tensor:
         """E[∇²ℓ]. Stein's identity gives the rest from the ``gradients`` at the nodes."""
         along = self.q.whiten_gradients((self.noise.T * self.weights) @ gradients).mT
         half = (along - self.basis @ (self.basis.mT @ along) / 2) @ self.basis.mT
         return self.q.unwhiten(of_rows + half + half.mT)
+
+
+def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right.mT``, where that is symmetric. Only its lower blocks are computed."""
+    size = left.shape[-2]
+    lower = left.new_zeros(*left.shape[:-1], size)
+    for first in range(0, size, BLOCK):
+        rows, last = slice(first, first + BLOCK), first + BLOCK
+        lower[:, rows, :last] = left[:, rows] @ right[:, :last].mT
+    return lower.tril() + lower.tril(-1).mT

@@ -82,7 +82,7 @@ class LinearLosses:
         """By member: the loss and its gradient at each node, and `PredictorRule.of_rows`."""
         corners = rule.corners[own]
         predictors = self.predictor.values(batch, rows, corners)
-        design = (predictors[:, 1:] - predictors[:, :1]).to(dtype)
+        design = predictors[:, 1:].sub_(predictors[:, :1]).to(dtype)
         sds = design.square().sum(1).sqrt_()
         shifts = (rule.along[:, None] * sds[:, None]).requires_grad_()
         theta = rule.theta[own].expand(len(batch), -1, -1).clone().requires_grad_()

@@ -25,6 +25,10 @@ from pyrofed.model.runs.rows import Rows
 CALL_COST = 400
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
 BATCH_ROWS = 16_384
+#: Wide rows make smaller batches, down to the second number of rows. Temporaries of over 32 MB
+#: come fresh from the system each time, which costs more than the arithmetic on them.
+BATCH_NUMBERS = 2**21
+LEAST_BATCH_ROWS = 2048
 CANNOT_PAD = "the clients' data cannot be padded to one shape"
 
 
@@ -145,11 +149,16 @@ class Packer:
             groups = [group for pieces in alike.values() for group in self._by_size(pieces)]
         return (self._stack(group, evaluator) for group in groups)
 
+    def _most_rows(self, member: Member) -> int:
+        arguments = member.bound.arguments
+        width = sum(math.prod(arguments[key].shape[1:]) for key in self.rows.arguments)
+        return min(BATCH_ROWS, max(LEAST_BATCH_ROWS, BATCH_NUMBERS // max(1, width)))
+
     def _pieces(self, member: Member) -> list[Member]:
         count = self.rows.count(member.bound)
-        if not self.divisible or self.rows.axes is None or count <= BATCH_ROWS:
+        pieces = math.ceil(count / self._most_rows(member))
+        if not self.divisible or self.rows.axes is None or pieces <= 1:
             return [member]
-        pieces = math.ceil(count / BATCH_ROWS)
         return [
             replace(
                 member,
@@ -179,7 +188,7 @@ class Packer:
         members = sorted(members, key=lambda member: -self.rows.count(member.bound))
         sizes = [self.rows.count(member.bound) for member in members]
         for first, last in cheapest_cuts(sizes):
-            step = max(1, BATCH_ROWS // sizes[first])
+            step = max(1, self._most_rows(members[first]) // sizes[first])
             yield from (members[i : min(i + step, last)] for i in range(first, last, step))
 
     def _stack(self, members: list[Member], evaluator: Evaluator) -> Packed:
