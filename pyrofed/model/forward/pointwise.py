@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,16 +40,20 @@ def pointwise(
     count = weights.numel()
     if forest is None:
         chunks = theta.split(batch.draws_per_call())
-        with torch.no_grad():
-            parts = [_gather(batch(t[None], elementwise=True), numbers, count) for t in chunks]
+        evaluate = torch.no_grad()(partial(batch, elementwise=True))
+        parts = (_gather(evaluate(some[None]), numbers, count) for some in chunks)
     else:
         marginal = Marginal(batch, forest, part.start, TOLERANCE * len(batch))
         cells = _SoleCells(forest, numbers, weights.flatten())
-        parts = [
-            cells.values(marginal, picked, count)
-            for picked in pick_continuous(marginal, theta[None])
-        ]
-    values = torch.cat(parts, 1)[:-1].unflatten(0, (len(batch), -1))
+        picks = pick_continuous(marginal, theta[None])
+        parts = (cells.values(marginal, picked, count) for picked in picks)
+    # Parts that waited to be joined would take as much room again, and fragment the heap.
+    joined = torch.empty(count, len(theta))
+    first = 0
+    for some in parts:
+        joined[:, first : first + some.shape[1]] = some[:-1]
+        first += some.shape[1]
+    values = joined.unflatten(0, (len(batch), -1))
     return (values if (weights == 1).all() else per_copy(values, weights[..., None])), weights
 
 

@@ -132,8 +132,9 @@ class LooRequest(DrawsRequest):
 def log_likelihoods(context: Context, clients: list[Bound]) -> list[tuple[Tensor, Tensor]]:
     """For each client, (observations, draws) for one copy of each observation, and its weight."""
     pieces: list[list[tuple[Tensor, ...]]] = [[] for _ in clients]
-    for part, values, weights in _by_part(context, clients):
-        for client, own, counts in zip(part.clients.tolist(), values, weights, strict=True):
+    for part, values, weights, sizes in _by_part(context, clients):
+        members = part.clients.tolist(), values.split(sizes), weights.split(sizes)
+        for client, own, counts in zip(*members, strict=True):
             pieces[client].append((own, counts))
     return [(torch.cat([v for v, _ in own]), torch.cat([w for _, w in own])) for own in pieces]
 
@@ -142,19 +143,18 @@ def leave_rows_out(context: Context, clients: list[Bound], temperature: float) -
     """For each client, (observations, 4): the score, in-sample log density, Pareto k and weight."""
     pieces: list[list[Tensor]] = [[] for _ in clients]
     step = max(1, CHUNK // len(context.theta))
-    for part, values, weights in _by_part(context, clients):
-        chunks = zip(torch.cat(values).split(step), torch.cat(weights).split(step), strict=True)
+    for part, values, weights, sizes in _by_part(context, clients):
+        chunks = zip(values.split(step), weights.split(step), strict=True)
         scores = torch.cat([_psis(*chunk, temperature) for chunk in chunks])
-        by_member = scores.split([len(own) for own in values])
-        for client, own in zip(part.clients.tolist(), by_member, strict=True):
+        for client, own in zip(part.clients.tolist(), scores.split(sizes), strict=True):
             pieces[client].append(own)
     return [torch.cat(own) for own in pieces]
 
 
 def _by_part(
     context: Context, clients: list[Bound]
-) -> Iterator[tuple[Packed, list[Tensor], list[Tensor]]]:
-    """Each batch, with its members' log likelihoods and weights. Hidden rows are left out."""
+) -> Iterator[tuple[Packed, Tensor, Tensor, list[int]]]:
+    """Each batch, with its members' log likelihoods, weights and sizes, without hidden rows."""
     if context.prior.specification.coupled_rows:
         raise ModelError(
             "With coupled rows, one row cannot be left out. Use `score` on held-out data."
@@ -165,12 +165,9 @@ def _by_part(
         rows = count_rows(part.batch.members[0], context.prior.specification.forms)
         owners = _owners(context, part, clients)
         values, weights = pointwise(part, forest, rows, context.theta, owners, context.factors)
-        shown = [(own != 0).any(1) for own in values]
-        yield (
-            part,
-            [own[kept] for own, kept in zip(values, shown, strict=True)],
-            [own[kept] for own, kept in zip(weights, shown, strict=True)],
-        )
+        shown = (values != 0).any(2)
+        values = values[shown]
+        yield part, values, weights[shown], shown.sum(1).tolist()
 
 
 def _owners(context: Context, part: Packed, clients: list[Bound]) -> dict[str, str]:
