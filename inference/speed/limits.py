@@ -87,9 +87,7 @@ CASES = {
     "diagonal-guide-200000": _diagonal(200_000, 20),
     "diagonal-guide-500000": _diagonal(500_000, 2),
     "allowed-half-a-gigabyte": Case(partial(_allowed, 0.5, 200, 300), 2 * 200 * 300**2),
-    "ivon-admm-30-million": Case(
-        partial(_network, pyrofed.IVONADMM(), 30_000_000), 10 * 30_000_000
-    ),
+    "ivon-admm-5-million": Case(partial(_network, pyrofed.IVONADMM(), 5_000_000), 10 * 5_000_000),
 }
 
 

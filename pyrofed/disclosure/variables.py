@@ -65,13 +65,19 @@ def _classes(site: ModelSite) -> int:
     return fn.param_shape[-1] if isinstance(fn, torch.distributions.Categorical) else 0
 
 
+def most_common(values: Tensor) -> Tensor:
+    """The least of them, in a tie. NumPy sorts a large column far faster than torch's `mode`."""
+    distinct, counts = np.unique(values.detach().cpu().numpy(), return_counts=True)
+    return values.new_tensor(distinct[counts.argmax()].item())
+
+
 def values_in_fit(terms: RowTerms, column: Column, taking_part: Tensor, enough: int) -> Tensor:
     """The column in the rows that take part. Empty if no sum sets its few unusual rows apart."""
     values = column.of(terms)
     kept = taking_part & ~values.isnan()
     if not kept.any():
         return values[kept]
-    usual = values[kept].mode().values
+    usual = most_common(values[kept])
     (unusual,) = (kept & (values != usual)).nonzero().T
     if 0 < len(unusual) < enough:
         with suppress(Exception):  # a model may not run on a few of its rows

@@ -135,7 +135,8 @@ def _column_surprise(column: Coded, rows: np.ndarray, copies: int) -> float:
     codes = column.codes[rows]
     size = len(column.counts)
     # After a value that other rows have too, the table shows what usually follows.
-    pairs = pd.Series(column.codes[:-1] * size + column.codes[1:]).value_counts()
+    (places,) = np.isin(column.codes[:-1], codes, kind="table").nonzero()
+    pairs = pd.Series(column.codes[places] * size + column.codes[places + 1]).value_counts()
     together = pairs.reindex(codes[:-1] * size + codes[1:], fill_value=0).to_numpy()
     before = column.counts[codes[:-1]]
     usual = np.log2(before / np.maximum(together, copies).clip(max=before))
