@@ -55,6 +55,11 @@ def widened(ball: Gaussian, in_ball: Expectation, seed: int) -> Gaussian:
 
 
 def laplace_or_widened(ball: Gaussian, in_ball: Expectation, base: Natural, seed: int) -> Gaussian:
-    """A start for a nearly quadratic loss: with all its curvature, wherever that is positive."""
-    laplace = type(ball)(ball.loc.expand_as(in_ball.gradient), in_ball.curvature + base.precision)
-    return choose(laplace.valid, laplace, widened(ball, in_ball, seed))
+    """A start for a nearly quadratic loss: with all its curvature, unless that is clearly concave.
+
+    Where the loss all but cancels the prior's curvature, Newton's step would have no bound.
+    """
+    loc = ball.loc.expand_as(in_ball.gradient)
+    is_convex = type(ball)(loc, in_ball.curvature + base.precision / 2).valid
+    laplace = type(ball)(loc, in_ball.curvature + base.precision)
+    return choose(is_convex, laplace, widened(ball, in_ball, seed))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from pyrofed.io.records import T, map_tensors
+from pyrofed.io.records import T, choose, map_tensors
 from pyrofed.model.marginal.forecast import least_squares
 from pyrofed.model.marginal.forest import Forest, trivial_forest
 from pyrofed.model.marginal.marginal import Marginal
@@ -17,7 +18,7 @@ from pyrofed.model.marginal.modes import Conditional, Joint, find_modes, of_draw
 from pyrofed.model.marginal.quadrature import integrate
 from pyrofed.model.marginal.quadrature_rules import rules_by_size
 from pyrofed.model.marginal.rule_choice import typical
-from pyrofed.model.marginal.stand_in_rows import Expander
+from pyrofed.model.marginal.stand_in_rows import Expander, Expansion
 from pyrofed.model.runs.fastest import Obstacle, fastest_agreeing
 from pyrofed.model.validation.packing import Packed
 from pyrofed.support.slowdowns import note_slowdown
@@ -41,7 +42,10 @@ def can_condense(part: Packed, forest: Forest | None) -> bool:
 
 
 class Condensed:
-    """Each call makes a stand-in around its draws. Once one errs too much, the rows take over."""
+    """A checked call makes a stand-in around its draws, and the rows take over if that errs.
+
+    Other calls only steer a search, and keep the stand-in at the best fit that it has met.
+    """
 
     def __init__(self, parts: Sequence[Packed], expander: Expander, tolerance: float) -> None:
         """``tolerance`` is for each member."""
@@ -53,7 +57,9 @@ class Condensed:
             for p in parts
         ]
         self._members = [part.clients for part in expander.rows.parts]
-        self._modes = torch.cat([part.start for part in parts])[:, None]
+        start = torch.cat([part.start for part in parts])[:, None]
+        self._start = Conditional(start, torch.zeros_like(start), torch.zeros_like(start))
+        self._expansion: Expansion | None = None
         self.stands_in = True
         self.error = torch.zeros(2)
 
@@ -70,19 +76,52 @@ class Condensed:
         return _joined(results)
 
     def _on_stand_in(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        centre = theta.mean(1, keepdim=True)
-        modes = self._find_modes(centre)
-        count = len(modes.loc)
-        spread = centre[:, 0].expand(count, -1), theta.std(1).expand(count, -1)
-        batch = self.expander.around(*spread, modes)
-        start = modes.loc[:, 0]
-        marginal = Marginal(batch, trivial_forest(*start.shape), start, self.tolerance / 2)
+        if not self.is_checked and self._expansion is not None:
+            is_false = self._follow(theta, self._expansion)
+            values, slopes = self._marginal(self._expansion)(theta, differentiate)
+            return values.masked_fill(is_false[:, None], -math.inf), slopes
+        self._expansion = self._expanded(theta, self._start, torch.ones(len(self._start.loc)) > 0)
+        marginal = self._marginal(self._expansion)
         if not self.is_checked:
             return marginal(theta, differentiate)
         added, left = self._added_back(marginal.joint, theta, differentiate)
         values, slopes = marginal(theta, differentiate)
         self.error = marginal.error + left
         return values + added, slopes
+
+    def _marginal(self, expansion: Expansion) -> Marginal:
+        start = expansion.origin[:, self.expander.kept.shared.dim :]
+        batch = self.expander.stand_in(expansion)
+        return Marginal(batch, trivial_forest(*start.shape), start, self.tolerance / 2)
+
+    def _expanded(self, theta: Tensor, guess: Conditional, active: Tensor) -> Expansion:
+        """Around the draws' mean, and the modes there. Inactive members' are arbitrary."""
+        centre = theta.mean(1, keepdim=True)
+        found = []
+        for exact, members in zip(self.exact, self._members, strict=True):
+            own = map_tensors(itemgetter(members), guess)
+            if active[members].any():
+                (own,) = find_modes(exact.joint, _own(centre, members), [own.loc])
+            found.append(own)
+        means, sds = (part.expand(len(active), -1) for part in (centre[:, 0], theta.std(1)))
+        return self.expander.around(means, sds, _joined(found), active)
+
+    def _follow(self, theta: Tensor, old: Expansion) -> Tensor:
+        """Expand afresh only where the rows are to fit better, and say whose promise was false.
+
+        A search could exploit an expansion at a poor fit, which falls further than the rows do.
+        """
+        centre = theta.mean(1, keepdim=True)
+        (modes,) = find_modes(self._marginal(old).joint, centre, None)
+        _, promised = self.expander.stand_in(old).apart(centre, modes.loc[:, :, None])
+        # About what a client's own best fit gains over the pooled one.
+        is_promising = old.derivatives.value - promised[:, 0, 0] > theta.shape[2]
+        if not is_promising.any():
+            return is_promising
+        new = self._expanded(theta, modes, is_promising)
+        is_better = new.derivatives.value < old.derivatives.value
+        self._expansion = choose(is_promising & is_better, new, old)
+        return is_promising & ~is_better
 
     def _added_back(self, joint: Joint, theta: Tensor, differentiate: bool) -> tuple[Tensor, float]:
         """What the stand-in misses at each draw, and the usual size of what is then left."""
@@ -98,13 +137,6 @@ class Condensed:
         if not (left <= self.tolerance and missed.mean(1).abs().max() <= MOST_MISSED):
             raise Obstacle("the rows' loss is not a quadratic over these draws")
         return added, left
-
-    def _find_modes(self, centre: Tensor) -> Conditional:
-        parts = zip(self.exact, self._members, strict=True)
-        found = [find_modes(e.joint, _own(centre, own), [self._modes[own]]) for e, own in parts]
-        (modes,) = _joined(found)
-        self._modes = modes.loc
-        return modes
 
     @torch.no_grad()
     def _missed(self, joint: Joint, theta: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.gaussians.families import FullGaussian
+from pyrofed.io.records import record
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.marginal.linear_losses import LinearLosses
 from pyrofed.model.marginal.modes import Conditional
@@ -31,11 +32,11 @@ STEPS = (1e-12, 1e-7)
 DEPENDENT = 1e-6
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class StandIn(AfterTotal):
-    """The local sites' terms less the quadratic. Tensors have a leading axis of members."""
+@record("Expansion")
+class Expansion:
+    """The rows' loss around one point for each member."""
 
-    #: The shared and then the local values, at which the rows' loss has these ``derivatives``.
+    #: The shared and then the local values, at which the loss has these ``derivatives``.
     origin: Tensor
     derivatives: Expectation
     #: The kept rows' predictors there, and their slopes in all the values.
@@ -44,16 +45,31 @@ class StandIn(AfterTotal):
     #: (members, kept rows, all values): the move of the local values that shifts each predictor.
     making_up: Tensor
 
-    def _evaluate(self, theta: Tensor, z: Tensor | None, elementwise: bool) -> Tensor:
-        assert z is not None
-        found = super()._evaluate(theta, z, True).flatten(1, 2)
-        values = torch.cat([theta[:, :, None].expand(*z.shape[:3], -1), z], -1)
-        move = values.flatten(1, 2) - self.origin[:, None]
-        beyond_linear = found[..., 1:] - self.predictors[:, None] - move @ self.slopes
+    def loss(self, values: Tensor, predictors: Tensor) -> Tensor:
+        """(members, points), from all the values and the kept rows' predictors at each point."""
+        move = values - self.origin[:, None]
+        beyond_linear = predictors - self.predictors[:, None] - move @ self.slopes
         move = move + beyond_linear @ self.making_up
         value, gradient, curvature = vars(self.derivatives).values()
-        loss = value[:, None] + (move * (gradient[:, None] + move @ curvature / 2)).sum(-1)
-        return (found[..., 0] - loss).view(z.shape[:3])
+        return value[:, None] + (move * (gradient[:, None] + move @ curvature / 2)).sum(-1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StandIn(AfterTotal):
+    """The local sites' terms, less the expansion of the rows' loss."""
+
+    expansion: Expansion
+
+    def apart(self, theta: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Those two, as (members, draws, nodes)."""
+        found = super()._evaluate(theta, z, elementwise=True)
+        values = torch.cat([theta[:, :, None].expand(*z.shape[:3], -1), z], -1)
+        loss = self.expansion.loss(values.flatten(1, 2), found[..., 1:].flatten(1, 2))
+        return found[..., 0], loss.view(z.shape[:3])
+
+    def _evaluate(self, theta: Tensor, z: Tensor | None, elementwise: bool) -> Tensor:
+        assert z is not None
+        return torch.sub(*self.apart(theta, z))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +111,7 @@ class Expander:
             raise Obstacle("a few of a client's rows cannot be run by themselves")
         return cls(LinearLosses(joined, predictor, len(places)), kept)
 
-    def around(self, theta: Tensor, sds: Tensor, modes: Conditional) -> StandIn:
+    def around(self, theta: Tensor, sds: Tensor, modes: Conditional, active: Tensor) -> Expansion:
         """At ``theta`` (members, dim), whose draws have these ``sds``, and the modes there.
 
         The derivatives are averaged over the local values' spread. That carries the pull of the
@@ -105,24 +121,20 @@ class Expander:
         origin = torch.cat([theta, modes.loc[:, 0]], -1)
         root = torch.vmap(torch.block_diag)(steps.diag_embed(), modes.root[:, 0])
         covariance = root @ root.mT
-        q = FullGaussian(origin, torch.linalg.inv(covariance))
-        expected = self.rows.expect(q, blind=True)
-        if expected is None or not expected.finite.all():
+        q = FullGaussian(origin, torch.linalg.inv_ex(covariance).inverse)
+        expected = self.rows.expect(q, active, blind=True)
+        if expected is None:
             raise Obstacle("the rows' loss has no quadratic here")
         at_origin = expected.value - (expected.curvature * covariance).sum((1, 2)) / 2
         predictors, slopes = self._linearised(origin, q.scale)
         is_free = ~self.rows.predictor.direct & (torch.arange(q.dim) >= theta.shape[1])
-        moves = slopes * (q.scale * is_free)[..., None]
-        return StandIn.of(
-            self.kept,
-            place=self.kept.place,
-            rows=self.kept.rows,
-            origin=origin,
-            derivatives=replace(expected, value=at_origin),
-            predictors=predictors,
-            slopes=slopes,
-            making_up=torch.linalg.pinv(moves, rtol=DEPENDENT) * q.scale[:, None],
-        )
+        moves = (slopes * (q.scale * is_free)[..., None]).nan_to_num(0.0, 0.0, 0.0)
+        making_up = torch.linalg.pinv(moves, rtol=DEPENDENT) * q.scale[:, None]
+        return Expansion(origin, replace(expected, value=at_origin), predictors, slopes, making_up)
+
+    def stand_in(self, expansion: Expansion) -> StandIn:
+        kept = self.kept
+        return StandIn.of(kept, place=kept.place, rows=kept.rows, expansion=expansion)
 
     @torch.no_grad()
     def _linearised(self, origin: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:

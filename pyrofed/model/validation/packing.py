@@ -24,7 +24,7 @@ from pyrofed.model.runs.rows import Rows
 #: A call's fixed cost is worth about this many rows of padding.
 CALL_COST = 400
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
-BATCH_ROWS = 16_384
+BATCH_ROWS = 32_768
 #: Wide rows make smaller batches, down to the second number of rows. Temporaries of over 32 MB
 #: come fresh from the system each time, which costs more than the arithmetic on them.
 BATCH_NUMBERS = 2**21

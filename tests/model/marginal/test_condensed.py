@@ -88,6 +88,20 @@ def test_the_rows_take_over_where_draws_are_too_far_apart(clients):
     assert_close(found[0], exact[0], rtol=0, atol=0.01)
 
 
+def test_a_search_cannot_gain_by_wide_draws_around_a_poor_fit(clients):
+    found = SetUp(noncentred, clients, local=("own",))
+    with isolated():
+        theta = draws(found, 0.005)
+        poor = found.prior.shared.unpack(theta.clone())
+        poor["mean"] += 4
+        poor["spread"].mul_(5).sub_(3)
+        poor = torch.cat([part.reshape(1, 40, -1) for part in poor.values()], -1)
+        near = found.likelihood.near_losses(math.inf)
+        best = near.values(theta).amin(1, keepdim=True)
+        # No draw fits the rows much better than the best of those around their own fit.
+        assert (near.values(poor) > best - 5).all()
+
+
 def test_a_large_multilevel_fit_has_the_closed_forms_posterior():
     def model(x, y):
         own = 0.5 * coefficient("own")
