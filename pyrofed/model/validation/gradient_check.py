@@ -54,22 +54,35 @@ def _disagree(
     batch: Batch,
 ) -> Tensor:
     """For each direction, whether autograd's slope differs from a central difference."""
+    value, slope, kinks = _by_autograd(evaluate, point, directions)
+    steps = radius * torch.tensor(STEPS)
+    moves = torch.cartesian_prod(torch.cat([steps, -steps]), torch.arange(len(directions)).double())
+    with torch.no_grad():
+        # Each call's points are made for it, since all of a large network's would fill memory.
+        values = [
+            evaluate(directions[some[:, 1].long()].mul_(some[:, :1]).add_(point))
+            for some in moves.split(batch.draws_per_call())
+        ]
+    up, down = torch.cat(values).view(2, len(steps), -1)
+    coarse, fine = (up - down) / (2 * steps[:, None])
+    # Where the two differences disagree, as at a kink, they say nothing against autograd.
+    doubt = 10 * (coarse - fine).abs() + 1e-13 * (1 + value.abs()) / steps[1] + kinks
+    return (fine - slope).abs() > TOLERANCE * (fine.abs() + slope.abs()) + doubt
+
+
+def _by_autograd(
+    evaluate: Callable[[Tensor], Tensor], point: Tensor, directions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The value and, for each direction, the slope and how much of it kinks may explain.
+
+    A network of ReLUs has so many kinks that both differences can be wrong in the same way.
+    """
     point = point.detach().requires_grad_()
     value = evaluate(point[None])
     slopes = gradient(value, point)
-    slope = directions @ slopes
-    steps = radius * torch.tensor(STEPS)[:, None]
-    moves = (steps[..., None] * directions).flatten(0, 1)
-    with torch.no_grad():
-        points = torch.cat([point + moves, point - moves])
-        up, down = torch.cat([evaluate(p) for p in points.split(batch.draws_per_call())]).chunk(2)
-        coarse, fine = (up - down).view(2, -1) / (2 * steps)
-        # Where the two differences disagree, as at a kink, they say nothing against autograd.
-        doubt = 10 * (coarse - fine).abs() + 1e-13 * (1 + value.abs()) / steps[1]
-        # A network of ReLUs has so many kinks that both differences can be wrong in the same way.
-        moved = directions != 0
-        doubt += KINKS * (moved * slopes).norm(dim=1) * (moved.sum(1) > TESTED_ALONE)
-        return (fine - slope).abs() > TOLERANCE * (fine.abs() + slope.abs()) + doubt
+    lengths = torch.stack([slopes[direction != 0].norm() for direction in directions])
+    kinks = KINKS * lengths * (directions.count_nonzero(1) > TESTED_ALONE)
+    return value.detach(), directions @ slopes, kinks
 
 
 def _directions(layout: Layout, shared_dim: int) -> Tensor:
