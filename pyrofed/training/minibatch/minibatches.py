@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +50,7 @@ NETWORK_DIM = 1000
 MONITORED_ROWS = 128
 #: The most numbers of datasets that are held in memory, where each takes 12 bytes.
 HELD_NUMBERS = 2**26
+_FLOATS = frozenset([torch.float32, torch.float64])
 
 
 @record("Batching")
@@ -137,7 +138,7 @@ class Minibatches:
     def __init__(self, clients: Mapping[str, Bound], program: Program, batching: Batching) -> None:
         self.names = tuple(clients)
         self.batching = batching
-        self._dtypes = {bound.dtype for bound in clients.values()} - {None}
+        self._dtypes = {bound.dtypes & _FLOATS for bound in clients.values()} - {frozenset()}
         #: Lets a trainer keep buffers from one round to the next.
         self.cache: dict[Any, Any] = {}
         self._factors: tuple[str, ...] = ()
@@ -190,10 +191,7 @@ class Minibatches:
             centre = self.shared.pack(free_values(sites, Role.SHARED))
             points = [at(self.shared.unpack(t), at_centre) for t in (near, 2 * centre - near)]
             rows, coupling = verify_on_sample(guess, list(clients.values()), program, points)
-        # Training is in float32 if the data came in it or, as tokens do, came without floats.
-        networks = networks_of(sites).values()
-        dtypes = self._dtypes or {w.dtype for n in set(networks) for w in n.module.parameters()}
-        self.dtype = torch.float32 if dtypes and torch.float64 not in dtypes else torch.float64
+        self.dtype = _training_dtype(self._dtypes, networks_of(sites).values())
         if self.head is None and not may_be_rescaled(sites):
             calls = run_with_layers(program, sample, self.shared.unpack(near))[1]
             last = [call.layer for call in calls.values()][-1:]
@@ -283,6 +281,21 @@ def in_minibatches(bound: Bound, program: Program, batching: Batching | None) ->
         sample = sample_of(bound, rows) if rows.arguments else bound
         sites = replace(program, lenient=True).run(sample, at_centre, partial=True)
     return batching.applies_to(Layout.of(free_values(sites, Role.SHARED)), program)
+
+
+def _training_dtype(
+    data: Collection[frozenset[torch.dtype]], networks: Iterable[Any]
+) -> torch.dtype:
+    """``data`` has the floating-point types of each client that has any.
+
+    A float32 network stays so beside some float64 data, which is how Python's floats are collated.
+    """
+    weights = {w.dtype for network in set(networks) for w in network.module.parameters()}
+    if weights and torch.float64 not in weights:
+        is_narrow = all(torch.float32 in own for own in data)
+    else:
+        is_narrow = set(data) == {frozenset([torch.float32])}
+    return torch.float32 if is_narrow else torch.float64
 
 
 def _held_if_small(clients: Mapping[str, Bound]) -> Mapping[str, Bound]:

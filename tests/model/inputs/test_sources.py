@@ -55,6 +55,33 @@ def test_a_dataset_gives_the_fit_and_the_score_of_its_tensors(held, monkeypatch)
     assert result.score(datasets, draws=3).log_density == result.score(tensors, draws=3).log_density
 
 
+@pytest.mark.parametrize(
+    ("inputs", "weights", "trained"),
+    [
+        (torch.float32, torch.float32, torch.float32),
+        (torch.float64, torch.float32, torch.float64),
+        (torch.float32, torch.float64, torch.float64),
+    ],
+)
+def test_an_outcome_that_is_collated_as_float64_does_not_widen_a_network(inputs, weights, trained):
+    module = seeded(lambda: nn.Linear(2, 1)).to(weights)
+    network, seen = pyrofed.bayesian(module), set()
+    module.register_forward_pre_hook(lambda _, args: seen.add(args[0].dtype))
+
+    def model(x, y=None):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(network(x)[:, 0], 1.0), obs=y)
+
+    class Noisy(Transformed):
+        def __getitem__(self, row):
+            return self.transform(self.x[row]), float(self.y[row])
+
+    x, y = blobs()[0]
+    data = Noisy(x.to(inputs), y, lambda row: row + torch.rand_like(row))
+    fit(model, [data], METHOD, 2, callback=lambda r: seen.clear() if r.rounds == 1 else None)
+    assert seen == {trained}
+
+
 def test_a_large_dataset_is_scored_a_part_at_a_time(monkeypatch):
     module = small_network()
     result = fit(classifier(pyrofed.bayesian(module)), blobs(), METHOD, 2)
