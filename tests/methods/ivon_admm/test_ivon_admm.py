@@ -26,6 +26,7 @@ from torch.testing import assert_close
 import pyrofed
 from pyrofed import IVONADMM, ConvergenceError, SettingsError
 from pyrofed.gaussians.families import DiagonalGaussian
+from pyrofed.methods.ivon_admm import draw_width
 from pyrofed.training.ivon import IVON
 from pyrofed.training.optimisers import Quadratic
 
@@ -307,3 +308,15 @@ def test_only_a_default_prior_keeps_up_with_the_default_temperature(prior_scale,
     fit(model, clients, Unlimited(epochs=1), 25)
     # It starts at 100, and the gap shrinks by a half or, once the loss stalls, less in each round.
     assert float(fitted[-1][:, 1].median()) == pytest.approx(precision, abs=1)
+
+
+@pytest.mark.parametrize(("many_rows", "share"), [(50_000, 1.0), (100, 0.5)])
+def test_draws_spread_further_when_rows_are_few(many_rows, share, monkeypatch):
+    """The weights of an input of zeros keep a prior that is far wider than the cap."""
+    monkeypatch.setattr(draw_width, "MANY_ROWS_FOR_FIRST_LAYERS", many_rows)
+    model = classifier(pyrofed.bayesian(small_network(hidden=32), prior_scale=10.0))
+    clients = [(x * torch.tensor([1.0, 0.0]), y) for x, y in blobs()]
+    gaussian = fit(model, clients, IVONADMM(epochs=1), 20).gaussian
+    site = gaussian.slices["0.weight"]
+    widest = float(gaussian.precision[site].rsqrt().max())
+    assert widest == pytest.approx(share * float(gaussian.loc[site].square().mean().sqrt()))
