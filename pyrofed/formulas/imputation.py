@@ -182,5 +182,4 @@ class _Regression:
         mean = self._spread.mean + self._spread.sd * predictor.squeeze(-1)
         sd = self._spread.sd * shared["sigma"]
         pyro.sample(self.observed, dist.Normal(mean, sd).mask(is_recorded), obs=given)
-        noise = pyro.sample(self.latent, STANDARD.distribution())
-        return torch.where(is_recorded, given, mean + sd * noise)
+        return torch.where(is_recorded, given, pyro.sample(self.latent, dist.Normal(mean, sd)))

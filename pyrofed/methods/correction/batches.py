@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from pyrofed.gaussians.families import FullGaussian
 from pyrofed.io.records import record
 from pyrofed.methods.correction.chart import Chart
-from pyrofed.methods.correction.diagnostics import Weighted
+from pyrofed.methods.correction.diagnostics import TRUST, Weighted
 from pyrofed.methods.correction.sampler import CHAINS
 from pyrofed.methods.correction.surrogate import Surrogate
 from pyrofed.model.priors.prior import Prior
@@ -32,6 +33,19 @@ class Batch:
     log_joint: Tensor
     #: Of the prior times the surrogate likelihood: the log of its integral, and the error of that.
     normaliser: tuple[float, float]
+
+    def extended_if_exact(self, prior: Prior, theta: Tensor) -> Batch:
+        """With further draws at their predicted losses, if predictions miss next to nothing."""
+        unwalled = replace(self.surrogate, wall=math.inf)
+        excess = self.losses - predicted_losses(prior, unwalled, self.theta)
+        if not excess.std() < TRUST.negligible_misfit:
+            return self
+        losses = excess.mean() + predicted_losses(prior, unwalled, theta)
+        log_joint = -(losses + prior.values(theta[None])[0])
+        log_joint = log_joint.nan_to_num(-math.inf, -math.inf, -math.inf)
+        pairs = (self.theta, theta), (self.losses, losses), (self.log_joint, log_joint)
+        theta, losses, log_joint = map(torch.cat, pairs)
+        return replace(self, theta=theta, losses=losses, log_joint=log_joint)
 
 
 def predicted_losses(prior: Prior, surrogate: Surrogate, theta: Tensor) -> Tensor:

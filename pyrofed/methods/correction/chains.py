@@ -19,8 +19,16 @@ from pyrofed.gaussians.noise import balanced_normals, derive_seed
 from pyrofed.io.records import map_tensors, record
 from pyrofed.methods.correction.batches import Batch, pooled
 from pyrofed.methods.correction.chart import Chart
-from pyrofed.methods.correction.diagnostics import Corrected, Weighted
-from pyrofed.methods.correction.effort import ENOUGH, MAX_NUMBERS, SURPLUS, Spent, chain_aim
+from pyrofed.methods.correction.diagnostics import TRUST, Corrected, Weighted
+from pyrofed.methods.correction.effort import (
+    COSTLY,
+    ENOUGH,
+    MAX_NUMBERS,
+    SURPLUS,
+    Spent,
+    chain_aim,
+    cost,
+)
 from pyrofed.methods.correction.fitted import Fitted, choose
 from pyrofed.methods.correction.requests import Draws, DrawsReply, FitPoints, log_joint_at
 from pyrofed.methods.correction.sampler import CHAINS, Sampler, StuckError, population
@@ -38,13 +46,15 @@ LEAST_POINTS = 256
 UNCOVERED = 0.05
 #: A surrogate whose misfit stays above this, in nats, gives no usable weights.
 HOPELESS = 3.0
+#: Where draws are costly, a surrogate that seems exact is tested at only this many.
+PILOT = 4 * CHAINS
 UNSETTLED = (
     "this is the Gaussian. The likelihood is too far from a quadratic, in too many values, for "
     "importance weights to verify or mend it"
 )
 
 
-@record("Chaining")
+@record("Chaining", added=["held"])
 class Chaining:
     guide: FullGaussian
     spent: Spent
@@ -57,6 +67,8 @@ class Chaining:
     batches: tuple[Batch, ...] = ()
     #: Of the surrogate after each exchange.
     misfits: tuple[float, ...] = ()
+    #: Further draws from the source, which count if it proves exact at those that are out.
+    held: Tensor | None = None
 
 
 def start(server: Server, guide: FullGaussian, spent: Spent, earlier: Corrected | None) -> Progress:
@@ -76,6 +88,8 @@ def server_step(server: Server, progress: Progress, total: DrawsReply) -> Progre
     losses = total.losses[0].masked_fill(log_joint == -math.inf, math.inf)
     if state.source is not None and state.normaliser is not None:
         batch = Batch(state.source.surrogate, theta, losses, log_joint, state.normaliser)
+        if state.held is not None:
+            batch = batch.extended_if_exact(server.prior, state.held)
         state = replace(state, batches=(*state.batches, batch))
 
     result = progress.outcome
@@ -107,7 +121,11 @@ def server_step(server: Server, progress: Progress, total: DrawsReply) -> Progre
     except StuckError:
         return Progress(None, result, None, figures)
     unshaped, request = _request(server, theta, _where_to_fit(theta, weighted))
-    state = replace(state, unshaped=unshaped, normaliser=normaliser)
+    held = None
+    may_be_exact = fitted.misfit < TRUST.negligible_misfit and not state.batches
+    if normaliser is not None and may_be_exact and cost(server) >= COSTLY and len(theta) > PILOT:
+        request, held = replace(request, theta=theta[:PILOT]), theta[PILOT:]
+    state = replace(state, unshaped=unshaped, normaliser=normaliser, held=held)
     return Progress(request, result, state, figures)
 
 

@@ -18,7 +18,15 @@ from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import record
 from pyrofed.methods.correction import polynomial
 from pyrofed.methods.correction.diagnostics import TRUST, Weighted
-from pyrofed.methods.correction.effort import ENOUGH, MAX_NUMBERS, SKEWED, SURPLUS, cost, direct_aim
+from pyrofed.methods.correction.effort import (
+    COSTLY,
+    ENOUGH,
+    MAX_NUMBERS,
+    SKEWED,
+    SURPLUS,
+    cost,
+    direct_aim,
+)
 from pyrofed.methods.correction.proposals import Mixture, adapt
 from pyrofed.methods.correction.requests import Draws, DrawsReply, log_joint_at
 from pyrofed.methods.protocol import JointAtDraws, Progress, Server
@@ -37,9 +45,8 @@ MAX_DRAWS = 8192
 #: followed for up to this many exchanges, though there may be no cause for a flag.
 FINITE_VARIANCE = 0.5
 TAIL_EXCHANGES = 3
-#: From this cost in rows on, a polynomial is tried if its *pilot*, the draws that it is fitted to,
-#: is at most this share of the draws that it would save.
-COSTLY = 2500
+#: Where draws are costly, a polynomial is tried if its *pilot*, the draws that it is fitted to, is
+#: at most this share of the draws that it would save.
 PILOT_SHARE = 0.4
 POLYNOMIAL_DRAWS = 6000
 #: A mode with less of the weight gets no further draws.

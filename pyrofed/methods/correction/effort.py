@@ -10,6 +10,8 @@ from pyrofed.model.priors.stand_in import columns_in
 INTEGRAL_COST = 8
 #: A plain row has up to this many columns.
 PLAIN_COLUMNS = 20
+#: From this cost of a draw on, in rows, it pays to predict losses in place of asking for them.
+COSTLY = 2500
 #: Above this misfit a posterior is skewed, and quantiles in its long tail need more draws.
 SKEWED = 0.25
 #: An exchange asks for this many times the aim, and this share of the aim is enough.

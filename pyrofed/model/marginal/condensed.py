@@ -30,6 +30,8 @@ LEAST_ROWS_EACH = 10
 PILOT_DRAWS = 8
 #: Those for each shared value, if a plane is fitted to what it misses.
 PLANE_DRAWS = 4
+#: What a plane leaves moves no mean, and so may be this many times the tolerance.
+BEYOND_PLANE = 2
 #: In nats. A stand-in that misses more on average was not made where the mass is.
 MOST_MISSED = 0.1
 
@@ -130,11 +132,13 @@ class Condensed:
         left = typical((missed - added).sum(0))
         # Most of a cubic's effect is linear in the draws. Where they are many, it pays to fit that.
         head = theta[:, : PLANE_DRAWS * theta.shape[2]]
-        if left > self.tolerance and not differentiate and 4 * head.shape[1] <= theta.shape[1]:
+        allowed = self.tolerance
+        if left > allowed and not differentiate and 4 * head.shape[1] <= theta.shape[1]:
             missed = self._missed(joint, head)
             (added,) = least_squares(head[0], [missed])(theta[0])
             left = typical((missed - added[:, : head.shape[1]]).sum(0))
-        if not (left <= self.tolerance and missed.mean(1).abs().max() <= MOST_MISSED):
+            allowed *= BEYOND_PLANE
+        if not (left <= allowed and missed.mean(1).abs().max() <= MOST_MISSED):
             raise Obstacle("the rows' loss is not a quadratic over these draws")
         return added, left
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -65,12 +66,16 @@ class StandIn:
         """None if the model cannot be run so. Local sites lie this far off their centres."""
         choose = at(prior.shared.unpack(prior.centre), near_centre(local_radius, seed=0))
 
-        def on(bound: Bound) -> StandIn:
-            filled = _filled(bound, _distant_ranges(prior))
+        def on(made_up: Callable[[], Bound], index: str | None) -> StandIn:
+            filled = _filled(made_up(), _distant_ranges(prior))
+            if index is not None:
+                filled = filled.given({index: torch.zeros_like(filled.arguments[index])})
             return cls(prior, filled, prior.program.run(filled, choose))
 
-        # A model may insist on its number of rows.
-        ways = (lambda: on(_lengthened(prior)), lambda: on(prior.made_up))
+        # A model may insist on its number of rows, or have an index into just one group.
+        bounds = (lambda: _lengthened(prior), lambda: prior.made_up)
+        indices = [k for k, tensor in prior.made_up.tensors.items() if tensor.dtype == torch.long]
+        ways = (partial(on, bound, index) for index in (None, *indices) for bound in bounds)
         return fastest_agreeing(ways)[0]
 
     @property

@@ -15,19 +15,22 @@ from problems import F64, linear, logistic, logistic_data, randn, regression, sp
 from stepping import Stepper
 from torch.testing import assert_close
 
-import pyrofed
 from pyrofed import BayesADMM
 from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Natural
 from pyrofed.methods.bayes_admm.natural_gradient import (
     MAX_LOCAL_ROUNDS,
+    REACH,
     Step,
     continue_from,
+    convex_gap,
     next_penalty,
 )
 from pyrofed.methods.bayes_admm.rounds import Reply, Round
 from pyrofed.methods.bayes_admm.stopping import StoppingRule
 from pyrofed.model.runs.scope import isolated
+from pyrofed.solvers.expectation import Expectation
 from pyrofed.solvers.search import Search
+from pyrofed.solvers.variational import Solution
 
 DATA, EXACT = regression(correlation=0.5)
 CLIENTS = split(DATA, (10, 20, 30))
@@ -223,18 +226,12 @@ def test_a_request_cannot_change_the_penalty_that_clients_agreed_to(rho, asked):
         round_at(asked).evaluations(server)
 
 
-def test_round_one_does_not_run_down_the_scale_of_effects_that_each_client_has_one_of():
-    """No client can tell that scale from the mean, so each one's loss falls along a ridge."""
-
-    def model(y):
-        mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
-        own = pyro.sample("own", dist.Normal(mean, pyro.sample("spread", dist.HalfNormal(2.0))))
-        with pyro.plate("rows", len(y)):
-            pyro.sample("y", dist.Normal(own, 0.1), obs=y)
-
-    clients = [
-        {"y": -1.5 + 0.1 * randn(1, seed=k) + 0.1 * randn(5, seed=99 + k)} for k in range(40)
-    ]
-    posterior = pyrofed.fit(model, clients, local="own", progress=False)
-    # A round whose Gaussian is rejected leaves the best objective as it was.
-    assert (posterior.history["objective"].dropna().diff().dropna() < 0).all()
+def test_a_dual_follows_a_concave_slope_for_only_a_few_sds():
+    q = FullGaussian(torch.zeros(1, 2), torch.diag(torch.tensor([4.0, 25.0]))[None])
+    loss = Expectation(
+        torch.zeros(1), torch.tensor([[1.0, 2.0]]), q.precision * torch.tensor([1, -0.1])
+    )
+    base = Natural(torch.zeros(1, 2), torch.zeros(1, 2, 2))
+    dual = convex_gap(Solution(Search.against(q, loss), base), q) + q.natural
+    # The convex direction keeps Newton's step.
+    assert_close(q.from_natural(dual).loc[0], torch.tensor([-1 / 4, -REACH / 5]))

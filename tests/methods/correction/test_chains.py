@@ -38,6 +38,29 @@ def test_a_funnel_is_right_however_it_is_written(model):
     assert len(posterior.history) <= 12
 
 
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_costly_draws_are_predicted_only_if_the_surrogate_proves_exact(is_exact, monkeypatch):
+    def noisy(server, theta, total):
+        total.losses.add_(0.0 if is_exact else 0.1 * randn(len(theta), seed=0))
+        asked.append(len(theta))
+        return log_joint_at(server, theta, total)
+
+    def after_the_first(server, theta, total):
+        return (noisy if len(theta) >= chains.PILOT else log_joint_at)(server, theta, total)
+
+    asked, log_joint_at = [], chains.log_joint_at
+    monkeypatch.setattr(chains, "log_joint_at", after_the_first)
+    group = torch.arange(4000) % h.GROUPS
+    data = {"group": group, "y": 0.03 * randn(h.GROUPS, seed=2)[group] + randn(4000, seed=3)}
+    posterior = fit(h.non_centred, clients_of(data))
+    assert (max(asked) == chains.PILOT) == is_exact
+    exact = Exact.of(data, h.INDEPENDENT)
+    draws = posterior.sample(20_000)
+    assert_matches(draws["tau"], *exact.tau)
+    assert_matches(draws["effect"], *exact.effect)
+    assert abs(posterior.log_evidence - exact.log_evidence) < 6 * posterior.log_evidence_se < 0.3
+
+
 def test_a_horseshoe_matches_quadrature():
     def model(group, y):
         scale = pyro.sample("tau", dist.HalfCauchy(0.1))

@@ -94,3 +94,15 @@ def test_an_exempt_site_is_no_reason_to_search():
         return dist.Normal(torch.exp(real("log_scale")) * real("effect") * x, 1.0)
 
     assert is_suspect(scaled) and not is_suspect(scaled, exempt=["log_scale"])
+
+
+def test_an_index_into_one_group_is_no_reason_to_search():
+    def model(group, y):
+        with pyro.plate("groups", 1):
+            effect = pyro.sample("effect", dist.Normal(real(), positive()))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Bernoulli(logits=effect[group]), obs=y)
+
+    rows = {"group": torch.zeros(20, dtype=torch.long), "y": (randn(20, seed=1) > 0).double()}
+    with isolated():
+        assert not may_have_several_modes(Stepper(model, [rows], pyrofed.BayesADMM()).server.prior)
