@@ -26,10 +26,10 @@ from pyrofed.support.slowdowns import note_slowdown
 #: With fewer rows, in all or for each shared value, a stand-in saves little and is seldom exact.
 LEAST_ROWS = 500
 LEAST_ROWS_EACH = 10
-#: The draws at which the stand-in is compared with the rows.
-PILOT_DRAWS = 8
-#: Those for each shared value, if a plane is fitted to what it misses.
-PLANE_DRAWS = 4
+#: The draws at which a stand-in is compared with the rows, in a round. Those of the correction have
+#: the last word, and must meet the skew of any one value, so it takes some for each shared value.
+ROUND_DRAWS = 8
+CORRECTION_DRAWS_EACH = 4
 #: What a plane leaves moves no mean, and so may be this many times the tolerance.
 BEYOND_PLANE = 2
 #: In nats. A stand-in that misses more on average was not made where the mass is.
@@ -66,7 +66,7 @@ class Condensed:
         self.error = torch.zeros(2)
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        if self.stands_in and theta.shape[1] > PILOT_DRAWS:
+        if self.stands_in and theta.shape[1] >= 2 * _pilot_draws(theta, differentiate):
             found, reason = fastest_agreeing([partial(self._on_stand_in, theta, differentiate)])
             if found is not None:
                 return found
@@ -127,17 +127,14 @@ class Condensed:
 
     def _added_back(self, joint: Joint, theta: Tensor, differentiate: bool) -> tuple[Tensor, float]:
         """What the stand-in misses at each draw, and the usual size of what is then left."""
-        missed = self._missed(joint, theta[:, :PILOT_DRAWS])
-        added = missed.mean(1, keepdim=True)
-        left = typical((missed - added).sum(0))
-        # Most of a cubic's effect is linear in the draws. Where they are many, it pays to fit that.
-        head = theta[:, : PLANE_DRAWS * theta.shape[2]]
-        allowed = self.tolerance
-        if left > allowed and not differentiate and 4 * head.shape[1] <= theta.shape[1]:
-            missed = self._missed(joint, head)
-            (added,) = least_squares(head[0], [missed])(theta[0])
-            left = typical((missed - added[:, : head.shape[1]]).sum(0))
-            allowed *= BEYOND_PLANE
+        pilot = theta[:, : _pilot_draws(theta, differentiate)]
+        missed = self._missed(joint, pilot)
+        if differentiate:
+            added, allowed = missed.mean(1, keepdim=True), self.tolerance
+        else:  # most of a cubic's effect is linear in the draws
+            (added,) = least_squares(pilot[0], [missed])(theta[0])
+            allowed = BEYOND_PLANE * self.tolerance
+        left = typical((missed - added[:, : pilot.shape[1]]).sum(0))
         if not (left <= allowed and missed.mean(1).abs().max() <= MOST_MISSED):
             raise Obstacle("the rows' loss is not a quadratic over these draws")
         return added, left
@@ -154,6 +151,10 @@ class Condensed:
             parts = (integrate(exact.joint, *of_draws((point, own), d), rules).value for d in steps)
             on_rows.append(torch.cat(list(parts), 1))
         return torch.cat(on_rows) - integrate(joint, theta, gaussian, rules).value
+
+
+def _pilot_draws(theta: Tensor, differentiate: bool) -> int:
+    return ROUND_DRAWS + (0 if differentiate else CORRECTION_DRAWS_EACH * theta.shape[2])
 
 
 def _own(tensor: Tensor, members: Tensor) -> Tensor:

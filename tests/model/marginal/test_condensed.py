@@ -53,13 +53,13 @@ def clients():
     return split({"x": design(ROWS, DIM, seed=0), "y": y}, SIZES)
 
 
-def draws(found, slope_sd):
+def draws(found, slope_sd, count=40):
     """About as wide as a posterior: the rows pin the slopes, and leave the others loose."""
     layout = found.prior.shared
     sds = {"w": slope_sd, "sd": slope_sd, "mean": 0.3, "spread": 0.3}
     centre = {"sd": math.log(0.5), "spread": -0.5}
-    noise = layout.unpack(randn(40, layout.dim, seed=2))
-    parts = [(centre.get(n, 0.0) + sds[n] * noise[n]).reshape(40, -1) for n in layout.shapes]
+    noise = layout.unpack(randn(count, layout.dim, seed=2))
+    parts = [(centre.get(n, 0.0) + sds[n] * noise[n]).reshape(count, -1) for n in layout.shapes]
     return torch.cat(parts, 1)[None]
 
 
@@ -82,6 +82,13 @@ def test_a_stand_in_gives_the_integrals_over_the_rows(model, clients):
     assert ((gradients - exact_gradients).mean(1) * sds).abs().max() < 0.01
 
 
+def test_a_client_alone_gets_what_it_gets_among_others(clients):
+    near, alone, _, _ = both(noncentred, dict([*clients.items()][1:2]), 0.005)
+    assert near.evaluators[0].stands_in
+    # Each is within the tolerance of the rows' own.
+    assert_close(alone[0][0], both(noncentred, clients, 0.005)[1][0][1], rtol=0, atol=0.02)
+
+
 def test_the_rows_take_over_where_draws_are_too_far_apart(clients):
     near, found, exact, _ = both(slopes, clients, 0.3)
     assert not near.evaluators[0].stands_in
@@ -97,9 +104,26 @@ def test_a_search_cannot_gain_by_wide_draws_around_a_poor_fit(clients):
         poor["spread"].mul_(5).sub_(3)
         poor = torch.cat([part.reshape(1, 40, -1) for part in poor.values()], -1)
         near = found.likelihood.near_losses(math.inf)
-        best = near.values(theta).amin(1, keepdim=True)
+        best = near.gradients(theta)[0].amin(1, keepdim=True)
         # No draw fits the rows much better than the best of those around their own fit.
-        assert (near.values(poor) > best - 5).all()
+        assert (near.gradients(poor)[0] > best - 5).all()
+
+
+@pytest.mark.parametrize("rare_sd", [0.005, 1.0])
+def test_the_correction_has_the_rows_losses_whether_or_not_a_rare_trait_skews_them(
+    clients, rare_sd
+):
+    for data in clients.values():
+        data["x"][:, 0] = (torch.arange(len(data["x"])) < 2).double()
+    found = SetUp(centred, clients, local=("own",))
+    with isolated():
+        theta = draws(found, 0.005, count=90)
+        found.prior.shared.unpack(theta)["w"][:, 8:, 0] *= rare_sd / 0.005
+        near = found.likelihood.near_losses(0.002)
+        errors = near.values(theta) - found.likelihood.losses(1e-4).values(theta)
+    assert near.evaluators[0].stands_in == (rare_sd < 1)
+    # Twice the total of the clients' tolerances.
+    assert errors.sum(0).abs().mean() < 2 * 0.002 * len(SIZES)
 
 
 def test_a_large_multilevel_fit_has_the_closed_forms_posterior():
