@@ -57,13 +57,15 @@ class Draws(BatchRequest):
     points: FitPoints | None = None
 
     def client_step(self, party: Party, state: None) -> tuple[None, DrawsReply]:
+        likelihood = party.likelihood
         weight = 1 / party.method.temperature
-        loss = party.likelihood.near_losses(INTEGRAL_TOLERANCE / 2 / self.clients)
+        loss = likelihood.near_losses(INTEGRAL_TOLERANCE / 2 / self.clients)
         losses = coarsened(loss.values(self.theta[None]) * weight, self.clients)
         if self.points is None:
             return None, DrawsReply(losses, loss.errors())
-        rows = torch.tensor([report.rows for report in party.likelihood.reports])
-        rougher = party.likelihood.near_losses(INTEGRAL_TOLERANCE / self.clients)
+        rows = torch.tensor([report.rows for report in likelihood.reports])
+        fresh = likelihood.losses if loss.has_rejected_stand_in else likelihood.near_losses
+        rougher = fresh(INTEGRAL_TOLERANCE / self.clients)
         rougher.trust_stand_ins()
         shape = self.points.fit(rougher, ceilings(losses / weight, rows))
         shape = map_tensors(lambda tensor: tensor[None] * weight, shape)

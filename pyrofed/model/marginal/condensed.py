@@ -11,29 +11,20 @@ import torch
 from torch import Tensor
 
 from pyrofed.io.records import T, choose, map_tensors
-from pyrofed.model.marginal.forecast import least_squares
 from pyrofed.model.marginal.forest import Forest, trivial_forest
 from pyrofed.model.marginal.marginal import Marginal
 from pyrofed.model.marginal.modes import Conditional, Joint, find_modes, of_draws
 from pyrofed.model.marginal.quadrature import integrate
 from pyrofed.model.marginal.quadrature_rules import rules_by_size
-from pyrofed.model.marginal.rule_choice import typical
-from pyrofed.model.marginal.stand_in_rows import Expander, Expansion
-from pyrofed.model.runs.fastest import Obstacle, fastest_agreeing
+from pyrofed.model.marginal.stand_in_checks import draws_compared, in_a_round, in_the_correction
+from pyrofed.model.marginal.stand_in_rows import Expander, Expansion, StandIn
+from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.model.validation.packing import Packed
 from pyrofed.support.slowdowns import note_slowdown
 
 #: With fewer rows, in all or for each shared value, a stand-in saves little and is seldom exact.
 LEAST_ROWS = 500
 LEAST_ROWS_EACH = 10
-#: The draws at which a stand-in is compared with the rows, in a round. Those of the correction have
-#: the last word, and must meet the skew of any one value, so it takes some for each shared value.
-ROUND_DRAWS = 8
-CORRECTION_DRAWS_EACH = 4
-#: What a plane leaves moves no mean, and so may be this many times the tolerance.
-BEYOND_PLANE = 2
-#: In nats. A stand-in that misses more on average was not made where the mass is.
-MOST_MISSED = 0.1
 
 
 def can_condense(part: Packed, forest: Forest | None) -> bool:
@@ -66,7 +57,7 @@ class Condensed:
         self.error = torch.zeros(2)
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        if self.stands_in and theta.shape[1] >= 2 * _pilot_draws(theta, differentiate):
+        if self.stands_in and theta.shape[1] >= 2 * draws_compared(theta.shape[2], differentiate):
             found, reason = fastest_agreeing([partial(self._on_stand_in, theta, differentiate)])
             if found is not None:
                 return found
@@ -86,7 +77,8 @@ class Condensed:
         marginal = self._marginal(self._expansion)
         if not self.is_checked:
             return marginal(theta, differentiate)
-        added, left = self._added_back(marginal.joint, theta, differentiate)
+        check = in_a_round if differentiate else in_the_correction
+        added, left = check(partial(self._compared, marginal.joint), theta, self.tolerance)
         values, slopes = marginal(theta, differentiate)
         self.error = marginal.error + left
         return values + added, slopes
@@ -115,9 +107,9 @@ class Condensed:
         """
         centre = theta.mean(1, keepdim=True)
         (modes,) = find_modes(self._marginal(old).joint, centre, None)
-        _, promised = self.expander.stand_in(old).apart(centre, modes.loc[:, :, None])
+        _, plane, bend = self.expander.stand_in(old).apart(centre, modes.loc[:, :, None])
         # About what a client's own best fit gains over the pooled one.
-        is_promising = old.derivatives.value - promised[:, 0, 0] > theta.shape[2]
+        is_promising = old.derivatives.value - (plane + bend)[:, 0, 0] > theta.shape[2]
         if not is_promising.any():
             return is_promising
         new = self._expanded(theta, modes, is_promising)
@@ -125,23 +117,9 @@ class Condensed:
         self._expansion = choose(is_promising & is_better, new, old)
         return is_promising & ~is_better
 
-    def _added_back(self, joint: Joint, theta: Tensor, differentiate: bool) -> tuple[Tensor, float]:
-        """What the stand-in misses at each draw, and the usual size of what is then left."""
-        pilot = theta[:, : _pilot_draws(theta, differentiate)]
-        missed = self._missed(joint, pilot)
-        if differentiate:
-            added, allowed = missed.mean(1, keepdim=True), self.tolerance
-        else:  # most of a cubic's effect is linear in the draws
-            (added,) = least_squares(pilot[0], [missed])(theta[0])
-            allowed = BEYOND_PLANE * self.tolerance
-        left = typical((missed - added[:, : pilot.shape[1]]).sum(0))
-        if not (left <= allowed and missed.mean(1).abs().max() <= MOST_MISSED):
-            raise Obstacle("the rows' loss is not a quadratic over these draws")
-        return added, left
-
     @torch.no_grad()
-    def _missed(self, joint: Joint, theta: Tensor) -> Tensor:
-        """(members, draws), from the same few nodes on the rows and on their stand-in."""
+    def _compared(self, joint: Joint, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """What the stand-in misses, from the same few nodes on it and on the rows, and its bend."""
         gaussian = find_modes(joint, theta, None)
         rules = rules_by_size(joint.forest.levels[0].width, theta.device)[:1]
         on_rows = []
@@ -150,11 +128,9 @@ class Condensed:
             steps = torch.arange(theta.shape[1]).split(exact.batch.draws_per_call(len(rules[0])))
             parts = (integrate(exact.joint, *of_draws((point, own), d), rules).value for d in steps)
             on_rows.append(torch.cat(list(parts), 1))
-        return torch.cat(on_rows) - integrate(joint, theta, gaussian, rules).value
-
-
-def _pilot_draws(theta: Tensor, differentiate: bool) -> int:
-    return ROUND_DRAWS + (0 if differentiate else CORRECTION_DRAWS_EACH * theta.shape[2])
+        assert isinstance(joint.batch, StandIn)
+        *_, bend = joint.batch.apart(theta, gaussian[0].loc[:, :, None])
+        return torch.cat(on_rows) - integrate(joint, theta, gaussian, rules).value, bend[..., 0]
 
 
 def _own(tensor: Tensor, members: Tensor) -> Tensor:

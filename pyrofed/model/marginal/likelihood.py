@@ -181,6 +181,10 @@ class ClientLosses:
         self.evaluators = evaluators
         self.count = count
 
+    @property
+    def has_rejected_stand_in(self) -> bool:
+        return any(isinstance(e, Condensed) and not e.stands_in for e in self.evaluators)
+
     def trust_stand_ins(self) -> None:
         """Stop comparing them with the rows, since what follows only steers a search."""
         for evaluator in self.evaluators:

@@ -45,13 +45,14 @@ class Expansion:
     #: (members, kept rows, all values): the move of the local values that shifts each predictor.
     making_up: Tensor
 
-    def loss(self, values: Tensor, predictors: Tensor) -> Tensor:
-        """(members, points), from all the values and the kept rows' predictors at each point."""
+    def plane_and_bend(self, values: Tensor, predictors: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss's two parts, (members, points), from the values and kept rows' predictors."""
         move = values - self.origin[:, None]
         beyond_linear = predictors - self.predictors[:, None] - move @ self.slopes
         move = move + beyond_linear @ self.making_up
         value, gradient, curvature = vars(self.derivatives).values()
-        return value[:, None] + (move * (gradient[:, None] + move @ curvature / 2)).sum(-1)
+        plane = value[:, None] + (move @ gradient[..., None])[..., 0]
+        return plane, (move * (move @ curvature)).sum(-1) / 2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,16 +61,17 @@ class StandIn(AfterTotal):
 
     expansion: Expansion
 
-    def apart(self, theta: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Those two, as (members, draws, nodes)."""
+    def apart(self, theta: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Those terms, and the expansion's plane and bend, as (members, draws, nodes)."""
         found = super()._evaluate(theta, z, elementwise=True)
-        values = torch.cat([theta[:, :, None].expand(*z.shape[:3], -1), z], -1)
-        loss = self.expansion.loss(values.flatten(1, 2), found[..., 1:].flatten(1, 2))
-        return found[..., 0], loss.view(z.shape[:3])
+        values = torch.cat([theta[:, :, None].expand(*z.shape[:3], -1), z], -1).flatten(1, 2)
+        plane, bend = self.expansion.plane_and_bend(values, found[..., 1:].flatten(1, 2))
+        return found[..., 0], plane.view(z.shape[:3]), bend.view(z.shape[:3])
 
     def _evaluate(self, theta: Tensor, z: Tensor | None, elementwise: bool) -> Tensor:
         assert z is not None
-        return torch.sub(*self.apart(theta, z))
+        local, plane, bend = self.apart(theta, z)
+        return local - plane - bend
 
 
 @dataclass(frozen=True, eq=False)

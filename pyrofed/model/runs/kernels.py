@@ -84,9 +84,10 @@ def _ordered_logistic(fn: Any, level: Tensor) -> Tensor:
     count = fn.cutpoints.shape[-1]
     if cutpoints.numel() != count or cutpoints.shape[-1] != count:  # they differ between rows
         return fn.log_prob(level)
-    is_level = (level[..., None] == torch.arange(count + 1, device=level.device)).to(
-        cutpoints.dtype
-    )
+    # As in Pyro, a fraction is cut off and an unknown level fails. Fingerprints rely on both.
+    level = level.long()
+    identity = torch.eye(count + 1, dtype=cutpoints.dtype, device=level.device)
+    is_level = identity.index_select(0, level.flatten()).view(*level.shape, count + 1)
     lower = is_level[..., 1:] @ cutpoints.flatten() + torch.where(level == 0, -math.inf, 0.0)
     upper = is_level[..., :-1] @ cutpoints.flatten() + torch.where(level == count, math.inf, 0.0)
     up_to, below = (upper - fn.predictor).sigmoid(), (lower - fn.predictor).sigmoid()

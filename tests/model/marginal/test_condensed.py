@@ -126,6 +126,20 @@ def test_the_correction_has_the_rows_losses_whether_or_not_a_rare_trait_skews_th
     assert errors.sum(0).abs().mean() < 2 * 0.002 * len(SIZES)
 
 
+def test_a_kink_that_only_a_late_draw_passes_is_found(clients):
+    def kinked(x, y):
+        own = pyro.sample("own", dist.Normal(coefficient("mean"), spread()))
+        observe(dist.Bernoulli(logits=own + x @ coefficient("w", DIM).clamp(min=-0.05)), y)
+
+    found = SetUp(kinked, clients, local=("own",))
+    with isolated():
+        theta = draws(found, 0.005, count=90)
+        found.prior.shared.unpack(theta)["w"][:, -1, 0] = -0.2
+        near = found.likelihood.near_losses(0.002)
+        near.values(theta)
+    assert near.has_rejected_stand_in
+
+
 def test_a_large_multilevel_fit_has_the_closed_forms_posterior():
     def model(x, y):
         own = 0.5 * coefficient("own")

@@ -50,3 +50,13 @@ def test_a_certain_outcome_has_a_log_probability_of_zero(differentiated):
     with torch.set_grad_enabled(differentiated):
         assert kernels.log_prob(fn, torch.tensor([0.0, 1.0])).tolist() == [0, 0]
         assert kernels.log_prob(fn, torch.tensor([1.0, 0.0])).isneginf().all()
+
+
+def test_made_up_ordinal_levels_are_treated_as_pyro_does():
+    """The fingerprints in results of 0.1.0 were taken so."""
+    fn = dist.OrderedLogistic(torch.zeros(3), torch.tensor([-1.0, 0.5]), validate_args=False)
+    fractions = torch.tensor([0.3, 1.9, 2.5])
+    torch.testing.assert_close(kernels.log_prob(fn, fractions), fn.log_prob(fractions))
+    for unknown in (-1.0, 3.0):
+        with pytest.raises((IndexError, RuntimeError)):
+            kernels.log_prob(fn, torch.full((3,), unknown))
