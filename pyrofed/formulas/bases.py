@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # its `interpolate` is slow to import, and loads on first use
 import torch
-from scipy.interpolate import BSpline
 from torch import Tensor
 
 CUBIC = 3
@@ -34,7 +34,7 @@ class Basis:
     coefficients: Tensor
 
     @classmethod
-    def of(cls, spline: BSpline, breaks: Sequence[float]) -> Basis:
+    def of(cls, spline: scipy.interpolate.BSpline, breaks: Sequence[float]) -> Basis:
         origins = np.array([breaks[0], *breaks])
         powers = [spline(origins, nu) / math.factorial(nu) for nu in range(spline.k + 1)]
         for curved in powers[2:]:
@@ -56,15 +56,15 @@ class Basis:
         return values
 
 
-def _clamped(breaks: Sequence[float]) -> BSpline:
+def _clamped(breaks: Sequence[float]) -> scipy.interpolate.BSpline:
     knots = np.array([*[breaks[0]] * CUBIC, *breaks, *[breaks[-1]] * CUBIC], float)
-    return BSpline(knots, np.eye(len(knots) - CUBIC - 1), CUBIC)
+    return scipy.interpolate.BSpline(knots, np.eye(len(knots) - CUBIC - 1), CUBIC)
 
 
 def b_spline(breaks: Sequence[float]) -> Basis:
     """Cubic B-splines without the first, which the intercept replaces."""
     spline = _clamped(breaks)
-    return Basis.of(BSpline(spline.t, spline.c[:, 1:], CUBIC), breaks)
+    return Basis.of(scipy.interpolate.BSpline(spline.t, spline.c[:, 1:], CUBIC), breaks)
 
 
 def natural_spline(breaks: Sequence[float]) -> Basis:
@@ -72,7 +72,7 @@ def natural_spline(breaks: Sequence[float]) -> Basis:
     spline = _clamped(breaks)
     conditions = np.vstack([spline(breaks), spline([breaks[0], breaks[-1]], 2)])
     weights = np.linalg.inv(conditions)[:, 1 : len(breaks)]
-    return Basis.of(BSpline(spline.t, weights, CUBIC), breaks)
+    return Basis.of(scipy.interpolate.BSpline(spline.t, weights, CUBIC), breaks)
 
 
 def penalised_spline(low: float, high: float, size: int) -> Basis:
@@ -83,12 +83,12 @@ def penalised_spline(low: float, high: float, size: int) -> Basis:
     """
     step = (high - low) / (size - CUBIC)
     knots = low + step * np.arange(-CUBIC, size + 1)
-    splines = BSpline(knots, np.eye(size), CUBIC)(grid(low, high).numpy())
+    splines = scipy.interpolate.BSpline(knots, np.eye(size), CUBIC)(grid(low, high).numpy())
     weights = np.linalg.pinv(np.diff(np.eye(size), 2, axis=0))
     line = np.vander(np.arange(size), 2)
     weights -= line @ np.linalg.lstsq(splines @ line, splines @ weights, rcond=None)[0]
     weights /= np.sqrt(np.square(splines @ weights).sum(1).mean())
-    return Basis.of(BSpline(knots, weights, CUBIC), knots[CUBIC:-CUBIC].tolist())
+    return Basis.of(scipy.interpolate.BSpline(knots, weights, CUBIC), knots[CUBIC:-CUBIC].tolist())
 
 
 def legendre(x: Tensor, low: float, high: float, degree: int) -> Tensor:

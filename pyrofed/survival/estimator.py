@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from pyrofed.survival.curves import Curves, plain
 from pyrofed.survival.follow_up import CurveColumns
@@ -117,7 +117,7 @@ def _curve(
     with np.errstate(divide="ignore", invalid="ignore"):
         survival = np.cumprod(1 - np.where(events > 0, events / exposed, 0))
         variance = np.cumsum(np.where(events > 0, events / (exposed * (exposed - events)), 0))
-        width = stats.norm.isf((1 - prob) / 2) * np.sqrt(variance) / -np.log(survival)
+        width = -special.ndtri((1 - prob) / 2) * np.sqrt(variance) / -np.log(survival)
     width = np.nan_to_num(width)
     columns = {
         "at_risk": at_risk.astype(int),
@@ -154,4 +154,4 @@ def _log_rank(excess: np.ndarray, covariance: np.ndarray) -> LogRank:
     is_free = sizes > 1e-10 * sizes.max()
     statistic = float(((excess @ directions[:, is_free]) ** 2 / sizes[is_free]).sum())
     degrees = int(is_free.sum())
-    return LogRank(statistic, degrees, float(stats.chi2.sf(statistic, degrees)))
+    return LogRank(statistic, degrees, float(special.chdtrc(degrees, statistic)))

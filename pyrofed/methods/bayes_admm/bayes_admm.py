@@ -43,6 +43,8 @@ class Iteration:
     temperature: float = 1.0
     #: How the dual step measures λ_k − λ_g.
     gap: Callable[[Solution, Gaussian], Natural] = natural_gap
+    #: What takes its place if the loss has integrals over local sites.
+    gap_with_integrals: Callable[[Solution, Gaussian], Natural] | None = None
 
     def client_step(
         self, solve: Solver, shared: Gaussian, dual: Natural, penalty: float

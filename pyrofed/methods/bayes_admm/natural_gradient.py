@@ -38,7 +38,8 @@ FAR = 10.0
 NEAR = 2.0
 #: If this many rounds at ρ = 1 have not come near, they are creeping.
 MAX_LOCAL_ROUNDS = 6
-#: Where a client's loss is concave, its slope is followed for this many of its own sds.
+#: The `reach` of a loss with local sites. One client's falls without end along their scale. Where a
+#: prior is what bends, as in a horseshoe, a reach would only leave the Gaussian too narrow.
 REACH = 3.0
 #: A proposal is the line search's own step over again if they differ by less than this share of it.
 SAME_STEP = 0.25
@@ -238,12 +239,13 @@ def continue_from(server: Server, q: Gaussian, prior: Gaussian) -> Progress:
     return Progress(request, Outcome(q), memory, {})
 
 
-def convex_gap(local: Solution, shared: Gaussian) -> Natural:
+def convex_gap(local: Solution, shared: Gaussian, reach: float = math.inf) -> Natural:
     """λ_k − λ_g for a rough solution, with the loss's negative curvature replaced.
 
     At an exact solution, λ_k is the subproblem's base plus the loss's natural gradient. This takes
     λ_k so, and the new dual is then that gradient, or zero if it is not finite. Changing the
     curvature moves the fixed point, which is safe only because natural-gradient steps end the fit.
+    Where the loss is concave, its slope is followed for ``reach`` of the client's own sds.
     """
     q = local.gaussian
     loss = local.loss_expectation()
@@ -254,7 +256,7 @@ def convex_gap(local: Solution, shared: Gaussian) -> Natural:
         pull = q.times(rebuild(is_concave), q.whiten_gradient(loss.gradient)).norm(dim=-1)
         # After round 1, q is narrower than this client's rows alone would make it.
         own_sd = eigenvalues.abs().amax(-1).clamp(max=1).rsqrt()
-        stiffness = eigenvalues.clamp(min=0) + is_concave * (pull / (REACH * own_sd))[..., None]
+        stiffness = eigenvalues.clamp(min=0) + is_concave * (pull / (reach * own_sd))[..., None]
         curvature = q.unwhiten(rebuild(stiffness))
     gradient = q.tangent(loss.gradient, curvature)
     zero = map_tensors(torch.zeros_like, local.base)

@@ -148,6 +148,8 @@ class Round(BatchRequest):
             if dual is None or self.ball:  # a first round that is repeated starts afresh too
                 dual = map_tensors(torch.zeros_like, shared.natural)
             integrates = any(report.integrates for report in likelihood.reports)
+            if integrates and iteration.gap_with_integrals:
+                iteration = replace(iteration, gap=iteration.gap_with_integrals)
             loss.trust_stand_ins()
             is_quadratic = is_narrow and bool(linear or likelihood.expander)
             solve = self._solver(loss, linear, expectation, accuracy, integrates, is_quadratic)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pyrofed.errors import require, require_positive
@@ -15,6 +16,7 @@ from pyrofed.methods.bayes_admm.early_stop import Handover, Settling
 from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.bayes_admm.multi_start import MULTI_START_REQUESTS, MultiStart, can_search
 from pyrofed.methods.bayes_admm.natural_gradient import (
+    REACH,
     NaturalGradientVI,
     SearchMemory,
     continue_from,
@@ -163,7 +165,12 @@ class BayesADMM(Method):
         tolerance = self.tolerance or self._effort(dim).tolerance
         if self.rho is not None:
             return FixedPenalty(self._iteration(), self.family(dim), tolerance, (self.rho,))
-        iteration = replace(self._iteration(), server_weight=1.0, gap=convex_gap)
+        iteration = replace(
+            self._iteration(),
+            server_weight=1.0,
+            gap=convex_gap,
+            gap_with_integrals=partial(convex_gap, reach=REACH),
+        )
         # A client that solves needs matrices of its own, for its Gaussian and its dual.
         penalties = (None,) if self._is_wide(dim) else (1.0, None)
         return NaturalGradientVI(iteration, self.family(dim), tolerance, penalties, early_stop)

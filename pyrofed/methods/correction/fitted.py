@@ -18,6 +18,8 @@ ASTRAY = 5.0
 #: If more than this share has, the wall closes in by this factor.
 MANY_ASTRAY = 0.05
 NARROWING = 3.0
+#: A new surrogate knows more of the tails, and is spoilt only at this many times the old misfit.
+SPOILT = 1.2
 
 
 @record("Fitted")
@@ -65,7 +67,7 @@ def choose(
             return old
         old = Fitted.at(prior, old.surrogate, theta[is_sound], losses[is_sound])
     fitted = Fitted.at(prior, new, theta[is_sound], losses[is_sound])
-    if old is not None and fitted.misfit > old.misfit:
+    if old is not None and fitted.misfit > SPOILT * old.misfit:
         return old.covering_its_draws(prior)
     # Its error grows with the cube of the distance, so a close fit may be taken further.
     return fitted.with_wall(WALL / min(max(fitted.misfit, 1e-6), 1.0) ** (1 / 3))

@@ -20,7 +20,13 @@ aten = torch.ops.aten
 
 _NO_OPS = (aten.detach.default, aten.alias.default)
 #: They keep every value, in the same order.
-_RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
+_RESHAPES = {
+    "view",
+    internals.operation_name(internals.UNSAFE_VIEW),
+    "reshape",
+    "squeeze",
+    "unsqueeze",
+}
 #: They give their first argument if they keep its shape.
 _SELECTIONS = {"expand", "slice"}
 #: Operation → the second argument with which it gives its first.

@@ -232,6 +232,6 @@ def test_a_dual_follows_a_concave_slope_for_only_a_few_sds():
         torch.zeros(1), torch.tensor([[1.0, 2.0]]), q.precision * torch.tensor([1, -0.1])
     )
     base = Natural(torch.zeros(1, 2), torch.zeros(1, 2, 2))
-    dual = convex_gap(Solution(Search.against(q, loss), base), q) + q.natural
+    dual = convex_gap(Solution(Search.against(q, loss), base), q, REACH) + q.natural
     # The convex direction keeps Newton's step.
     assert_close(q.from_natural(dual).loc[0], torch.tensor([-1 / 4, -REACH / 5]))
