@@ -188,22 +188,20 @@ class Number:
 
     def codes(self, cells: pd.Series) -> np.ndarray:
         if cells.dtype.kind in "iufb":
-            # A column of a matrix is spread over memory, and each pass over it would fetch it all.
-            values = np.ascontiguousarray(cells.to_numpy(dtype=float, na_value=math.nan))
-            is_gap = np.isnan(values)
+            codes = np.array(cells.to_numpy(dtype=float, na_value=math.nan))
+            is_gap = np.isnan(codes)
         else:
-            values = pd.to_numeric(cells.astype(object), errors="coerce").to_numpy(dtype=float)
+            codes = pd.to_numeric(cells.astype(object), errors="coerce").to_numpy(float, copy=True)
             is_gap = np.isnan(_look_up(cells, [(mark, math.nan) for mark in self.missing]))
         if self.missing:
             marks = pd.to_numeric(pd.Series(self.missing, dtype=object), errors="coerce")
-            is_gap |= np.isin(values, marks.to_numpy(dtype=float))
+            is_gap |= np.isin(codes, marks.to_numpy(dtype=float))
         low, high = self.low, self.high
         if cells.dtype in ("float32", "Float32"):  # its 0.3 is a little above 0.3
             low, high = float(np.float32(low)), float(np.float32(high))
-        fits = np.isfinite(values) & (values >= low) & (values <= high)
+        fits = np.isfinite(codes) & (codes >= low) & (codes <= high)
         if self.whole:
-            fits &= values == values.round()
-        codes = values.copy()
+            fits &= codes == codes.round()
         codes[~fits] = UNKNOWN
         codes[is_gap] = math.nan
         return codes

@@ -32,7 +32,7 @@ def check_scales(columns: Columns, clients: Mapping[str, Coded]) -> None:
 
 def _check_share_of_range(column: str, entry: Number, values: np.ndarray) -> None:
     """Years fit into a range of months that begins at zero, but fill only its first twelfth."""
-    known = values[~np.isnan(values)]
+    known = _without_gaps(values)
     has_scale = entry.unit and np.isfinite(entry.high) and len(np.unique(known)) >= LEAST_DISTINCT
     if has_scale and entry.low >= 0 and known.max() < entry.high / 10:
         warn(
@@ -50,7 +50,9 @@ def check_units(column: str, values: Mapping[str, np.ndarray], may_refuse: bool)
     """
     if len(values) < 2:
         return
-    known = {name: cells[~np.isnan(cells)] for name, cells in values.items()}
+    known = {name: _without_gaps(cells) for name, cells in values.items()}
+    if _are_level([cells for cells in known.values() if len(cells)]):
+        return
     medians = {}
     for name, cells in known.items():
         if len(np.unique(cells[:1000])) >= LEAST_DISTINCT:
@@ -81,3 +83,20 @@ def check_units(column: str, values: Mapping[str, np.ndarray], may_refuse: bool)
     if factor >= CERTAIN_FACTOR and is_same_shape and may_refuse:
         raise DataError(f"{doubt} Convert it, or declare its range in `columns` if it is right.")
     warn(doubt, PyrofedWarning)
+
+
+def _without_gaps(cells: np.ndarray) -> np.ndarray:
+    is_gap = np.isnan(cells)
+    return cells[~is_gap] if is_gap.any() else cells
+
+
+def _are_level(clients: list[np.ndarray]) -> bool:
+    """True only if no median is `LEAST_FACTOR` times another. Counting is far quicker than they."""
+    if not clients:
+        return True
+    low = np.median(clients[0][:100]) / np.sqrt(LEAST_FACTOR)
+    return all(
+        2 * max(np.count_nonzero(cells <= low), np.count_nonzero(cells >= low * LEAST_FACTOR))
+        < len(cells)
+        for cells in clients
+    )

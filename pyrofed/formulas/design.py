@@ -101,4 +101,5 @@ class Design:
         if not parts:
             return values[ONES].new_zeros(len(values[ONES]), 0)
         shape = torch.broadcast_shapes(*{part.shape[:-1] for part in parts})
-        return torch.cat([part.expand(*shape, -1) for part in parts], -1)
+        # Each column lies in one stretch of memory, which is quicker to write and to multiply.
+        return torch.cat([part.expand(*shape, -1).mT for part in parts], -2).mT

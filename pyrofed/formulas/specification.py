@@ -204,8 +204,9 @@ class Specification:
 
 
 def values_of(coded: Coded) -> Values:
+    """They share memory with ``coded``, which shares none with the user's table."""
     values: dict[Node, torch.Tensor] = {
-        Name(name): torch.from_numpy(own.copy()) for name, own in coded.values.items()
+        Name(name): torch.from_numpy(own) for name, own in coded.values.items()
     }
     values[ONES] = torch.ones(int(coded.kept.sum()), dtype=torch.float64, device="cpu")
     return values

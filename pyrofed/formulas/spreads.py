@@ -70,7 +70,7 @@ def _ends(entry: Entry) -> tuple[float, float]:
 
 def pooled_spread(node: Node, clients: Iterable[Tensor]) -> Spread:
     """From each client's values of a quantity. It is the same however the rows are split."""
-    values = torch.cat([own.flatten() for own in clients]).cpu().numpy()
+    values = np.concatenate([own.flatten().cpu().numpy() for own in clients])
     if not (is_finite := np.isfinite(values)).all():
         values = values[is_finite]
     if not len(values):
@@ -81,4 +81,6 @@ def pooled_spread(node: Node, clients: Iterable[Tensor]) -> Spread:
     # Each end is one patient's value, and a saved result holds it. So it is rounded outwards.
     step = 10.0 ** (math.floor(math.log10(high - low)) - 1)
     ends = math.floor(low / step) * step, math.ceil(high / step) * step
-    return Spread(float(values.mean()), float(values.std()), *ends)
+    mean = float(values.mean())
+    values -= mean
+    return Spread(mean, math.sqrt(np.square(values, out=values).mean()), *ends)

@@ -140,15 +140,16 @@ class _Reader:
 
     def _sum(self, node: Node, terms: list[Term]) -> list[Term]:
         """These terms, with those of ``node`` added or removed."""
+        spellings = {frozenset(term): term for term in terms}
         for sign, part in _signed(node):
             if part == Literal(0):
                 sign, part = "-" if sign == "+" else "+", Literal(1)
-            if sign == "+":
-                terms = _distinct([*terms, *self._product(part)])
-            else:
-                removed = set(map(frozenset, self._product(part)))
-                terms = [term for term in terms if frozenset(term) not in removed]
-        return terms
+            for term in self._product(part):
+                if sign == "+":
+                    _add(term, spellings)
+                else:
+                    spellings.pop(frozenset(term), None)
+        return list(spellings.values())
 
     def _product(self, node: Node) -> list[Term]:
         match node:
@@ -226,12 +227,16 @@ def _combined(left: list[Term], symbol: str, right: list[Term]) -> list[Term]:
 
 
 def _distinct(terms: Iterable[Term]) -> list[Term]:
-    """a:b is b:a, and keeps the spelling that came first."""
     spellings: dict[frozenset[Node], Term] = {}
     for term in terms:
-        spellings.setdefault(frozenset(term), term)
-    require(len(spellings) <= MAX_TERMS, "The formula has too many terms.")
+        _add(term, spellings)
     return list(spellings.values())
+
+
+def _add(term: Term, spellings: dict[frozenset[Node], Term]) -> None:
+    """a:b is b:a, and keeps the spelling that came first."""
+    spellings.setdefault(frozenset(term), term)
+    require(len(spellings) <= MAX_TERMS, "The formula has too many terms.")
 
 
 def _ordered(terms: list[Term]) -> tuple[Term, ...]:

@@ -150,6 +150,14 @@ def test_age_in_another_unit_is_found_without_a_dictionary(factors):
         complete_columns(ages(*factors), ["age"])
 
 
+@pytest.mark.parametrize("factors", [(2.2, 1, 1), (1, 1, 2.2), (1, 1 / 2.2, 1)])
+def test_pounds_beside_kilograms_are_warned_of_at_any_client(factors):
+    weights = np.linspace(60, 90, 200)
+    tables = {f"h{k}": pd.DataFrame({"weight": f * weights}) for k, f in enumerate(factors)}
+    with pytest.warns(PyrofedWarning, match="about 2.2 times"):
+        complete_columns(tables, ["weight"])
+
+
 def test_another_unit_inside_a_declared_range_is_warned_of():
     with pytest.warns(PyrofedWarning, match="smaller at 'h0'"):
         complete_columns(ages(1, 12, 12), ["age"], {"age": Number(0, 1320, unit="months")})

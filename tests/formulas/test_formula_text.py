@@ -223,3 +223,9 @@ def test_a_formula_is_the_same_model_after_json_and_pickle():
     for key in stored:
         with pytest.raises(pyrofed.SettingsError):
             pyrofed.Formula.from_data(stored | {key: [[3]]})
+
+
+def test_a_formulas_arguments_share_no_memory_with_the_table():
+    model = pyrofed.formula("y | weights(x) ~ z + offset(x)").for_clients([ROWS])
+    for tensor in model.arguments(ROWS).values():
+        assert not any(np.shares_memory(tensor.numpy(), ROWS[name].to_numpy()) for name in "xyz")

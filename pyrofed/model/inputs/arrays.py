@@ -46,13 +46,13 @@ def stacked(items: list[Any]) -> Any:
     return as_tensors(array)
 
 
-def widened(tensor: Tensor, kept: tuple[torch.dtype, ...] = ()) -> Tensor:
-    """A copy in the types that fits use. Being a copy, no model can change the user's data."""
+def widened(tensor: Tensor, kept: tuple[torch.dtype, ...] = (), copy: bool = True) -> Tensor:
+    """In the types that fits use. It is a copy, so that no model can change the user's data."""
     if tensor.is_complex():
         raise TypeError
     wide = torch.float64 if tensor.is_floating_point() else torch.int64
     dtype = tensor.dtype if tensor.dtype in (torch.bool, *kept) else wide
-    return tensor.detach().to(torch.get_default_device(), dtype, copy=True)
+    return tensor.detach().to(torch.get_default_device(), dtype, copy=copy)
 
 
 def _numbers(value: Any) -> np.ndarray:

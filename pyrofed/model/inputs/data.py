@@ -130,7 +130,7 @@ def bind(
 
     def widen(tensor: Tensor) -> Tensor:
         dtypes.add(tensor.dtype)
-        return widened(tensor, kept=SMALL_INTEGERS)
+        return widened(tensor, kept=SMALL_INTEGERS, copy=reader is None)  # a reader has copied
 
     data = enclosed(model, data, constants)
     constants = signature.select(constants)

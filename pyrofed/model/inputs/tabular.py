@@ -43,7 +43,7 @@ class TabularModel(ABC):
 
     @abstractmethod
     def arguments(self, table: Any, owner: str = ..., new: bool = ...) -> dict[str, Any]:
-        """From one client's rows. ``new`` rows are to be predicted, and need no outcome."""
+        """From a copy of one client's rows. ``new`` rows are to be predicted, without outcomes."""
 
     @abstractmethod
     def report(self, shared: Mapping[str, Tensor]) -> dict[str, Tensor]:

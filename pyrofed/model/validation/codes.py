@@ -48,7 +48,7 @@ def _has_minus_one(column: Tensor) -> bool:
     if column.is_sparse:  # it cannot be an index
         return False
     return bool(
-        column.is_signed() and column.numel() and column.min() == -1 and (column % 1 == 0).all()
+        column.is_signed() and column.numel() and column.amin() == -1 and (column % 1 == 0).all()
     )
 
 
