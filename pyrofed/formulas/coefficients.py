@@ -13,7 +13,6 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from scipy.linalg import block_diag
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -52,7 +51,7 @@ class Coefficients:
         ]
         self._rows = [row for row in self._rows if row % len(columns) >= first]
         matrix = (centring.matrix * centring.scales)[:, first:]
-        self._matrix = torch.from_numpy(block_diag(*[matrix] * len(prefixes)))
+        self._matrix = torch.from_numpy(np.kron(np.eye(len(prefixes)), matrix))
         shift = np.zeros(len(columns))
         if is_placed and has_intercept:
             shift[0] = scale.location

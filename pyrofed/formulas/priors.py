@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pyrofed.errors import SettingsError, require
-from pyrofed.formulas.syntax import Call, number_in, parse, settings_of
+from pyrofed.formulas.syntax import Call, number_in, settings_of
 
 #: A default prior has this many times the scale of the data.
 WIDTH = 2.5
@@ -62,6 +62,8 @@ class Law:
     @classmethod
     def read(cls, given: Any, owner: str) -> Law:
         """From text, or from a Pyro distribution of one value."""
+        from pyrofed.formulas.parsing import parse
+
         what = f"The prior of {owner!r}"
         if isinstance(given, str) and given.lower() in ("horseshoe", "horseshoe()"):
             return law("Horseshoe", HORSESHOE_SCALE)

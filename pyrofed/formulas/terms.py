@@ -15,7 +15,6 @@ from pyrofed.formulas.syntax import (
     Operation,
     names_in,
     number_in,
-    parse,
     settings_of,
 )
 
@@ -97,6 +96,8 @@ def term_name(term: Term) -> str:
 
 def read_terms(text: str, specials: Collection[str] = ()) -> Terms:
     """``specials`` names the functions that the family reads."""
+    from pyrofed.formulas.parsing import parse
+
     match parse(text):
         case Operation(("~",), (left, right)):
             return _Reader(specials).read(left, right)

@@ -11,8 +11,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from pyrofed.errors import require
 from pyrofed.io.atomic import FilePath, write_atomically
 from pyrofed.io.private import OPEN_FILE, PRIVATE_FILE
@@ -61,7 +59,9 @@ def render(subject: str, title: str, opening: Sequence[Block], sections: Sequenc
 
 
 @cache
-def _template() -> jinja2.Template:
+def _template() -> Any:
+    import jinja2  # it is slow to import, and only pages need it
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pyrofed.reports", "templates"),
         autoescape=True,

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -26,6 +27,26 @@ def test_a_star_import_and_completion_give_the_public_names():
 @pytest.mark.parametrize("name", ["fitt", "fit.x", "__wrapped__", ""])
 def test_other_names_are_missing_in_the_usual_way(name):
     assert not hasattr(pyrofed, name)
+
+
+def test_a_first_fit_imports_no_slow_library_that_it_does_not_use():
+    script = """
+import sys, pyro, torch
+before = set(sys.modules)
+import pyrofed
+
+def model(y):
+    mean = pyro.sample("mean", pyro.distributions.Laplace(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", pyro.distributions.Normal(mean, 1.0), obs=y)
+
+for method in (pyrofed.BayesADMM(), pyrofed.IVONADMM()):
+    pyrofed.fit(model, [{"y": torch.arange(9.0)}] * 2, method=method, rounds=2, progress=False)
+slow = {"bs4", "formulae", "jinja2", "scipy.interpolate", "scipy.sparse", "sympy"}
+print(*slow & (set(sys.modules) - before))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert (done.returncode, done.stdout.split()) == (0, []), done.stderr
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

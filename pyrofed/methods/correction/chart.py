@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-import scipy.linalg
+import scipy  # its `linalg` loads on first use
 import torch
 from torch import Tensor
 

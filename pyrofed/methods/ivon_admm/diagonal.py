@@ -75,7 +75,7 @@ def _prior_gradient(
     theta = shared.pack(values)
     slopes = shared.unpack(prior.gradients(theta[None, None])[1][0, 0])
     slope = shared.pack(slopes | {name: weight * slopes[name] for name, weight in defaults.items()})
-    return torch.autograd.grad(theta, point, slope)[0][None]
+    return torch.autograd.grad(theta @ slope, point)[0][None]  # `grad_outputs` would import SymPy
 
 
 def at_prior(server: Server) -> DiagonalGaussian:

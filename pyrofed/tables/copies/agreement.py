@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+import scipy  # its parts load on first use
 
 from pyrofed.tables.copies.surprise import (
     MOST_COLUMNS,
@@ -65,7 +65,7 @@ class Agreement:
         if not self.has_repeats:
             return
         # How often each client has each distinct row.
-        counts = sparse.csr_array((np.ones(len(self.rows), int), (self.owners, self.rows)))
+        counts = scipy.sparse.csr_array((np.ones(len(self.rows), int), (self.owners, self.rows)))
         yield from self._shared_rows(counts)
         yield from self._repeated_runs()
         if complete:
@@ -112,12 +112,12 @@ class Agreement:
         # Outcomes follow a detailed design, and so may agree in many rows.
         return 0.0 if surprise(design, first, copies) > BITS else surprise(others, first, copies)
 
-    def _shared_rows(self, counts: sparse.csr_array) -> Iterator[Copy]:
+    def _shared_rows(self, counts: scipy.sparse.csr_array) -> Iterator[Copy]:
         """Rows that two clients have in common, in any order."""
         clients = counts.shape[0]
         held = (counts > 0).astype(int)
         rare = held[:, np.flatnonzero(held.sum(axis=0) <= MOST_HOLDERS)]
-        pairs = sparse.triu(rare @ rare.T, k=1, format="coo")
+        pairs = scipy.sparse.triu(rare @ rare.T, k=1, format="coo")
         sizes = np.diff(self.bounds)
         distinct = held.sum(axis=1)
         swap = distinct[pairs.row] > distinct[pairs.col]
@@ -133,7 +133,7 @@ class Agreement:
         # However common a row is, two tables have it equally often about half the time or less.
         totals = np.add.reduceat(mix(self.rows.astype(np.uint64)), self.bounds[:-1])
         rates = np.where(totals[small] == totals[large], np.minimum(rates, 0.5), rates)
-        tails = special.bdtrc(pairs.data - 1, distinct[small], rates)
+        tails = scipy.special.bdtrc(pairs.data - 1, distinct[small], rates)
         needed = BITS + 2 * np.log2(clients)
         for k in tails.argsort()[:MOST_WEIGHED]:
             if tails[k] < 2**-needed:
@@ -180,7 +180,7 @@ class Agreement:
                 return True
         return False
 
-    def _doubled_clients(self, counts: sparse.csr_array) -> Iterator[Copy]:
+    def _doubled_clients(self, counts: scipy.sparse.csr_array) -> Iterator[Copy]:
         """A client that has each of its rows twice, as after pasting a table and sorting it."""
         doubled = (counts == 2).sum(axis=1) * 2 == np.diff(self.bounds)
         for client in np.flatnonzero(doubled)[:MOST_WEIGHED]:

@@ -9,7 +9,6 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from bs4 import UnicodeDammit
 from pandas.io.common import get_handle
 
 from pyrofed.tables.messages import TableError
@@ -57,6 +56,8 @@ def decode(source: str, content: bytes, encoding: str | None) -> tuple[str, bool
         return _decode_as(source, content, encoding), False
     if not content:
         return "", False
+    from bs4 import UnicodeDammit  # it is slow to import, and only files need it
+
     # After a byte-order mark it tries these in turn, and guesses only if both fail.
     decoded = UnicodeDammit(content, user_encodings=["utf-8", WINDOWS])
     text = decoded.unicode_markup or ""
