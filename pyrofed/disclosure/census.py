@@ -19,9 +19,9 @@ from pyrofed.disclosure.directions import relation_counts, with_telling_rows
 from pyrofed.disclosure.row_terms import RowTerms
 from pyrofed.disclosure.variables import (
     columns_in,
-    most_common,
     outcome_values,
     outcomes_in,
+    usual_value,
     values_in_fit,
 )
 from pyrofed.io.records import map_tensors, record
@@ -66,7 +66,7 @@ class Unusual:
 def _unusual(values: Tensor) -> list[int]:
     if not len(values):
         return [0] * (2 + HINT_BITS)
-    usual = most_common(values.double())
+    usual = usual_value(values.double(), ENOUGH)
     others = int((values.double() != usual).sum())
     if others >= ENOUGH or len(values) - others < USUAL_ROWS:
         return [min(others, ENOUGH), *[0] * (1 + HINT_BITS)]

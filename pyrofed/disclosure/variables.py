@@ -65,9 +65,12 @@ def _classes(site: ModelSite) -> int:
     return fn.param_shape[-1] if isinstance(fn, torch.distributions.Categorical) else 0
 
 
-def most_common(values: Tensor) -> Tensor:
-    """The least of them, in a tie. NumPy sorts a large column far faster than torch's `mode`."""
-    distinct, counts = np.unique(values.detach().cpu().numpy(), return_counts=True)
+def usual_value(values: Tensor, enough: int) -> Tensor:
+    """The most common, and the least in a tie, if fewer than ``enough`` rows have another.
+
+    Otherwise it is any of them. Such a value would fill most of the first 2 × ``enough`` rows.
+    """
+    distinct, counts = np.unique(values[: 2 * enough].detach().cpu().numpy(), return_counts=True)
     return values.new_tensor(distinct[counts.argmax()].item())
 
 
@@ -77,7 +80,7 @@ def values_in_fit(terms: RowTerms, column: Column, taking_part: Tensor, enough: 
     kept = taking_part & ~values.isnan()
     if not kept.any():
         return values[kept]
-    usual = most_common(values[kept])
+    usual = usual_value(values[kept], enough)
     (unusual,) = (kept & (values != usual)).nonzero().T
     if 0 < len(unusual) < enough:
         with suppress(Exception):  # a model may not run on a few of its rows

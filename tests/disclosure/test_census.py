@@ -180,6 +180,15 @@ def test_the_kind_of_likelihood_makes_no_difference(way, family):
     assert named(predictor, sites_with(column, (2, 2, 2), 40), family) is None
 
 
+@pytest.mark.parametrize("others", [1, census.ENOUGH - 1, census.ENOUGH, 3 * census.ENOUGH])
+def test_unusual_rows_are_counted_alike_at_the_top_of_a_table_and_at_its_end(others):
+    column = torch.cat([torch.zeros(others), torch.ones(5 * census.ENOUGH)])
+    counted = census.Unusual.among([column, column.flip(0)])
+    assert counted.rows.tolist() == [min(others, census.ENOUGH)] * 2
+    assert counted.sites.tolist() == [int(others < census.ENOUGH)] * 2
+    assert counted.bits[0].equal(counted.bits[1])
+
+
 def test_the_rule_sets_the_count():
     sites = sites_with(one_hot, (3, 3, 3))
     assert named(dummies, sites, min_cell=9) is None

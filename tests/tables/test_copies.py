@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from table_tools import model_file
 
+from pyrofed.tables.copies.surprise import Coded, sorted_surprise, surprise
 from pyrofed.tables.messages import TableError
 from pyrofed.tables.options import TableOptions
 
@@ -141,3 +142,12 @@ def test_rows_that_agree_by_chance_or_design_pass(tmp_path, make):
     for sites in (2, 2, 3, 25):
         tables = {f"site{k}": make(rng) for k in range(sites)}
         assert read(tmp_path, tables, by=True) == sum(map(len, tables.values()))
+
+
+def test_the_surprise_without_order_is_that_of_the_table_as_pandas_sorts_it():
+    table = identified(np.random.default_rng(0)).drop(columns="x").astype(float)
+    table.loc[::9, "age"] = np.nan
+    rows = np.arange(len(table))
+    ordered = table.sort_values(list(table.nunique().sort_values().index))
+    given, expected = ([Coded.of(frame[name]) for name in frame] for frame in (table, ordered))
+    assert sorted_surprise(given, rows) == pytest.approx(surprise(expected, rows), rel=1e-12)

@@ -116,9 +116,19 @@ def sorted_surprise(columns: list[Coded], rows: np.ndarray) -> float:
     own = [column.as_numbers(rows) for column in _varied(columns, rows)]
     if not own:
         return 0.0
-    finest_first = sorted(own, key=lambda column: -len(column.values))
-    order = np.lexsort([column.values.to_numpy()[column.codes] for column in finest_first])
+    order = _lexical_order(sorted(own, key=lambda column: -len(column.values))[::-1])
     return surprise([column.take(order) for column in own], np.arange(len(rows)))
+
+
+def _lexical_order(columns: list[Coded]) -> np.ndarray:
+    """By the first column, and then the next. A few of them usually leave no ties."""
+    ranks = np.zeros(len(columns[0].codes), np.int64)
+    for column in columns:
+        own = column.values.to_numpy().argsort().argsort()[column.codes]
+        distinct, ranks = np.unique(ranks * len(column.values) + own, return_inverse=True)
+        if len(distinct) == len(ranks):
+            break
+    return ranks.argsort(kind="stable")
 
 
 def least_surprise(columns: list[Coded], rows: np.ndarray) -> float:
@@ -133,22 +143,27 @@ def _varied(columns: list[Coded], rows: np.ndarray) -> Iterator[Coded]:
 def _column_surprise(column: Coded, rows: np.ndarray, copies: int) -> float:
     """The bits in one column, less what its best-fitting cycle of values or steps explains."""
     codes = column.codes[rows]
-    size = len(column.counts)
     # After a value that other rows have too, the table shows what usually follows.
-    (places,) = np.isin(column.codes[:-1], codes, kind="table").nonzero()
-    pairs = pd.Series(column.codes[places] * size + column.codes[places + 1]).value_counts()
-    together = pairs.reindex(codes[:-1] * size + codes[1:], fill_value=0).to_numpy()
+    together = _times_in_turn(column, codes)
     before = column.counts[codes[:-1]]
     usual = np.log2(before / np.maximum(together, copies).clip(max=before))
     bits = np.append(0.0, np.where(before > copies, usual, column.precision(rows)))
-    values = codes if column.numbers is None else column.numbers[codes]
-    steps = np.diff(values, prepend=values[0])
-    least = np.inf
-    for period in range(1, max(len(rows) // 3, 1) + 1):
-        planned = codes[period:] == codes[:-period]
-        unplanned = bits[period:][~planned].sum()
-        if column.numbers is not None:
-            even = np.isclose(steps[period:], steps[:-period], rtol=STEP_ROUNDING, atol=0)
-            unplanned = min(unplanned, bits[period:][~even].sum())
-        least = min(least, unplanned)
-    return float(least)
+    # (periods, rows): the row that comes one period earlier. A negative one does not exist.
+    earlier = np.arange(len(rows)) - np.arange(1, max(len(rows) // 3, 1) + 1)[:, None]
+    plans = [codes == codes[earlier]]
+    if column.numbers is not None:
+        values = column.numbers[codes]
+        steps = np.diff(values, prepend=values[0])
+        plans.append(np.isclose(steps, steps[earlier], rtol=STEP_ROUNDING, atol=0))
+    return float(min(np.where(plan | (earlier < 0), 0.0, bits).sum(1).min() for plan in plans))
+
+
+def _times_in_turn(column: Coded, codes: np.ndarray) -> np.ndarray:
+    """For each of these codes but the last, how often the column has it just before the next."""
+    places, distinct = pd.factorize(codes)
+    size = len(distinct) + 1
+    numbering = np.full(len(column.counts), size - 1, np.int32)
+    numbering[distinct] = np.arange(len(distinct))
+    whole = numbering[column.codes]
+    pairs = np.bincount(whole[:-1] * size + whole[1:], minlength=size**2)
+    return pairs[places[:-1] * size + places[1:]]

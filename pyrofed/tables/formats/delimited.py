@@ -73,7 +73,9 @@ def read_delimited(
 def _as_utf8(source: str, content: bytes, encoding: str | None) -> tuple[bytes, bool]:
     """The text with Unix line ends and no padding, and whether its encoding was assumed."""
     text, assumed = decode(source, content, encoding)
-    text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\0", "")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.removeprefix("\ufeff").rstrip("\n\x1a").encode(), assumed
 
 

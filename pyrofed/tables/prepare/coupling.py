@@ -152,9 +152,9 @@ def _assembles(value: np.ndarray, pieces: list[np.ndarray], one_client: bool) ->
     if any(array.dtype.kind != "f" for array in (value, *pieces)):
         return True
     if any(piece.shape != value.shape for piece in pieces):
-        flat = value.ravel()
-        joined = np.concatenate([piece.ravel() for piece in pieces])
-        return np.array_equal(flat, joined) or close(np.sort(flat), np.sort(joined))
+        are_rows = all(piece.ndim and piece.shape[1:] == value.shape[1:] for piece in pieces)
+        joined = np.concatenate(pieces, 0 if are_rows else None)
+        return np.array_equal(value, joined) or close(np.sort(value, None), np.sort(joined, None))
     if not one_client:
         return True
     return close(value, np.sum(pieces, axis=0)) or all(close(value, piece) for piece in pieces)
