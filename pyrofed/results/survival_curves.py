@@ -21,6 +21,7 @@ from pyrofed.model.inputs.data import Bound
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.validation.made_up import rows_of
 from pyrofed.results.context import Context
+from pyrofed.survival.cox import RiskSets
 from pyrofed.survival.curves import BAND, Curves
 
 #: The number of times, unless they are given.
@@ -169,12 +170,15 @@ def _under_own_baseline(
         when, known.tensors["time"][places].to(when)
     )
     baselines = torch.zeros(len(risks), len(wanted), len(when) + 1)
-    chunks = _chunks(
-        context, family, known, local, lambda own: (own.log_prob(event) - own.log_risk)[places]
-    )
+    tensors = known.tensors
+    risk_sets = RiskSets.of(tensors["time"], event, tensors.get("entry"), tensors.get("strata"))
+    risk_sets = risk_sets.only(places)
     first = 0
-    for log_steps in chunks:
-        steps = log_steps.exp() * torch.empty_like(log_steps).exponential_()
+    for log_risk in _chunks(context, family, known, local, lambda own: own.log_risk):
+        highest = log_risk.amax(-1, keepdim=True)
+        at_risk = risk_sets.sums((log_risk - highest).exp_()).mul_(highest.exp())
+        # This is five times as fast as `exponential_`, and has digits enough for noise.
+        steps = torch.rand_like(at_risk, dtype=torch.float32).neg_().log1p_().neg_() / at_risk
         baselines[first : first + len(steps)].flatten(1).index_add_(1, cells, steps)
         first += len(steps)
     return risks[..., None] * baselines[..., :-1].cumsum(-1)[:, of_patient]

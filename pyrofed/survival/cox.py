@@ -6,6 +6,7 @@ of exp(η) over the rows at risk, and D is that over the m events.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
@@ -64,31 +65,58 @@ class PartialLikelihood(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         if self._is_apart:
             return _terms_apart(self.log_risk, value)
-        return _efron_terms(self.log_risk, self.time, value, self.entry, self.strata)
+        log_risk = self.log_risk - self.log_risk.detach().amax(-1, keepdim=True)
+        risk_sets = RiskSets.of(self.time, value, self.entry, self.strata)
+        return value * (log_risk - risk_sets.sums(log_risk.exp()).log())
 
 
-def _efron_terms(
-    log_risk: Tensor, time: Tensor, event: Tensor, entry: Tensor | None, strata: Tensor | None
-) -> Tensor:
-    log_risk = log_risk - log_risk.detach().amax(-1, keepdim=True)
-    risk = log_risk.exp()
-    exits, entries = _ranks(time, entry, strata)
-    # Latest first, and among ties the events last, so that each risk set is a leading run of rows.
-    keys = (event != 0).long() - 2 * exits
-    ordered, order = keys.sort(stable=True)
-    place = _places(order)
-    first = torch.searchsorted(ordered, ordered)[place]
-    last = torch.searchsorted(ordered, ordered, right=True)[place]
-    gone = (place - first).to(risk.dtype) / (last - first)
-    sums = _running_sums(risk, order)
-    at_risk = gone * sums[..., first] + (1 - gone) * sums[..., last]
-    if entries is not None:
-        ordered, order = (-entries).sort()
-        awaited = torch.searchsorted(ordered, -exits, right=True)
-        at_risk = at_risk - _running_sums(risk, order)[..., awaited]
-        # At extreme values the difference loses its digits. No true one is below this.
-        at_risk = torch.maximum(at_risk, risk * (1 - gone) / 2)
-    return event * (log_risk - at_risk.clamp(min=torch.finfo(risk.dtype).tiny ** 0.25).log())
+@dataclass(frozen=True, eq=False)
+class RiskSets:
+    """Who is at risk when the follow-up of each of some rows ends."""
+
+    #: Latest first, and among ties the events last, so that each risk set is a leading run of rows.
+    order: Tensor
+    #: The same by the rows' entries. None if all are at risk from the start.
+    entry_order: Tensor | None
+    rows: Tensor
+    #: For each of ``rows``: the lengths of that run without its ties and with them, its r / m, and
+    #: how many in ``entry_order`` are yet to come.
+    first: Tensor
+    last: Tensor
+    gone: Tensor
+    awaited: Tensor
+
+    @classmethod
+    def of(
+        cls, time: Tensor, event: Tensor, entry: Tensor | None, strata: Tensor | None
+    ) -> RiskSets:
+        exits, entries = _ranks(time, entry, strata)
+        ordered, order = ((event != 0).long() - 2 * exits).sort(stable=True)
+        place = _places(order)
+        first = torch.searchsorted(ordered, ordered)[place]
+        last = torch.searchsorted(ordered, ordered, right=True)[place]
+        entry_order, awaited = None, torch.zeros_like(first)
+        if entries is not None:
+            ordered, entry_order = (-entries).sort()
+            awaited = torch.searchsorted(ordered, -exits, right=True)
+        rows = torch.arange(len(time), device=time.device)
+        gone = (place - first).double() / (last - first)
+        return cls(order, entry_order, rows, first, last, gone, awaited)
+
+    def only(self, rows: Tensor) -> RiskSets:
+        names = "rows", "first", "last", "gone", "awaited"
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+    def sums(self, risk: Tensor) -> Tensor:
+        """R − (r / m)·D for each of ``rows``, from every row's ``risk`` of at most one."""
+        gone = self.gone.to(risk.dtype)
+        sums = _running_sums(risk, self.order)
+        at_risk = gone * _taken(sums, self.first) + (1 - gone) * _taken(sums, self.last)
+        if self.entry_order is not None:
+            at_risk = at_risk - _taken(_running_sums(risk, self.entry_order), self.awaited)
+            # At extreme values the difference loses its digits. No true one is below this.
+            at_risk = torch.maximum(at_risk, _taken(risk, self.rows) * (1 - gone) / 2)
+        return at_risk.clamp(min=torch.finfo(risk.dtype).tiny ** 0.25)
 
 
 def _ranks(
@@ -113,7 +141,12 @@ def _places(order: Tensor) -> Tensor:
 
 def _running_sums(values: Tensor, order: Tensor) -> Tensor:
     """Over none of the rows in this order, over the first, over the first two, and so on."""
-    return torch.nn.functional.pad(values[..., order].cumsum(-1), (1, 0))
+    return torch.nn.functional.pad(_taken(values, order).cumsum(-1), (1, 0))
+
+
+def _taken(values: Tensor, index: Tensor) -> Tensor:
+    """``values[..., index]``, which takes several times as long."""
+    return values.gather(-1, index.expand(*values.shape[:-1], -1))
 
 
 def _terms_apart(log_risk: Tensor, event: Tensor) -> Tensor:

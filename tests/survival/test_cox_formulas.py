@@ -10,6 +10,7 @@ from statsmodels.duration.survfunc import SurvfuncRight
 from survival_tools import assert_near_maximum, pooled_cox, pregnancies, stays
 
 import pyrofed
+from pyrofed.survival.cox import RiskSets
 
 COVARIATES = ["aged_80", "urgent", "emergency"]
 TERMS = " + ".join(COVARIATES)
@@ -100,6 +101,21 @@ def test_a_clients_own_curve_has_the_baseline_of_statsmodels(stratified):
     band = np.log(-np.log(curves.loc[(0, days[11]), ["lower", "upper"]]))
     # The log of a hazard has an sd of a little over one over the root of its events.
     assert 1 < (band["lower"] - band["upper"]) / (2 * 1.96) * events**0.5 < 1.35
+
+
+def test_the_risk_sets_of_the_events_alone_are_those_of_their_definition():
+    rng = np.random.default_rng(0)
+    entry, length, event, strata = (torch.tensor(rng.integers(n, size=60)) for n in (4, 5, 2, 3))
+    time = entry + length + 1
+    risk = torch.tensor(rng.uniform(size=(2, 60)))
+    (events,) = event.nonzero().T
+    sums = RiskSets.of(time, event, entry, strata).only(events).sums(risk)
+    for place, row in enumerate(events):
+        at_risk = (strata == strata[row]) & (entry < time[row]) & (time >= time[row])
+        tied = at_risk & (time == time[row]) & (event == 1)
+        gone = int(tied[:row].sum()) / int(tied.sum())
+        expected = risk[:, at_risk].sum(1) - gone * risk[:, tied].sum(1)
+        np.testing.assert_allclose(sums[:, place], expected, rtol=1e-12)  # only rounding differs
 
 
 def test_frailties_match_those_of_the_same_model_with_all_effects_shared():
