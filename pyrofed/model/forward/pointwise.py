@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyrofed.errors import ModelError
 from pyrofed.model.forward.observations import number_observations
+from pyrofed.model.forward.simulation import large_empty
 from pyrofed.model.forward.weights import is_weighted, per_copy, weigh_observations
 from pyrofed.model.marginal.forest import Forest
 from pyrofed.model.marginal.local_draws import TOLERANCE, Picked, pick_continuous
@@ -48,7 +49,7 @@ def pointwise(
         picks = pick_continuous(marginal, theta[None])
         parts = (cells.values(marginal, picked, count) for picked in picks)
     # Parts that waited to be joined would take as much room again, and fragment the heap.
-    joined = torch.empty(count, len(theta))
+    joined = large_empty((count, len(theta)), torch.float64)
     first = 0
     for some in parts:
         joined[:, first : first + some.shape[1]] = some[:-1]

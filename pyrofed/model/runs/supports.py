@@ -124,7 +124,7 @@ def centre(fn: Any, transform: transforms.Transform) -> Tensor:
     for value in _typical_values(fn):
         with suppress(RuntimeError):
             free = transform.inv(value.detach().double().expand(shape))
-            if free.isfinite().all():
+            if free.sum().isfinite():  # unlike `isfinite`, it takes no room for a large site
                 return free
     return torch.zeros(transform.inverse_shape(shape))
 

@@ -131,12 +131,14 @@ class LooRequest(DrawsRequest):
 
 def log_likelihoods(context: Context, clients: list[Bound]) -> list[tuple[Tensor, Tensor]]:
     """For each client, (observations, draws) for one copy of each observation, and its weight."""
-    pieces: list[list[tuple[Tensor, ...]]] = [[] for _ in clients]
+    pieces: list[list[tuple[Tensor, Tensor]]] = [[] for _ in clients]
     for part, values, weights, sizes in _by_part(context, clients):
         members = part.clients.tolist(), values.split(sizes), weights.split(sizes)
         for client, own, counts in zip(*members, strict=True):
             pieces[client].append((own, counts))
-    return [(torch.cat([v for v, _ in own]), torch.cat([w for _, w in own])) for own in pieces]
+    return [
+        map_tensors(lambda *parts: torch.cat(parts), *own) if own[1:] else own[0] for own in pieces
+    ]
 
 
 def leave_rows_out(context: Context, clients: list[Bound], temperature: float) -> list[Tensor]:
@@ -165,8 +167,8 @@ def _by_part(
         rows = count_rows(part.batch.members[0], context.prior.specification.forms)
         owners = _owners(context, part, clients)
         values, weights = pointwise(part, forest, rows, context.theta, owners, context.factors)
-        shown = (values != 0).any(2)
-        values = values[shown]
+        shown = values.any(2)
+        values = values.flatten(0, 1) if shown.all() else values[shown]
         yield part, values, weights[shown], shown.sum(1).tolist()
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -210,7 +211,9 @@ class ClientGroups:
         with self._seeded():
             ((values, weights),) = log_likelihoods(self.context, [self.data])
         self._require_whole(weights, float(weights.sum()))
-        values = values.repeat_interleave(weights.long(), 0).mT
+        values = (
+            values if (weights == 1).all() else values.repeat_interleave(weights.long(), 0)
+        ).mT
         # One variable, since all the terms of a row are left out together.
         names = outcomes(self._simulation, self.context.factors)
         if len(names) != 1:
@@ -242,5 +245,10 @@ def _joined(groups: Sequence[Group], lead: int, by_row: bool) -> Group:
             flat = [part.reshape(*part.shape[:lead], -1) for part in parts]
             group[name] = Variable(torch.cat(flat, lead), {})
         else:
-            group[name] = Variable(torch.cat(parts, lead + sum(ragged)), first.plates)
+            group[name] = Variable(_concatenated(parts, lead + sum(ragged)), first.plates)
     return group
+
+
+def _concatenated(parts: list[Tensor], axis: int) -> Tensor:
+    """NumPy keeps the parts' order in memory, where torch would transpose the log likelihoods."""
+    return torch.from_numpy(np.concatenate([part.numpy(force=True) for part in parts], axis))
