@@ -86,7 +86,7 @@ class Groups:
         on_cpu = torch.get_default_device().type == "cpu"
         for position, (name, load) in enumerate(self.clients.items()):
             bound = load()
-            own = DATA_COPIES * estimate.data_copies * memory.bytes_in(bound.arguments)
+            own = int(DATA_COPIES * estimate.data_copies * memory.bytes_in(bound.arguments))
             if position == 0:
                 dim = self._dim(bound)
                 state, working = estimate.client_bytes(dim)

@@ -71,7 +71,7 @@ class MemoryEstimate:
     #: The shared dimension → roughly the bytes of a client's state, and those that its step uses.
     client_bytes: Callable[[int], tuple[int, int]] = of_minibatches
     #: How many times over a client holds its rows.
-    data_copies: int = 1
+    data_copies: float = 1
     #: The shared dimension → roughly the bytes that the server uses.
     server_bytes: Callable[[int], int] = of_server
     #: Whether a client that takes no minibatches goes over its rows several times in each step.

@@ -46,7 +46,7 @@ class BlockProblem:
     @cached_property
     def rate(self) -> Tensor:
         """A safe step for each entry, by Gershgorin's bound."""
-        largest = (self.metric / (self.units * self.units.T)).abs().sum(1).max()
+        largest = ((1 / self.units) @ self.metric.abs() / self.units).max()
         return 1 / (largest * self.units.square())
 
     def length(self, step: Tensor) -> float:
@@ -105,7 +105,8 @@ def _newton(problem: BlockProblem, residual: Tensor, is_fixed: Tensor) -> Tensor
     ridge = problem.regulariser.ridge
     ridge = torch.zeros_like(step) + (0 if ridge is None else ridge)
     pull = residual * (1 / problem.rate + ridge) - step @ problem.metric
-    system = problem.metric[free][:, free] + torch.diag(ridge[0, free])
+    system = problem.metric.index_select(0, free).gather(1, free.expand(len(free), -1))
+    system.diagonal().add_(ridge[0, free])
     root, failed = torch.linalg.cholesky_ex(system)
     step[0, free] = torch.cholesky_solve(pull[:, free].T, root)[:, 0]
     return residual if failed or not step.isfinite().all() else step

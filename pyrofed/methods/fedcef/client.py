@@ -136,7 +136,7 @@ def _follow_move(
     """
     index = shared.preconditioner.index
     clients = shared.totals.clients
-    predicted = torch.zeros_like(gradient).index_copy_(1, index, own.curvature @ move[0, index])
+    predicted = torch.zeros_like(gradient).index_copy_(1, index, own.predicted(move[0, index]))
     missed = shared.preconditioner.whiten(gradient - own.velocity - predicted)[:, index]
     figures[:, CURVATURE] = (gradient - own.control) @ move[0] / clients
     figures[:, UNPREDICTED] = (missed / clients).square().sum(1)

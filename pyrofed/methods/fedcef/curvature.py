@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyrofed.gaussians.noise import derive_seed, normals
+from pyrofed.io.records import for_each
 from pyrofed.methods.fedcef import wire
 from pyrofed.methods.fedcef.messages import RoundRequest, Task
 from pyrofed.methods.fedcef.preconditioner import cholesky
 from pyrofed.methods.fedcef.state import ClientState, SharedState
-from pyrofed.methods.fedcef.workers import MinibatchWorker, Worker
+from pyrofed.methods.fedcef.workers import AllRowsWorker, MinibatchWorker, Worker
+from pyrofed.model.runs.fastest import fastest_agreeing
 from pyrofed.solvers import scales
+from pyrofed.support.slowdowns import note_slowdown
 
 #: The steps of the power iteration on all rows. A minibatch takes one, along its gradient.
 POWER_STEPS = 6
@@ -26,6 +30,8 @@ LEAST_CURVATURE = 3e-5
 RIDGES = (1e-4, 1e-7, 1e-10, 0.0)
 #: A ridge is too large if it makes up more than this share of the curvature along the next step.
 RIDGE_SHARE = 0.1
+#: The share by which a block from the linear predictor may miss a difference of plain gradients.
+AGREEMENT = 0.01
 
 
 def evaluations(request: RoundRequest) -> int:
@@ -89,19 +95,35 @@ class Meter:
         directions = torch.linalg.solve_triangular(basis, torch.eye(len(index)), upper=False)
         gradients, bend = self.worker.gradient_differences(len(index))
 
-        def differences(length: float) -> Tensor:
+        def differences(length: float, along: Tensor = directions) -> Tensor:
             rows = []
-            for some in scales.in_stretches(directions, gradients):
+            for some in scales.in_stretches(along, gradients):
                 steps = torch.zeros(len(some), self.request.dim).index_add_(1, index, some)
                 rows.append(bend(length * steps[None])[..., index] @ directions.T / length)
             return torch.cat(rows, 1)
 
-        block = differences(self.length)
+        def agrees(block: Tensor) -> bool:
+            mixture = normals((1, len(index)), self.request.seed) / len(index) ** 0.5
+            plain = differences(self.length, mixture @ directions)
+            return bool(
+                ((mixture @ block - plain).norm(dim=2) <= AGREEMENT * plain.norm(dim=2)).all()
+            )
+
+        block, reason = fastest_agreeing([partial(self._linear_block, directions)], agrees)
+        if block is None:
+            if reason:
+                note_slowdown("curvature is taken from differences", reason)
+            block = differences(self.length)
         # Along a direction that seemed flat, a difference can reach a cliff.
         rise = block.abs().amax((1, 2), keepdim=True) * self.length**2 * self.worker.rows[..., None]
         if not (rise < 1e3).all():
             block = block.where(rise < 1e3, differences(1e-4 * self.length))
         return (block + block.mT) / 2
+
+    def _linear_block(self, directions: Tensor) -> Tensor | None:
+        assert isinstance(self.worker, AllRowsWorker)
+        block = self.worker.linear_blocks(self.request.positions, self.length * directions)
+        return None if block is None else block / self.length**2
 
 
 def _least_curvature(slopes: Tensor, loss: Tensor) -> Tensor:
@@ -128,7 +150,8 @@ def send_block(
         target.copy_(wire.unpack_triangle(packed, len(index)))
         payloads.append(wire.pack_floats(slopes) + packed)
     control = own.control.index_copy(1, index, gradient[:, index])
-    return ClientState(control, gradient, unwhitened(shared, index, arrived)), payloads
+    basis = for_each(shared.preconditioner.root_on(index)[None], len(blocks))
+    return ClientState(control, gradient, _symmetric(arrived), basis), payloads
 
 
 def unwhitened(shared: SharedState, index: Tensor, triangles: Tensor) -> Tensor:

@@ -77,7 +77,10 @@ class Proximal(Method):
 
     @property
     def memory(self) -> MemoryEstimate:
-        return MemoryEstimate(rereads_rows=self.iteration(is_noisy=False).local_steps > 1)
+        iteration = self.iteration(is_noisy=False)
+        # `linear_blocks` may keep the rows' columns a third time, beside the usual two.
+        copies = 1.5 if iteration.has_line_search else 1
+        return MemoryEstimate(data_copies=copies, rereads_rows=iteration.local_steps > 1)
 
     def rounds_on(self, server: Server) -> FedCEFServer:
         model = server.prior.shared, server.prior.program

@@ -25,13 +25,21 @@ class Totals:
     integrates: bool
 
 
-@record("ClientState")
+@record("ClientState", added=["basis"])
 class ClientState:
     """c_k, v_k, and the client's own curvature H_k on the preconditioner's block."""
 
     control: Tensor
     velocity: Tensor
     curvature: Tensor
+    #: H_k is basis @ curvature @ basisᵀ, which costs too much to multiply out. 0.1.0 had none.
+    basis: Tensor | None = None
+
+    def predicted(self, move: Tensor) -> Tensor:
+        """H_k times a move on the block."""
+        if self.basis is None:
+            return self.curvature @ move
+        return move @ self.basis[0] @ self.curvature @ self.basis[0].T
 
 
 @record("SharedState")

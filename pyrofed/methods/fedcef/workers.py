@@ -9,8 +9,10 @@ from itertools import chain, repeat
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyrofed.gaussians.noise import balanced_normals
+from pyrofed.methods.fedcef.linear_blocks import EVALUATIONS, has_room, linear_blocks
 from pyrofed.methods.fedcef.recording import replayed
 from pyrofed.methods.fedcef.state import SharedState
 from pyrofed.model.marginal.likelihood import Likelihood
@@ -51,10 +53,30 @@ class AllRowsWorker:
             if not self._shared.totals.integrates:
                 return self._evaluate(point + steps)[1] - gradients
             # Each call chooses its own rule for an integral, and a difference needs just one.
-            slopes = self._evaluate(point + torch.nn.functional.pad(steps, (0, 0, 1, 0)))[1]
+            slopes = self._evaluate(point + pad(steps, (0, 0, 1, 0)))[1]
             return slopes[:, 1:] - slopes[:, :1]
 
         return gradients[:, 0], changes
+
+    def linear_blocks(self, index: Tensor, steps: Tensor) -> Tensor | None:
+        """The same as differences along ``steps`` on ``index``. None unless it would save time."""
+        parts = self._likelihood.parts
+        take_one_call = all(len(steps) <= part.batch.draws_per_call() for part in parts)
+        if take_one_call or not all(has_room(part, len(index)) for part in parts):
+            return None
+        linear = self._likelihood.linear
+        if linear is None or (~linear.predictor.direct[index]).sum() <= EVALUATIONS:
+            return None
+        point = self._shared.point
+        blocks = linear_blocks(linear, point, index, steps) / self.rows[..., None]
+        if not self._prior.batch.names:
+            return blocks
+        points = point.repeat(1 + len(steps), 1).index_add_(1, index, pad(steps, (0, 0, 1, 0)))
+        pulls = self._prior(points[None], True)[1]
+        assert pulls is not None
+        return (
+            blocks - (pulls[:, 1:] - pulls[:, :1])[..., index] @ steps.T / self._shared.totals.rows
+        )
 
     def mean_gradient(self, optimiser: ProximalSGD) -> Tensor:
         gradients = [self._at_point[1][:, 0]]

@@ -93,7 +93,10 @@ def test_a_message_is_the_compressed_error_that_the_curvature_did_not_predict():
         if before.request.task != Task.GRADIENT or after.undo:
             continue
         z, root = after.shared.point[0], root_of(before.shared.preconditioner)
-        predicted = before.own.control + before.own.curvature @ (z - before.shared.point[0])
+        own = before.own
+        predicted = own.control + own.basis @ own.curvature @ own.basis.mT @ (
+            z - before.shared.point[0]
+        )
         errors = torch.linalg.solve(root, (gradients(problem, z) - predicted).T).T
         expected = predicted + torch.stack([compressor(error) for error in errors]) @ root.T
         assert_close(after.own.control, expected, rtol=0, atol=1e-13)

@@ -37,9 +37,10 @@ class PathFedCEF(FedCEF):
     @property
     def memory(self) -> MemoryEstimate:
         fits = ABREAST * (self.folds.count + 1)
-        one = super().memory.client_bytes
+        one = super().memory
         return MemoryEstimate(
-            client_bytes=lambda dim: (fits * one(dim)[0], 0), data_copies=self.folds.count
+            client_bytes=lambda dim: (fits * one.client_bytes(dim)[0], 0),
+            data_copies=self.folds.count * one.data_copies,
         )
 
 
