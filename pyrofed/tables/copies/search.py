@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -84,28 +84,36 @@ def _agreements(
     shared = [key for key in shared if by is None or key != header_key(by)]
     wanted_keys = set(map(header_key, wanted))
 
-    @cache
     def coded(key: str) -> Coded:
         parts = [own[key].astype(int) if own[key].dtype == bool else own[key] for own in keyed]
         return Coded.of(pd.concat(parts)).take(order)
 
-    names = [key for key in shared if key in wanted_keys]
-    used: list[Coded] = []
-    in_used = None
-    # A few measurements tell all the rows apart, and the other columns then need no codes.
-    while len(used) < len(names):
-        used = list(map(coded, names[: max(FIRST_COLUMNS, 2 * len(used))]))
-        in_used = Agreement(used, owners)
-        if not in_used.has_repeats:
-            return
+    in_used = _compared([], (coded(key) for key in shared if key in wanted_keys), owners)
+    if in_used and not in_used.has_repeats:
+        return
     # A copy may bear another site's name, or another date of export, in all its rows.
     within = np.diff(owners) == 0
-    others = [coded(key) for key in shared if key not in wanted_keys]
-    others = [column for column in others if np.diff(column.codes)[within].any()]
-    if others:
-        yield Agreement([*used, *others], owners), True
+    others = (coded(key) for key in shared if key not in wanted_keys)
+    others = (column for column in others if np.diff(column.codes)[within].any())
+    in_all = _compared(in_used.columns if in_used else [], others, owners)
+    if in_all:
+        yield in_all, True
     if in_used:
-        yield in_used, not others
+        yield in_used, not in_all
+
+
+def _compared(known: list[Coded], more: Iterator[Coded], owners: np.ndarray) -> Agreement | None:
+    """In these columns and ``more``, or None if there are no more.
+
+    A few measurements tell all the rows apart, and the other columns then need no codes.
+    """
+    agreement = None
+    while added := list(islice(more, max(FIRST_COLUMNS, len(known)))):
+        known = [*known, *added]
+        agreement = Agreement(known, owners)
+        if not agreement.has_repeats:
+            break
+    return agreement
 
 
 def _drops(prepare: Prepare, client: _Client, copy: np.ndarray) -> bool:
