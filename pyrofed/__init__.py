@@ -14,8 +14,10 @@ else:
         if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
             if _find_spec(f"{__name__}.{name}"):
                 return _import_module(f"{__name__}.{name}")
-            _import_module("pyrofed.support.extras").check_install()
-            public = _import_module("pyrofed.public")
+            extras = _import_module("pyrofed.support.extras")
+            with extras.collector_paused():
+                extras.check_install()
+                public = _import_module("pyrofed.public")
             if name in (*public.__all__, "__all__"):
                 return getattr(public, name)
         raise AttributeError(f"module 'pyrofed' has no attribute {name!r}")

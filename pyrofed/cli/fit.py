@@ -20,6 +20,7 @@ from pyrofed.cli.formula_options import (
     is_plan,
 )
 from pyrofed.cli.interrupts import exiting_afterwards
+from pyrofed.cli.library import load_library
 from pyrofed.cli.methods import MethodOption, choose_method
 from pyrofed.cli.output import check_destination, check_summary, report, summary_options
 from pyrofed.cli.shared_options import (
@@ -91,6 +92,7 @@ def fit(
     shown = summary_options(exp, prob)
     if by is None and len(data) == 1:
         typer.echo(f"Note: without --by, all the rows of {data[0]} are one client's.", err=True)
+    load_library()
     if is_plan(model):
         of_one_model = local, as_json, shown, method, seed, checkpoint, coupled_rows, device
         require(

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pyrofed.cli.library import load_library
 from pyrofed.cli.shared_options import DeviceOption, ExchangeOption
 from pyrofed.cli.table_options import with_table_options
 from pyrofed.tables.options import TableOptions
@@ -51,6 +52,7 @@ def rehearse(
     options: TableOptions,
 ) -> None:
     """Without sending anything: would this site take part, what would leave, and what is rare?"""
+    load_library()
     from pyrofed.study.site.site import Site
 
     rehearsal = Site(
@@ -84,6 +86,7 @@ def site(
     options: TableOptions,
 ) -> None:
     """Answer a study's requests from this site's rows, within this site's rules."""
+    load_library()
     from pyrofed.study.site.site import Site
 
     Site(

@@ -18,6 +18,7 @@ from pyrofed.cli.formula_options import (
     is_plan,
 )
 from pyrofed.cli.interrupts import exiting_at_once
+from pyrofed.cli.library import load_library
 from pyrofed.cli.methods import MethodOption, choose_method
 from pyrofed.cli.output import check_destination, check_summary, report, summary_options
 from pyrofed.cli.shared_options import (
@@ -78,6 +79,7 @@ def init(
     The invitations carry a plan, or a formula, which needs --columns. Of a model file, each site
     needs a copy.
     """
+    load_library()
     from pyrofed.study.coordinator.study import Study
 
     chosen = _model_or_plan(model, family, columns, prior, on_missing, impute)
@@ -192,6 +194,7 @@ def run(
     shown = summary_options(exp, prob)
     # Whatever the model file prints must not spoil the JSON.
     with redirect_stdout(sys.stderr), exiting_at_once():
+        load_library()
         from pyrofed.fitting.run_plan import run_plan
         from pyrofed.study.coordinator.study import Study
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pyrofed.errors import PyrofedError
@@ -31,3 +34,15 @@ def check_install() -> None:
             "than Pyro supports. To get releases that work together, run this in a clone of "
             "pyrofed: pip install ."
         ) from error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For large imports. They leave little garbage, but set off many searches for it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -31,7 +31,7 @@ def test_other_names_are_missing_in_the_usual_way(name):
 
 def test_a_first_fit_imports_no_slow_library_that_it_does_not_use():
     script = """
-import sys, pyro, torch
+import gc, sys, pyro, torch
 before = set(sys.modules)
 import pyrofed
 
@@ -42,6 +42,7 @@ def model(y):
 
 for method in (pyrofed.BayesADMM(), pyrofed.IVONADMM()):
     pyrofed.fit(model, [{"y": torch.arange(9.0)}] * 2, method=method, rounds=2, progress=False)
+assert gc.isenabled() and not gc.get_freeze_count()
 slow = {"bs4", "formulae", "jinja2", "scipy.interpolate", "scipy.sparse", "sympy"}
 print(*slow & (set(sys.modules) - before))
 """
