@@ -11,6 +11,7 @@ from pyro import poutine
 import pyrofed
 from inference import calibration, demo, simulated
 from inference.networks import shift
+from inference.networks.architectures import classifier
 from inference.networks.finetuning.memory import ClientMemory
 from inference.output import markdown
 from inference.speed import fitters, problems, pyro_twins, report
@@ -140,3 +141,15 @@ def test_a_clients_memory_counts_what_is_held_at_once():
         for _ in range(3):
             kept.view(10, 10).clone()
     assert memory.total == 100
+
+
+def test_a_client_that_fine_tunes_never_holds_100_bytes_a_weight():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(*shape) for shape in [(8, 800), (800, 800), (800, 800), (800, 2)]]
+    module = torch.nn.Sequential(*layers)
+    model = classifier(pyrofed.bayesian(module, prior_mean="current"))
+    client = torch.randn(8, 8), torch.arange(8) % 2
+    memory = ClientMemory()
+    with memory.watching():
+        pyrofed.fit(model, [client], method=pyrofed.IVONADMM(epochs=1), rounds=2, progress=False)
+    assert max(memory.peaks) < 100 * sum(weights.numel() for weights in module.parameters())

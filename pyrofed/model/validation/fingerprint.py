@@ -65,14 +65,16 @@ class Fingerprinter:
     @classmethod
     def of(cls, program: Program, made_up: Bound, shared: Layout) -> Fingerprinter:
         program = program.unsummed
-        runs = [
-            program.run(made_up, reproducible_point(r), until=shared.shapes)
-            for r in FINGERPRINT_RADII
-        ]
-        values = _joined([site_values(sites, Role.SHARED) for sites in runs])
-        prior = {name: values[name] for name in shared.shapes}
-        points = [free_values(sites, Role.SHARED) for sites in runs]
-        return cls(program, [{name: p[name] for name in shared.shapes} for p in points], prior)
+
+        def visit(radius: float) -> tuple[dict[str, Tensor], Fingerprint]:
+            """Only these outlive the run, which holds copies of a network's weights."""
+            sites = program.run(made_up, reproducible_point(radius), until=shared.shapes)
+            point = free_values(sites, Role.SHARED)
+            return {name: point[name] for name in shared.shapes}, site_values(sites, Role.SHARED)
+
+        points, parts = zip(*map(visit, FINGERPRINT_RADII), strict=True)
+        values = _joined(list(parts))
+        return cls(program, list(points), {name: values[name] for name in shared.shapes})
 
     def observed(self, bound: Bound, seed: int) -> Fingerprint:
         """The observed sites that the model reaches. ``seed`` picks the local sites' values."""

@@ -30,7 +30,7 @@ TOLERANCE = 1e-3
 def check_gradients(batch: Batch, theta: Tensor, z: Tensor, radius: float) -> None:
     """Compare autograd with central differences, on a batch of one member."""
     layout = Layout(batch.shared.shapes | batch.local.shapes)
-    point = torch.cat([theta, z])
+    point = torch.cat([theta, z]) if len(z) else theta  # a large network's copy counts
 
     def evaluate(points: Tensor) -> Tensor:
         shared, local = points[None].split([len(theta), len(z)], -1)

@@ -252,16 +252,19 @@ def cheapest_cuts(sizes: Sequence[int]) -> list[tuple[int, int]]:
 
 def _agrees(packed: Sequence[Packed], members: Sequence[Member], theta: Tensor) -> bool:
     """Whether the batches give the value and gradient of each member's reference run."""
-    clients = torch.tensor([member.client for member in members])
-    by_client = torch.zeros(int(clients.max()) + 1, 1 + len(theta))
-    for part in packed:
-        point = theta.repeat(len(part.batch), 1, 1).requires_grad_()
-        z = part.start[:, None, None] if part.start.numel() else None
-        value = part.batch(point, z).reshape(-1, 1)
-        slope = gradient(value, point)[:, 0]
-        by_client.index_add_(0, part.clients, torch.cat([value.detach(), slope], 1))
     references = {id(member.reference): member.reference for member in members}
     places = {key: place for place, key in enumerate(references)}
-    pools = torch.tensor([places[id(member.reference)] for member in members])
-    by_pool = torch.zeros(len(places), 1 + len(theta)).index_add_(0, pools, by_client[clients])
+    clients = torch.tensor([member.client for member in members])
+    pools = clients.new_zeros(int(clients.max()) + 1)
+    pools[clients] = torch.tensor([places[id(member.reference)] for member in members])
+    by_pool = torch.zeros(len(places), 1 + len(theta))
+    for part in packed:
+        by_pool.index_add_(0, pools[part.clients], _values_and_slopes(part, theta))
     return equal_to_rounding(by_pool, torch.stack(list(references.values())))
+
+
+def _values_and_slopes(part: Packed, theta: Tensor) -> Tensor:
+    point = theta.repeat(len(part.batch), 1, 1).requires_grad_()
+    z = part.start[:, None, None] if part.start.numel() else None
+    value = part.batch(point, z).reshape(-1, 1)
+    return torch.cat([value.detach(), gradient(value, point)[:, 0]], 1)
