@@ -17,7 +17,7 @@ from pyrofed.errors import require, require_count
 from pyrofed.federation.questions import ask
 from pyrofed.formulas.model import Formula
 from pyrofed.io.atomic import FilePath
-from pyrofed.io.records import sum_trees
+from pyrofed.io.records import T, sum_trees
 from pyrofed.methods.protocol import Request
 from pyrofed.model.forward.simulation import Simulation
 from pyrofed.model.inputs.clients import named_clients
@@ -25,6 +25,7 @@ from pyrofed.model.inputs.data import Bound, Model
 from pyrofed.model.inputs.remote import Remote
 from pyrofed.model.networks import BayesianModule
 from pyrofed.model.priors.prior import Prior
+from pyrofed.model.runs.fastest import Obstacle
 from pyrofed.model.runs.scope import isolated
 from pyrofed.results.checks.requests import ResultDraws, ScoreRequest, StudyQuestion
 from pyrofed.results.checks.scoring import RowScores, Score, score_rows
@@ -32,17 +33,21 @@ from pyrofed.results.context import Context
 from pyrofed.results.draws import Source
 from pyrofed.results.fit_record import FitRecord
 from pyrofed.results.labels import Labels, coefficient_labels
-from pyrofed.results.predictions.new_data import beside, bind_new, in_parts
-from pyrofed.results.predictions.prediction import (
-    Ensemble,
-    as_written,
-    outcomes,
-    predicted_sites,
-    simulate,
+from pyrofed.results.predictions.new_data import (
+    PREDICTION,
+    as_client,
+    beside,
+    bind_new,
+    bind_prediction,
+    divisible,
+    in_parts,
 )
+from pyrofed.results.predictions.parts import Parts
+from pyrofed.results.predictions.prediction import Ensemble, NewRows
 from pyrofed.results.provenance import Provenance
 from pyrofed.results.saved.storage import write_result
 from pyrofed.results.summaries import paragraphs
+from pyrofed.support.slowdowns import note_slowdown
 
 #: The repr summarises models with at most this many shared values.
 SHOWN_DIM = 200
@@ -108,19 +113,14 @@ class Result(ABC):
             seed: The same seed gives the same predictions.
         """
         with self._scope(seed):
-            simulation, names = self._simulation(data, draws, given, seed)
-            return simulate(simulation, names, self._dtype)
+            return self._on_rows(data, draws, given, seed, lambda rows: rows.predict(self._dtype))
 
     def ensemble(
         self, data: Any, draws: int = 1000, given: Any = None, seed: int = 0
     ) -> dict[str, Ensemble]:
         """Observed site → its predictive distribution. The arguments are those of `predict`."""
         with self._scope(seed):
-            simulation, _ = self._simulation(data, draws, given, seed)
-            return {
-                as_written(simulation, name): Ensemble(simulation, name, self._dtype, seed)
-                for name in outcomes(simulation, self._factors)
-            }
+            return self._on_rows(data, draws, given, seed, lambda r: r.ensembles(self._dtype, seed))
 
     def score(
         self,
@@ -178,21 +178,27 @@ class Result(ABC):
         require_count("draws", draws)
         return Context(self._prior, draws, self._source(draws, seed))
 
-    def _simulation(
-        self, data: Any, draws: int, given: Any, seed: int
-    ) -> tuple[Simulation, list[str]]:
-        """A simulation of new data, and the sites that it predicts."""
-        new, known = self._new_data(data, given)
+    def _on_rows(
+        self, data: Any, draws: int, given: Any, seed: int, work: Callable[[NewRows], T]
+    ) -> T:
+        """Work on new data, and on a large dataset a part at a time if that gives the same."""
+        client = as_client(data).loaded(PREDICTION)
         context = self._context(draws, seed)
-        simulation = context.simulation(new, context.local_draws(known))
-        return simulation, predicted_sites(context, simulation)
+        source = divisible(self._prior, PREDICTION, client) if given is None else None
+        if source is not None and len(source.parts) > 1:
+            try:
+                return work(Parts.of(context, source))
+            except Obstacle as obstacle:
+                note_slowdown("all rows of a dataset are loaded at once", str(obstacle))
+        new, known = self._new_data(client, given)
+        return work(NewRows(context, context.simulation(new, context.local_draws(known))))
 
     def _new_data(self, data: Any, given: Any) -> tuple[Bound, Bound | None]:
         if given is not None:
             data, given = self._paired(data, given)
         known = None if given is None else self._given(given)
         model = None if known is None else known.model
-        return bind_new(self._prior, "the prediction", data, model, complete=False), known
+        return bind_prediction(self._prior, data, model), known
 
     def _paired(self, data: Any, given: Any) -> tuple[Any, Any]:
         """Two sets of one client's rows, whose groups must have the same numbers."""
@@ -230,10 +236,6 @@ class Result(ABC):
     def _labels(self) -> Labels:
         with self._scope():
             return coefficient_labels(self._prior)
-
-    @property
-    def _factors(self) -> tuple[str, ...]:
-        return self._prior.not_outcomes
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,10 +21,12 @@ from pyrofed.gaussians.noise import derive_seed
 from pyrofed.io.records import tensors_in
 from pyrofed.support.dtypes import default_dtype
 
-#: A prediction gets a sparse matrix as a dense one up to this many numbers, and a score loads
-#: about this many of a dataset at a time.
+#: A prediction gets a sparse matrix as a dense one up to this many numbers, and loads about
+#: this many of a dataset at a time.
 DENSE_PREDICTION = 2**24
-#: So does a method that takes all rows at once, and beyond this it is refused: 1 GB in float64.
+#: A part is tried again with fewer rows, and a model that squeezes its output may not run on one.
+LEAST_PART = 3
+#: A method that takes all rows at once refuses a larger sparse matrix: 1 GB in float64.
 DENSE_FIT = 2**27
 #: The rows that are loaded twice, to see whether a dataset's transforms are random.
 COMPARED_ROWS = 256
@@ -47,9 +49,10 @@ class RowSource(ABC):
     def for_prediction(self) -> Any:
         return self.take(np.arange(len(self)))
 
-    def for_scoring(self) -> Iterator[Any]:
-        """All rows, in parts that are loaded in turn."""
-        yield self.for_prediction()
+    @cached_property
+    def parts(self) -> list[np.ndarray]:
+        """The rows that a prediction or a score loads together."""
+        return [np.arange(len(self))]
 
     @property
     def is_plain(self) -> bool:
@@ -117,12 +120,12 @@ class DatasetRows(RowSource):
             )
         return self.take(np.arange(len(self)))
 
-    def for_scoring(self) -> Iterator[Any]:
+    @cached_property
+    def parts(self) -> list[np.ndarray]:
         rows = np.arange(len(self))
         size = sum(tensor.numel() for tensor in tensors_in(self.take(rows[:1])))
-        # A model that squeezes its output may not run on one row.
-        parts = min(math.ceil(len(self) * size / DENSE_PREDICTION), len(self) // 2)
-        return map(self.take, np.array_split(rows, max(1, parts)))
+        parts = min(math.ceil(len(self) * size / DENSE_PREDICTION), len(self) // LEAST_PART)
+        return np.array_split(rows, max(1, parts))
 
     @property
     def is_plain(self) -> bool:

@@ -11,7 +11,7 @@ from pyrofed.model.inputs.clients import Client, listed_clients
 from pyrofed.model.inputs.columns import require_same_columns
 from pyrofed.model.inputs.data import Bound, Model, Order, accepts, bind, enclosed, required
 from pyrofed.model.inputs.signature import layers
-from pyrofed.model.inputs.sources import row_source
+from pyrofed.model.inputs.sources import RowSource, row_source
 from pyrofed.model.inputs.tabular import Beside, tabular
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.program import at_centre, with_role
@@ -20,12 +20,19 @@ from pyrofed.model.validation.checks import check_not_empty
 from pyrofed.model.validation.codes import check_codes
 from pyrofed.model.validation.made_up import columns_of
 
+#: How errors refer to the rows to predict.
+PREDICTION = "the prediction"
+
+
+def as_client(data: Any) -> Client:
+    return data if isinstance(data, Client) else Client(data)
+
 
 def bind_new(
     prior: Prior, owner: str, data: Any, model: Model | None = None, complete: bool = True
 ) -> Bound:
     """Unless ``complete``, outcomes may be left out. ``model`` serves if the data brings none."""
-    client = (data if isinstance(data, Client) else Client(data)).loaded(owner)
+    client = as_client(data).loaded(owner)
     model = client.model or model or prior.model
     constants = prior.specification.constants
     data = client.data
@@ -58,20 +65,30 @@ def bind_new(
     return bound
 
 
-def in_parts(prior: Prior, clients: Any) -> Iterator[Any]:
-    """Held-out clients, with a dataset's rows a part at a time if they can be scored apart."""
+def bind_prediction(prior: Prior, data: Any, model: Model | None = None) -> Bound:
+    return bind_new(prior, PREDICTION, data, model, complete=False)
+
+
+def divisible(prior: Prior, owner: str, client: Client) -> RowSource | None:
+    """The source of a loaded client's rows, if they can be predicted or scored apart."""
     fitted = prior.specification
     if fitted.coupled_rows or fitted.program.local or tabular(prior.model) is not None:
-        yield clients
-        return
+        return None
+    return row_source(client.data, owner) if client.model is None else None
+
+
+def in_parts(prior: Prior, clients: Any) -> Iterator[Any]:
+    """Held-out clients, with a dataset's rows a part at a time if they can be scored apart."""
     whole = {}
     for name, listed in listed_clients(clients).items():
         client = listed.loaded(f"client {name!r}")
-        source = row_source(client.data, f"client {name!r}")
-        if source is None or client.model is not None:
+        source = divisible(prior, f"client {name!r}", client)
+        if source is None:
             whole[name] = client
+        elif len(source.parts) == 1:
+            yield {name: client}
         else:
-            yield from ({name: part} for part in source.for_scoring())
+            yield from ({name: source.take(rows)} for rows in source.parts)
     if whole:
         yield whole
 
@@ -80,7 +97,7 @@ def beside(prior: Prior, owner: str, data: Any, other: Any) -> Any:
     """A client's data, such that a formula numbers its groups as it does those of ``other``."""
     if tabular(prior.model) is None:
         return data
-    own, known = ((d if isinstance(d, Client) else Client(d)).loaded(owner) for d in (data, other))
+    own, known = (as_client(d).loaded(owner) for d in (data, other))
     return replace(own, data=Beside(own.data, known.data))
 
 

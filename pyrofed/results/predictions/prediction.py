@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -27,6 +27,30 @@ from pyrofed.model.runs.scope import GLOBAL_STATE, isolated
 from pyrofed.model.runs.sites import ModelSite, Role, with_trailing
 from pyrofed.results.context import Context
 from pyrofed.results.predictions.quantiles import quantile
+
+
+@dataclass(frozen=True, eq=False)
+class NewRows:
+    """Data to predict."""
+
+    context: Context
+    simulation: Simulation
+
+    def predict(self, dtype: torch.dtype) -> Values:
+        return self._simulate(predicted_sites(self.context, self.simulation), dtype)
+
+    def ensembles(self, dtype: torch.dtype, seed: int) -> dict[str, Ensemble]:
+        predicted_sites(self.context, self.simulation)  # it refuses what cannot be drawn
+        return {
+            as_written(self.simulation, name): self._ensemble(name, dtype, seed)
+            for name in outcomes(self.simulation, self.context.factors)
+        }
+
+    def _simulate(self, names: Sequence[str], dtype: torch.dtype) -> Values:
+        return simulate(self.simulation, names, dtype)
+
+    def _ensemble(self, name: str, dtype: torch.dtype, seed: int) -> Ensemble:
+        return Ensemble(self.simulation, name, dtype, seed)
 
 
 def outcomes(simulation: Simulation, factors: Sequence[str] = ()) -> list[str]:
@@ -251,11 +275,14 @@ class Ensemble(Distribution):
         with GLOBAL_STATE:
             picks = torch.randint(self._simulation.draws, (count,)).to(self._device)
             seed = int(torch.randint(2**62, ()))
+        return self._drawn(picks, seed).reshape(self._extended_shape(sample_shape))
+
+    def _drawn(self, picks: Tensor, seed: int) -> Tensor:
+        """An outcome under each of these posterior draws."""
         known = self._simulation.known
+        simulation = replace(self._simulation, draws=len(picks), known=lambda d: known(picks[d]))
         with isolated(seed, self._device):
-            simulation = replace(self._simulation, draws=count, known=lambda d: known(picks[d]))
-            drawn = simulate(simulation, [self._name], self._dtype)
-        return drawn[self._name].reshape(self._extended_shape(sample_shape))
+            return simulate(simulation, [self._name], self._dtype)[self._name]
 
 
 def _inside(fn: Any, value: Tensor, log_prob: Tensor) -> Tensor:
