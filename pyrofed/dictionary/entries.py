@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -21,6 +22,7 @@ Label = str | int | float | bool
 MOST_LISTED = 12
 #: The code of a cell that its entry does not allow.
 UNKNOWN = -math.inf
+_LARGEST = sys.float_info.max
 
 
 def spelling(cell: Any) -> str:
@@ -188,22 +190,23 @@ class Number:
 
     def codes(self, cells: pd.Series) -> np.ndarray:
         if cells.dtype.kind in "iufb":
-            codes = np.array(cells.to_numpy(dtype=float, na_value=math.nan))
-            is_gap = np.isnan(codes)
+            # Unless it is given NumPy's own NaN, pandas searches a column of floats for gaps.
+            codes = np.array(cells.to_numpy(dtype=float, na_value=np.nan))
         else:
             codes = pd.to_numeric(cells.astype(object), errors="coerce").to_numpy(float, copy=True)
-            is_gap = np.isnan(_look_up(cells, [(mark, math.nan) for mark in self.missing]))
+            codes[np.isnan(codes)] = UNKNOWN
+            codes[np.isnan(_look_up(cells, [(mark, math.nan) for mark in self.missing]))] = math.nan
         if self.missing:
             marks = pd.to_numeric(pd.Series(self.missing, dtype=object), errors="coerce")
-            is_gap |= np.isin(codes, marks.to_numpy(dtype=float))
+            codes[np.isin(codes, marks.to_numpy(dtype=float))] = math.nan
         low, high = self.low, self.high
         if cells.dtype in ("float32", "Float32"):  # its 0.3 is a little above 0.3
             low, high = float(np.float32(low)), float(np.float32(high))
-        fits = np.isfinite(codes) & (codes >= low) & (codes <= high)
+        # A gap fails each of these comparisons, and so stays one.
+        is_wrong = (codes < max(low, -_LARGEST)) | (codes > min(high, _LARGEST))
         if self.whole:
-            fits &= codes == codes.round()
-        codes[~fits] = UNKNOWN
-        codes[is_gap] = math.nan
+            is_wrong |= np.floor(codes) < codes
+        codes[is_wrong] = UNKNOWN
         return codes
 
 

@@ -78,9 +78,10 @@ def _entry(name: str, cells: Mapping[str, pd.Series], is_factor: bool) -> Entry:
         levels = _levels(name, cells)
         _refuse_measurements(name, levels)
         return levels
-    values = np.concatenate([column.to_numpy(dtype=float) for column in cells.values()])
-    if ((values == 0) | (values == 1)).all():
+    parts = [column.to_numpy(dtype=float) for column in cells.values()]
+    if all(((values == 0) | (values == 1)).all() for values in parts):
         return Binary()
+    values = np.concatenate(parts)
     is_finite = np.isfinite(values)
     finite = values if is_finite.all() else values[is_finite]
     return Number(finite.min(), finite.max()) if len(finite) else Number()
