@@ -86,6 +86,7 @@ def _measure(prepare: Callable[[], Job]) -> Timing:
 def measure(prepare: Callable[[], Job]) -> Timing:
     """On one thread. The process is forked from one that has imported the libraries."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pyrofed.public", "inference.speed.features"])
+    libraries = ["pyrofed.public", "pyrofed.formulas.parsing", "inference.speed.features"]
+    context.set_forkserver_preload(libraries)
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measure, prepare).result()
