@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrofed.methods.minibatch.survey import Moments, Survey, SurveyReply, made_up_layers
+from pyrofed.methods.minibatch.survey import Inputs, Moments, Survey, SurveyReply, made_up_layers
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.batch import gradient
 from pyrofed.model.runs.initial import may_be_rescaled
@@ -24,7 +24,7 @@ from pyrofed.training.minibatch.units import Units, along
 
 #: Data trains well as it is if its size is below the first, and its sd above the others.
 LARGE, SMALL_INPUT, SMALL_OUTCOME = 8.0, 0.02, 0.125
-#: A column that is nonzero fewer times than this does not show its own size.
+#: A column that leaves its background fewer times than this does not show its own size.
 FEW_VALUES = 10
 #: A site of more values than this is no noise scale.
 NOISE_VALUES = 64
@@ -41,9 +41,9 @@ def standard_units(
 ) -> tuple[Units, Tensor] | None:
     """The units and the start in them, (1, dim). None if the data needs none."""
     draft = _Draft(prior, prior.shared.unpack(start[0]))
-    for layer, moments in zip(survey.first, reply.inputs, strict=True):
-        if _is_off_scale(moments):
-            draft.standardise_inputs(layer, moments)
+    for layer, inputs in zip(survey.first, reply.inputs, strict=True):
+        if _is_off_scale(inputs):
+            draft.standardise_inputs(layer, inputs)
     if survey.last is not None and survey.outcome is not None and reply.outputs is not None:
         outputs, targets = reply.outputs
         is_small = (targets.sd > 0) & (targets.sd < SMALL_OUTCOME)
@@ -58,9 +58,25 @@ def _is_dense(inputs: Moments) -> Tensor:
     return (2 * inputs.nonzero > inputs.count)[0] & (inputs.sd > 0)
 
 
-def _is_off_scale(inputs: Moments) -> bool:
-    is_narrow = inputs.sd < (inputs.mean.abs() / LARGE).clamp(min=SMALL_INPUT)
-    return bool((inputs.size > LARGE).any() or (is_narrow & _is_dense(inputs)).any())
+def _departures(inputs: Inputs) -> Tensor:
+    """How many of each column's values are not its background, which most rows have.
+
+    The background of a normalised image is not zero. Its corners have a tiny sd, but are in the
+    same units as its centre, and scaling them up would let any noise there drown the picture.
+    """
+    moments = inputs.moments
+    count = moments.count[0]
+    others = count - inputs.repeats[0]
+    # Without any others, it varies only between clients.
+    has_background = (others > 0) & (2 * others < count)
+    return others.where(has_background, count).where(_is_dense(moments), moments.nonzero[0])
+
+
+def _is_off_scale(inputs: Inputs) -> bool:
+    moments = inputs.moments
+    is_narrow = moments.sd < (moments.mean.abs() / LARGE).clamp(min=SMALL_INPUT)
+    varies = _is_dense(moments) & (_departures(inputs) == moments.count[0])
+    return bool((moments.size > LARGE).any() or (is_narrow & varies).any())
 
 
 @dataclass
@@ -76,14 +92,17 @@ class _Draft:
     def units(self) -> Units:
         return Units(dict(self.scales), dict(self.shifts), tuple(self.centres))
 
-    def standardise_inputs(self, layer: Layer, inputs: Moments) -> None:
+    def standardise_inputs(self, layer: Layer, inputs: Inputs) -> None:
         dims = self.start[layer.weight].dim()
-        is_dense = _is_dense(inputs)
-        size = inputs.size.where(is_dense, inputs.size.clamp(min=1))
-        size = size.where(is_dense | (inputs.nonzero[0] >= FEW_VALUES), size.maximum(size.median()))
+        moments, departures = inputs.moments, _departures(inputs)
+        is_dense = _is_dense(moments)
+        size = moments.size.where(is_dense, moments.size.clamp(min=1))
+        least = size.median()
+        is_known = (departures >= FEW_VALUES) | (is_dense & (departures == moments.count[0]))
         if layer.bias is not None:
-            size = inputs.sd.where(is_dense, size)
-            self.centres.append((layer, along(inputs.mean * is_dense, layer.axis, dims)))
+            size = (moments.sd * (moments.count[0] / departures).sqrt()).where(is_dense, size)
+            self.centres.append((layer, along(moments.mean * is_dense, layer.axis, dims)))
+        size = size.where(is_known, size.clamp(min=least))
         self.scales[layer.weight] = along(1 / size, layer.axis, dims)
 
     def standardise_outputs(self, layer: Layer, outputs: Moments, targets: Moments) -> None:

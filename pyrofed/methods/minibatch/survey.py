@@ -55,9 +55,25 @@ class Moments:
         return (self.second / self.nonzero.clamp(min=1))[0].sqrt()
 
 
+@record("Inputs")
+class Inputs:
+    """What a layer reads."""
+
+    moments: Moments
+    #: (1, columns): the values that equal the commonest in their minibatch, if any value repeats.
+    repeats: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> Inputs:
+        values = values.detach()
+        commonest = values.mode(0).values if len(values) else 0
+        repeats = (values == commonest).sum(0, keepdim=True).double()
+        return cls(Moments.of(values), repeats.where(repeats > 1, 0))
+
+
 @record("SurveyReply")
 class SurveyReply:
-    inputs: tuple[Moments, ...]
+    inputs: tuple[Inputs, ...]
     #: Of the last layer's outputs, and of those at which it would hit the outcomes exactly.
     outputs: tuple[Moments, Moments] | None
 
@@ -108,7 +124,7 @@ class Survey:
             count = layer.inputs(shared.shapes[layer.weight])
             call = calls.get(layer.weight)
             columns = call.columns(call.input, count) if call else torch.zeros(0, count)
-            inputs.append(Moments.of(columns))
+            inputs.append(Inputs.of(columns))
         if self.last is None:
             return SurveyReply(tuple(inputs), None)
         count = self.last.outputs(shared.shapes[self.last.weight])

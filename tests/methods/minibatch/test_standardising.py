@@ -76,6 +76,33 @@ def test_the_fit_does_not_depend_on_the_units_of_the_data():
     assert_close((other + 900) * 50, dollars, rtol=1e-6, atol=0)
 
 
+def pictures():
+    """Eight pixels show the class. Twelve corners are dark, but for a faint speck in each."""
+    y = torch.arange(200) % 2
+    centre = (0.2 + 0.6 * y[:, None] + 0.1 * randn(200, 8, seed=0, dtype=torch.float32)).clamp(0, 1)
+    return torch.cat([centre, 0.01 * torch.eye(200, 12)], 1), y
+
+
+@pytest.mark.parametrize(("unit", "is_standardised"), [(2, False), (255, True)])
+def test_noise_in_the_corners_of_centred_images_does_not_drown_them(unit, is_standardised):
+    x, y = pictures()
+    module = seeded(lambda: nn.Sequential(nn.Linear(20, 16), nn.ReLU(), nn.Linear(16, 2)))
+    model = classifier(pyrofed.bayesian(module))
+    result = fit(model, [(unit * (x - 0.5), y)], IVONADMM(epochs=4), 5)
+    assert any(note.startswith("Standardised") for note in result.notes) == is_standardised
+    noisy = x + 0.05 * randn(200, 20, seed=1, dtype=torch.float32)
+    # The classes are still 15 sds apart. In a corner's own sds, the noise would be 70.
+    assert result.score([(unit * (noisy - 0.5), y)], draws=8).accuracy == 1
+
+
+def test_a_column_that_differs_only_between_clients_is_no_background():
+    x = torch.cat([Z[:400, :3], 5 + 0.01 * (torch.arange(400) >= 200)[:, None]], 1)
+    y = 2.0 * (torch.arange(400) >= 200)
+    result = fit(regression(pyrofed.bayesian(layers()), 0.3), halves(x, y), IVONADMM(), 10)
+    # A fit that could not tell the clients apart would miss by 1.
+    assert (result.ensemble({"x": x}, draws=20)["y"].mean - y).abs().mean() < 0.3
+
+
 def test_a_network_that_is_written_by_hand_is_standardised_too():
     def model(x, y=None):
         def weights(name, *shape):
