@@ -56,4 +56,4 @@ def pooled_draws(model: Model, clients: list[Data], start: Tensor) -> Tensor:
             exact: Any = _Exact(chart, pooled.party.likelihood.losses(), warp)
             sampler = Sampler(prior, exact, seed)
             theta = sampler.warm_up(theta)
-        return sampler.sample(theta, DRAWS)[0]
+        return sampler.sample(DRAWS)[0]

@@ -16,14 +16,16 @@ DRAWS = 2048
 
 
 def log_normaliser(
-    log_density: Callable[[Tensor], Tensor], draws: Tensor, seed: int
+    log_density: Callable[[Tensor], Tensor], draws: Tensor, values: Tensor, seed: int
 ) -> tuple[float, float]:
     """Meng and Wong's (1996) estimate and its standard error, from nearly independent draws.
 
     A Gaussian is fitted to one half of them, and the other half is compared with it.
+    ``values`` is the log density at the draws.
     """
-    fitted, own = draws.chunk(2)
-    own = own[:: max(1, len(own) // DRAWS)]
+    half = len(draws) // 2
+    compared = slice(half, None, max(1, half // DRAWS))
+    fitted, own = draws[:half], draws[compared]
     dim = draws.shape[1]
     centred = fitted - fitted.mean(0)
     covariance = centred.T @ centred / len(fitted)
@@ -33,8 +35,8 @@ def log_normaliser(
     gaussian = MultivariateNormal(fitted.mean(0), scale_tril=root)
     other = gaussian.loc + normals(own.shape, seed) @ root.T
     at_own, at_other = (
-        (log_density(x) - gaussian.log_prob(x)).nan_to_num(-1e300, -1e300, -1e300)
-        for x in (own, other)
+        (at_x - gaussian.log_prob(x)).nan_to_num(-1e300, -1e300, -1e300)
+        for x, at_x in ((own, values[compared]), (other, log_density(other)))
     )
     estimate = at_own.median()
     for _ in range(ITERATIONS):

@@ -137,7 +137,7 @@ def _draw(
     theta = sampler.warm_up(fitted.theta)
     is_outside = fitted.surrogate.is_outside(sampler.chart.of_draws(theta))
     if fitted.misfit < HOPELESS and is_outside.double().mean(0).max() < UNCOVERED:
-        return sampler.sample(theta, count // CHAINS * CHAINS)
+        return sampler.sample(count // CHAINS * CHAINS)
     return theta, None
 
 

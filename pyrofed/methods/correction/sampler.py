@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,18 +12,21 @@ from torch import Tensor
 from pyrofed.gaussians.noise import derive_seed
 from pyrofed.methods.correction.chart import Chart
 from pyrofed.methods.correction.conditionals import Pull
-from pyrofed.methods.correction.recorded import RecordedDensity
+from pyrofed.methods.correction.recorded import Graph, recorded
 from pyrofed.methods.correction.surrogate import Surrogate
 from pyrofed.methods.correction.transport import Transport
 from pyrofed.model.priors.prior import Prior
 from pyrofed.model.runs.batch import gradient
 from pyrofed.solvers import bridge, hmc
 from pyrofed.solvers.monte_carlo import least_effective_size
+from pyrofed.solvers.unskewing import Unskewing
 
 CHAINS = 128
 #: The warm-up is made of windows of at least this many transitions, each tuned to the last one.
 WINDOW = 4
 WINDOWS = (2, 12)
+#: Long tails show only in this many transitions, to which the chains are tuned once more.
+LAST_WINDOW = 24
 #: The chains have settled once no coordinate's mean moves by more sds than this in a window.
 SETTLED = 0.4
 #: Draws are thinned until this share or this number is effective, or the gradients are spent.
@@ -40,7 +45,7 @@ class StuckError(Exception):
 
 
 class Sampler:
-    """Chains whose positions are the transport's u. All that goes in and out is θ."""
+    """Chains whose positions z are the transport's u, unskewed. All that goes in and out is θ."""
 
     def __init__(self, prior: Prior, surrogate: Surrogate, seed: int) -> None:
         self.prior = prior
@@ -49,77 +54,83 @@ class Sampler:
         self.transport = Transport(prior, self.chart, surrogate.warp)
         self._seed = seed
         self._step = 0.5
-        self._recorded: RecordedDensity | None = None
+        self._recorded: Graph | None = None
         self._gradients = 0
 
     def warm_up(self, theta: Tensor) -> Tensor:
-        """Tune the chains, starting from these draws, and give those of the last window."""
+        """Tune the chains, starting from these draws, and give a `population` of their own."""
+        size = population(theta.shape[1])
+        self._adapt(theta)
         for window in range(WINDOWS[1]):
-            self._adapt(theta)
             earlier = self._chains.position
-            u = self._run(population(theta.shape[1]) // CHAINS, tune=True).flatten(0, 1)
-            theta = self._theta(u)
-            moved = (self._chains.position.mean(0) - earlier.mean(0)) / u.std(0)
+            run = _pooled(self._run(size // CHAINS, tune=True))
+            moved = (self._chains.position.mean(0) - earlier.mean(0)) / run.position.std(0)
+            self._adapt(run.draw)
             if window + 1 >= WINDOWS[0] and moved.abs().max() < SETTLED:
                 break
-        return theta
+        states = self._run(max(LAST_WINDOW, size // CHAINS), tune=True)
+        self._tune(self._unskewing.forward(_pooled(states).position)[0])
+        spaced = states[:: -(len(states) * CHAINS // size)]
+        return _pooled(spaced).draw[:size]
 
-    def sample(self, theta: Tensor, count: int) -> tuple[Tensor, tuple[float, float]]:
+    def sample(self, count: int) -> tuple[Tensor, tuple[float, float]]:
         """After the warm-up: draws, chain by chain in turn, and the log of their normaliser."""
-        self._adapt(theta)
-        assert self._recorded is not None
-        self._recorded.narrow([self._chains.position, *self._flat_pulls()], self._metric.root)
-        self._run(WINDOW // 2, tune=True)
+        self._run(WINDOW, tune=True)
         length = -(-count // CHAINS)
         chain = torch.arange(length * CHAINS) % CHAINS
         weights = torch.full(chain.shape, 1 / len(chain))
         before = self._gradients
-        u = self._run(length)
+        states = self._run(length)
         thinning = 1
         while True:
-            theta = self._theta(u.flatten(0, 1))
-            size = least_effective_size(theta, weights, chain)
+            run = _pooled(states)
+            size = least_effective_size(run.draw, weights, chain)
             if (
-                size >= min(MIXED * len(theta), ENOUGH_DRAWS)
+                size >= min(MIXED * len(chain), ENOUGH_DRAWS)
                 or 2 * (self._gradients - before) > MAX_GRADIENTS
             ):
                 break
-            u = torch.cat([u, self._run(length, thinning)])[1::2]
+            states = [*states, *self._run(length, thinning)][1::2]
             thinning *= 2
         seed = derive_seed(self._seed, "bridge")
-        return theta, bridge.log_normaliser(self._values, u.flatten(0, 1), seed)
+        return run.draw, bridge.log_normaliser(self._values, run.position, run.log_density, seed)
 
     def _adapt(self, theta: Tensor) -> None:
-        """Fit the transport and the metric to these draws, and put the chains on the last ones."""
-        try:
-            self._pulls, u = self.transport.refit(*_sound(theta, self._slopes_by_theta(theta)))
-            u, slopes = _sound(u, self._of_u(u, *self._flat_pulls())[1])
-            self._metric = hmc.Metric.of(u, slopes)
-        except torch.linalg.LinAlgError as error:
-            raise StuckError from error
-        self._chains = hmc.Chains.at(self._density, u[torch.arange(-CHAINS, 0) % len(u)])
+        """Fit the transport to these draws, and `_tune` the chains to them."""
+        with _stuck_if_singular():
+            slopes = self._slopes_by_theta(theta)
+            is_sound = _is_sound(theta, slopes)
+            self._pulls, u = self.transport.refit(theta[is_sound], slopes[is_sound])
+        self._tune(u[_is_sound(u)])
 
-    def _run(self, length: int, thinning: int = 1, tune: bool = False) -> Tensor:
-        """(length, chains, dim), as u."""
-        positions = []
+    def _tune(self, u: Tensor) -> None:
+        """Fit the unskewing and the metric to these draws, and put the chains on the last ones."""
+        self._unskewing = Unskewing.of(u)
+        z = self._unskewing.inverse(u[torch.arange(-population(u.shape[1]), 0) % len(u)])
+        with _stuck_if_singular():
+            points = _pooled([self._density(part) for part in z.split(CHAINS)])
+            sound = _is_sound(points.position, points.gradient).nonzero()[:, 0]
+            self._metric = hmc.Metric.of(points.position[sound], points.gradient[sound])
+        last = sound[torch.arange(-CHAINS, 0) % len(sound)]
+        self._chains = hmc.Chains(*(part[last] for part in points))
+
+    def _run(self, length: int, thinning: int = 1, tune: bool = False) -> list[hmc.Chains]:
+        states = []
         for _ in range(length):
             for _ in range(thinning):
                 seed = derive_seed(self._seed, self._gradients)
                 self._chains, acceptance = hmc.transition(
-                    self._density, self._force, self._chains, self._metric, self._step, seed
+                    self._density, self._chains, self._metric, self._step, seed
                 )
                 self._step = hmc.tuned(self._step, acceptance) if tune else self._step
-            positions.append(self._chains.position)
-        return torch.stack(positions)
+            states.append(self._chains)
+        return states
 
     @torch.no_grad()
-    def _theta(self, u: Tensor) -> Tensor:
-        return torch.cat([self.transport.forward(p, self._pulls)[0] for p in u.split(8 * CHAINS)])
-
-    @torch.no_grad()
-    def _values(self, u: Tensor) -> Tensor:
+    def _values(self, z: Tensor) -> Tensor:
+        u, log_det = self._unskewing.forward(z)
         parts = (self.transport.forward(part, self._pulls) for part in u.split(8 * CHAINS))
-        return torch.cat([log_prior - self._loss(theta) for theta, log_prior in parts])
+        return log_det + torch.cat([log_prior - self._loss(theta) for theta, log_prior in parts])
 
     def _loss(self, theta: Tensor) -> Tensor:
         return self.surrogate.loss(self.chart.of_draws(theta))[0]
@@ -138,29 +149,37 @@ class Sampler:
         theta = theta.detach().requires_grad_()
         return self._with_likelihood(theta, torch.zeros(()), theta)[1] - of_prior[0]
 
-    def _flat_pulls(self) -> list[Tensor]:
-        return [tensor for pull in self._pulls.values() for tensor in pull]
-
-    def _of_u(self, u: Tensor, *flat: Tensor) -> tuple[Tensor, Tensor]:
+    def _of_u(self, u: Tensor, *flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pulls = dict(zip(self._pulls, map(Pull, flat[::3], flat[1::3], flat[2::3]), strict=True))
         u = u.detach().requires_grad_()
-        return self._with_likelihood(*self.transport.forward(u, pulls), u)
+        theta, log_prior = self.transport.forward(u, pulls)
+        return *self._with_likelihood(theta, log_prior, u), theta.detach()
 
-    def _density(self, u: Tensor) -> tuple[Tensor, Tensor]:
+    def _replayed(self, u: Tensor) -> hmc.Chains:
+        inputs = [u, *(tensor for pull in self._pulls.values() for tensor in pull)]
+        self._recorded = self._recorded or recorded(self._of_u, inputs)
+        return hmc.Chains(u, *self._recorded(*inputs))
+
+    def _density(self, z: Tensor) -> hmc.Chains:
         self._gradients += 1
-        inputs = [u, *self._flat_pulls()]
-        self._recorded = self._recorded or RecordedDensity(self._of_u, inputs)
-        return self._recorded.exact(*inputs)
-
-    def _force(self, u: Tensor) -> Tensor:
-        assert self._recorded is not None
-        self._gradients += 1
-        return self._recorded.gradient(u, *self._flat_pulls())
+        return self._unskewing.pulled_back(self._replayed, z)
 
 
-def _sound(points: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
-    """The points at which nothing has overflowed, and their gradients."""
-    is_sound = (points.square() + gradients.square()).sum(-1).isfinite()
+def _pooled(states: list[hmc.Chains]) -> hmc.Chains:
+    return hmc.Chains(*map(torch.cat, zip(*states, strict=True)))
+
+
+def _is_sound(*tensors: Tensor) -> Tensor:
+    """For each row, whether nothing has overflowed. It must hold for enough rows to go on from."""
+    is_sound = torch.cat(tensors, -1).square().sum(-1).isfinite()
     if is_sound.sum() < CHAINS / 2:
         raise StuckError
-    return points[is_sound], gradients[is_sound]
+    return is_sound
+
+
+@contextmanager
+def _stuck_if_singular() -> Iterator[None]:
+    try:
+        yield
+    except torch.linalg.LinAlgError as error:
+        raise StuckError from error
