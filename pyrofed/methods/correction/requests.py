@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -27,19 +28,34 @@ class FitPoints:
     basis: Basis
 
     def fit(self, loss: ClientLosses, ceiling: Tensor | float = math.inf) -> Shape:
-        """The sum of the clients' fits, which is the fit to the sum of their gradients.
+        """The sum of the clients' fits. Those at the same points are one fit, to their sum.
 
-        A client counts no gradient where its loss is above its ``ceiling``, or has overflowed. That
-        spoils no more than a proposal, which the losses at its draws then judge.
+        A client leaves out a point where its loss is above its ``ceiling``, or has overflowed.
         """
+        values, gradients = self._gradients(loss, torch.zeros(loss.count, dtype=torch.long))
+        selections, group = (values < ceiling).unique(dim=0, return_inverse=True)
+        if len(selections) > 1:
+            _, gradients = self._gradients(loss, group)
+        fits = (
+            self.basis.fit(self.y[kept], own[kept])
+            for kept, own in zip(selections, gradients, strict=True)
+            if kept.any()
+        )
+        return reduce(partial(map_tensors, torch.add), fits, Shape.zero(len(self.directions)))
+
+    def _gradients(self, loss: ClientLosses, group: Tensor) -> tuple[Tensor, Tensor]:
+        """Each client's losses at the points, and each ``group``'s total of their gradients."""
         dim = len(self.origin)
-        parts = []
+        values = []
+        totals = []
         # No more at a time than a round has, which is what memory is set aside for.
         for y in self.y.split(max(DRAWS_PER_DIM * dim, LOSS_NUMBERS // dim)):
-            values, gradients = loss.gradients((self.origin + y @ self.directions)[None])
-            counted = gradients.nan_to_num(0.0, 0.0, 0.0) * (values < ceiling)[..., None]
-            parts.append(counted.sum(0) @ self.directions.T)
-        return self.basis.fit(self.y, torch.cat(parts))
+            losses, gradients = loss.gradients((self.origin + y @ self.directions)[None])
+            total = torch.zeros(int(group.max()) + 1, len(y), dim)
+            total.index_add_(0, group, gradients.nan_to_num(0.0, 0.0, 0.0))
+            values.append(losses)
+            totals.append(total @ self.directions.T)
+        return torch.cat(values, 1), torch.cat(totals, 1)
 
     def is_well_formed(self, dim: int) -> bool:
         size = len(self.directions)

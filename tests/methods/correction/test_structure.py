@@ -1,5 +1,7 @@
 """What the server reads from a model's graph, and the maps that it builds on that."""
 
+import math
+
 import hierarchies as h
 import pyro
 import pyro.distributions as dist
@@ -97,10 +99,12 @@ def scope():
         yield
 
 
-def set_up(model):
-    """The prior, the pooled losses, some draws, and a chart at those."""
+def set_up(model, clients=1):
+    """The prior, the clients' losses, some draws, and a chart at those."""
     plan = Plan.checked(pyrofed.BayesADMM(), None, None, 0, False)
-    clients = InProcess(Party(bind_clients(model, {"all": weak_groups()}, {}), plan.method))
+    rows = weak_groups()
+    data = [{key: value[k::clients] for key, value in rows.items()} for k in range(clients)]
+    clients = InProcess(Party(bind_clients(model, data, {}), plan.method))
     prior = plan.server(model, clients.set_up(plan.set_up)).prior
     clients.party.likelihood.skip(prior.specification.factors)
     theta = prior.centre + 0.3 * randn(300, prior.shared.dim, seed=0)
@@ -129,10 +133,10 @@ def test_the_transport_keeps_the_prior_exact(model):
     assert abs(log_density[0] - log_det + prior.values(theta[None, :1])) < 1e-5
 
 
-def fitted_surrogate(losses, theta, chart):
+def fitted_surrogate(losses, theta, chart, ceiling=math.inf):
     y = chart.of_draws(theta)
     basis = Basis.over(y, chart.warp_over(y), chart.rates)
-    shape = FitPoints(chart.origin, chart.directions, y, basis).fit(losses)
+    shape = FitPoints(chart.origin, chart.directions, y, basis).fit(losses, ceiling)
     return Surrogate(chart.reference, basis, *basis(y).aminmax(dim=0)).with_shape(shape), y
 
 
@@ -141,6 +145,15 @@ def test_the_surrogate_of_a_linear_model_is_exact(model):
     _, losses, theta, chart = set_up(model)
     surrogate, y = fitted_surrogate(losses, theta, chart)
     assert (surrogate.loss(y)[0] - losses.values(theta[None])[0]).std() < 1e-6
+
+
+def test_points_that_each_client_leaves_out_do_not_spoil_an_exact_surrogate():
+    _, losses, theta, chart = set_up(unknown_noise, clients=3)
+    values = losses.values(theta[None])
+    ceilings = values.quantile(0.9, dim=1, keepdim=True)
+    assert len((values < ceilings).unique(dim=0)) > 1
+    surrogate, y = fitted_surrogate(losses, theta, chart, ceilings)
+    assert (surrogate.loss(y)[0] - values.sum(0)).std() < 1e-6
 
 
 @pytest.mark.parametrize("model", [unknown_noise, items, written_into_a_buffer])
