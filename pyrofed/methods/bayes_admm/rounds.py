@@ -21,6 +21,7 @@ from pyrofed.model.marginal.likelihood import ClientLosses
 from pyrofed.model.marginal.linear_losses import LinearLosses
 from pyrofed.solvers.expectation import Expectation, carried, expect_each, expect_sum
 from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
+from pyrofed.support.limits import WIDE
 
 #: The error allowed in the sum of all clients' integrals over local sites, in nats.
 INTEGRAL_TOLERANCE = 0.05
@@ -28,7 +29,8 @@ INTEGRAL_TOLERANCE = 0.05
 MULTIPLES = (1.0, 3.0, -3.0)
 MAX_STRIDES = 8
 #: A fit is *large* from this many rows times shared values, with this many rows for each value.
-#: Draws are then costly, and each row's predictor is known closely enough for a few nodes.
+#: Draws are then costly, and each row's predictor is known closely enough for a few nodes. A wide
+#: fit needs no more rows for that, since it has only one pair of draws for each value.
 LARGE = 200_000
 LARGE_ROWS_EACH = 20
 #: The losses of a large fit are reported at only this many pairs of draws.
@@ -66,7 +68,8 @@ class Reply:
 
 
 def is_large(server: Server) -> bool:
-    return server.rows >= max(LARGE / server.dim, LARGE_ROWS_EACH * server.dim)
+    has_many_each = server.rows >= LARGE_ROWS_EACH * server.dim
+    return server.rows * server.dim >= LARGE and (has_many_each or server.dim > WIDE)
 
 
 @record("Round", added=["has_agreed_start", "soft_edge_rows", "strides", "is_large"])

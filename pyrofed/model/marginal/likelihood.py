@@ -156,15 +156,19 @@ class Direct:
         self.batch = batch
 
     def __call__(self, theta: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
-        values = []
-        slopes = []
-        for part in theta.split(self.batch.draws_per_call(), 1):
+        # A small result from each call would split the heap's free blocks, and so let it grow.
+        values = torch.empty(len(self.batch), theta.shape[1])
+        slopes = torch.empty(theta.shape) if differentiate else None
+        step = self.batch.draws_per_call()
+        for first in range(0, theta.shape[1], step):
+            draws = slice(first, first + step)
             with torch.set_grad_enabled(differentiate):
-                part = part.detach().requires_grad_(differentiate)
+                part = theta[:, draws].detach().requires_grad_(differentiate)
                 value = self.batch(part)
-                slopes.append(gradient(value, part) if differentiate else part)
-            values.append(value.detach())
-        return torch.cat(values, 1), torch.cat(slopes, 1) if differentiate else None
+                if slopes is not None:
+                    slopes[:, draws] = gradient(value, part)
+            values[:, draws] = value.detach()
+        return values, slopes
 
 
 class ClientLosses:

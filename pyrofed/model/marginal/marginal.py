@@ -94,13 +94,14 @@ class Marginal:
     @torch.no_grad()
     def _at_forecast(self, theta: Tensor, predict: Forecast, rules: list[Rule]) -> Tensor:
         """NaN at a draw whose nodes show that some forecast misses the mass."""
-        values = []
-        for part in theta.split(self.batch.draws_per_call(nodes(rules)), 1):
-            gaussian = predict(part[0])
-            integral = integrate(self.joint, part, gaussian, rules)
+        values = torch.empty(len(self.batch), theta.shape[1])
+        for draws in torch.arange(theta.shape[1]).split(self.batch.draws_per_call(nodes(rules))):
+            gaussian = predict(theta[0, draws])
+            integral = integrate(self.joint, theta[:, draws], gaussian, rules)
             _, misses = recentre(self.forest, gaussian, rules, integral, thorough=True)
-            values.append(integral.value.masked_fill(misses | ~integral.value.isfinite(), math.nan))
-        return torch.cat(values, 1)
+            misses = misses | ~integral.value.isfinite()
+            values[:, draws] = integral.value.masked_fill(misses, math.nan)
+        return values
 
     def _shortcut(
         self, theta: Tensor, predict: Forecast, accurate: Tensor

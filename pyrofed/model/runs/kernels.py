@@ -50,9 +50,9 @@ def _compact(parameter: Tensor) -> Tensor:
     return parameter
 
 
-def _softplus(logits: Tensor) -> Tensor:
+def _softplus(logits: Tensor, beta: float = 1) -> Tensor:
     # The default threshold, beyond which it returns its input, is accurate only for float32.
-    return torch.nn.functional.softplus(logits, threshold=40)
+    return torch.nn.functional.softplus(logits, beta, threshold=40)
 
 
 def _normal(fn: Any, value: Tensor) -> Tensor:
@@ -73,9 +73,14 @@ def _mixture(fn: Any, value: Tensor) -> Tensor:
     logits = probs_to_logits(_compact(given)) if given is vars(which).get("probs") else given
     logits = _compact(logits)
     log_weights = logits.expand(*logits.shape[:-1], given.shape[-1]).log_softmax(-1)
-    each = (tensor.unbind(-1) for tensor in (log_weights, parts.loc, parts.scale))
-    terms = (_weighted_normal(w, m, _compact(s), value) for w, m, s in zip(*each, strict=True))
+    each = (_by_component(tensor) for tensor in (log_weights, parts.loc, parts.scale))
+    terms = (_weighted_normal(w, m, s, value) for w, m, s in zip(*each, strict=True))
     return reduce(torch.logaddexp, terms)
+
+
+def _by_component(parameter: Tensor) -> tuple[Tensor, ...]:
+    compact = _compact(parameter)
+    return compact.expand(*compact.shape[:-1], parameter.shape[-1]).unbind(-1)
 
 
 def _ordered_logistic(fn: Any, level: Tensor) -> Tensor:
@@ -99,7 +104,7 @@ def _bernoulli(fn: Any, value: Tensor) -> Tensor:
     # The gradient of logsigmoid needs no second exponential, but on a GPU nested vmaps break it.
     if torch.is_grad_enabled() and fn.logits.is_cpu:
         return torch.nn.functional.logsigmoid((2 * value - 1) * fn.logits)
-    return -_softplus((1 - 2 * value) * fn.logits)
+    return _softplus((2 * value - 1) * fn.logits, beta=-1)
 
 
 def _binomial(fn: Any, value: Tensor) -> Tensor:

@@ -21,8 +21,9 @@ from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.rows import Rows
 
-#: A call's fixed cost is worth about this many rows of padding.
+#: A call's fixed cost is worth about this many terms of padding, and a term this many columns.
 CALL_COST = 400
+TERM_COLUMNS = 10
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
 BATCH_ROWS = 32_768
 #: Wide rows make smaller batches, down to the second number of rows. Temporaries of over 32 MB
@@ -149,10 +150,12 @@ class Packer:
             groups = [group for pieces in alike.values() for group in self._by_size(pieces)]
         return (self._stack(group, evaluator) for group in groups)
 
-    def _most_rows(self, member: Member) -> int:
+    def _columns(self, member: Member) -> int:
         arguments = member.bound.arguments
-        width = sum(math.prod(arguments[key].shape[1:]) for key in self.rows.arguments)
-        return min(BATCH_ROWS, max(LEAST_BATCH_ROWS, BATCH_NUMBERS // max(1, width)))
+        return max(1, sum(math.prod(arguments[key].shape[1:]) for key in self.rows.arguments))
+
+    def _most_rows(self, member: Member) -> int:
+        return min(BATCH_ROWS, max(LEAST_BATCH_ROWS, BATCH_NUMBERS // self._columns(member)))
 
     def _pieces(self, member: Member) -> list[Member]:
         count = self.rows.count(member.bound)
@@ -187,7 +190,8 @@ class Packer:
     def _by_size(self, members: list[Member]) -> Iterator[list[Member]]:
         members = sorted(members, key=lambda member: -self.rows.count(member.bound))
         sizes = [self.rows.count(member.bound) for member in members]
-        for first, last in cheapest_cuts(sizes):
+        row_cost = max(members[0].work / sizes[0], self._columns(members[0]) / TERM_COLUMNS)
+        for first, last in cheapest_cuts(sizes, CALL_COST / row_cost):
             step = max(1, self._most_rows(members[first]) // sizes[first])
             yield from (members[i : min(i + step, last)] for i in range(first, last, step))
 
@@ -227,10 +231,11 @@ class Packer:
         )
 
 
-def cheapest_cuts(sizes: Sequence[int]) -> list[tuple[int, int]]:
+def cheapest_cuts(sizes: Sequence[int], call_cost: float) -> list[tuple[int, int]]:
     """Cut decreasing sizes into groups, each padded to its first, at least cost in rows and calls.
 
-    This is dynamic programming over the distinct sizes. It returns each group's start and end.
+    ``call_cost`` is in rows. This is dynamic programming over the distinct sizes. It returns each
+    group's start and end.
     """
     starts = np.array([i for i in range(len(sizes)) if i == 0 or sizes[i] != sizes[i - 1]])
     ends = [*starts[1:], len(sizes)]
@@ -239,7 +244,7 @@ def cheapest_cuts(sizes: Sequence[int]) -> list[tuple[int, int]]:
     cost = np.zeros(len(starts) + 1)
     last_group = []
     for j, end in enumerate(ends, 1):
-        options = cost[:j] + CALL_COST + heights[:j] * (end - starts[:j])
+        options = cost[:j] + call_cost + heights[:j] * (end - starts[:j])
         last_group.append(int(options.argmin()))
         cost[j] = options.min()
     cuts = []

@@ -50,4 +50,6 @@ def test_the_cuts_are_the_cheapest_of_all(seed):
         return sum(CALL_COST + sizes[first] * (last - first) for first, last in cuts)
 
     inner = (c for n in range(8) for c in itertools.combinations(range(1, 8), n))
-    assert cost(cheapest_cuts(sizes)) == min(cost(itertools.pairwise((0, *c, 8))) for c in inner)
+    assert cost(cheapest_cuts(sizes, CALL_COST)) == min(
+        cost(itertools.pairwise((0, *c, 8))) for c in inner
+    )
