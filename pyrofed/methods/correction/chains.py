@@ -23,6 +23,7 @@ from pyrofed.methods.correction.diagnostics import TRUST, Corrected, Weighted
 from pyrofed.methods.correction.effort import (
     COSTLY,
     ENOUGH,
+    MAX_EVALUATIONS,
     MAX_NUMBERS,
     SURPLUS,
     Spent,
@@ -46,6 +47,8 @@ LEAST_POINTS = 256
 UNCOVERED = 0.05
 #: A surrogate whose misfit stays above this, in nats, gives no usable weights.
 HOPELESS = 3.0
+#: Above this one, all the draws that are allowed would be too few to lift the flag.
+FAR_OFF = math.sqrt(math.log(MAX_EVALUATIONS / TRUST.enough_draws))
 #: Where draws are costly, a surrogate that seems exact is tested at only this many.
 PILOT = 4 * CHAINS
 UNSETTLED = (
@@ -175,7 +178,7 @@ def _is_hopeless(server: Server, misfits: tuple[float, ...]) -> bool:
     # Without a hierarchy the Gaussian lies where the posterior does, so the first fit tells.
     if len(misfits) == 1 and not structure_of(server.prior).is_hierarchical:
         return misfits[0] > HOPELESS
-    is_far = len(misfits) > 2 and min(misfits[-3:]) > HOPELESS
+    is_far = len(misfits) > 2 and min(misfits[-3:]) > FAR_OFF
     return is_far and misfits[-1] > 0.8 * max(misfits[-3:-1])
 
 
