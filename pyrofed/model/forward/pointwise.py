@@ -10,7 +10,6 @@ from torch import Tensor
 
 from pyrofed.errors import ModelError
 from pyrofed.model.forward.observations import number_observations
-from pyrofed.model.forward.simulation import large_empty
 from pyrofed.model.forward.weights import is_weighted, per_copy, weigh_observations
 from pyrofed.model.marginal.forest import Forest
 from pyrofed.model.marginal.local_draws import TOLERANCE, Picked, pick_continuous
@@ -49,7 +48,7 @@ def pointwise(
         picks = pick_continuous(marginal, theta[None])
         parts = (cells.values(marginal, picked, count) for picked in picks)
     # Parts that waited to be joined would take as much room again, and fragment the heap.
-    joined = large_empty((count, len(theta)), torch.float64)
+    joined = torch.empty(count, len(theta))
     first = 0
     for some in parts:
         joined[:, first : first + some.shape[1]] = some[:-1]

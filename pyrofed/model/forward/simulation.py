@@ -169,7 +169,7 @@ def _tilted(sites: Sites, fresh: set[str]) -> str | None:
     return None
 
 
-def large_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """NumPy asks the system for large pages, which are far quicker to write for the first time."""
     if torch.get_default_device().type != "cpu" or not math.prod(shape):
         return torch.empty(shape, dtype=dtype)
@@ -319,7 +319,7 @@ class Simulation:
         for name in names:
             value = self.sites[name].value
             kind = dtype if value.is_floating_point() else value.dtype
-            drawn[name] = large_empty((self.draws, *value.shape), kind)
+            drawn[name] = _empty((self.draws, *value.shape), kind)
         first = 0
         for part in self.map(lambda sites: {name: sites[name].value for name in names}):
             for name, values in part.items():

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -250,5 +249,7 @@ def _joined(groups: Sequence[Group], lead: int, by_row: bool) -> Group:
 
 
 def _concatenated(parts: list[Tensor], axis: int) -> Tensor:
-    """NumPy keeps the parts' order in memory, where torch would transpose the log likelihoods."""
-    return torch.from_numpy(np.concatenate([part.numpy(force=True) for part in parts], axis))
+    """In the parts' own order in memory. `torch.cat` alone would transpose the log likelihoods."""
+    order = sorted(range(parts[0].dim()), key=parts[0].stride, reverse=True)
+    joined = torch.cat([part.permute(order) for part in parts], order.index(axis))
+    return joined.movedim(tuple(range(len(order))), tuple(order))
