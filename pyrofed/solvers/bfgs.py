@@ -15,7 +15,7 @@ from torch import Tensor
 #: Points (..., dim) → values (...) and gradients.
 Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-#: A problem is solved once a full step would gain less than this.
+#: By default a problem is solved once a full step would gain less than this.
 TOLERANCE = 0.01
 #: A step is at most this many times as long as the last, and one that is rejected is cut by it.
 GROWTH = 4.0
@@ -30,14 +30,24 @@ class Descent:
     inverse: Tensor
 
 
-def descend(objective: Objective, point: Tensor, unit: Tensor, max_steps: int) -> Descent:
-    """``unit`` has the shape of ``point``, and is the length of a cautious step in each value."""
+def descend(
+    objective: Objective,
+    point: Tensor,
+    unit: Tensor,
+    max_steps: int,
+    first_step: float = 1.0,
+    tolerance: Tensor | float = TOLERANCE,
+) -> Descent:
+    """``unit`` has the shape of ``point``, and is about the minimum's width in each value.
+
+    The first step is at most ``first_step`` units long.
+    """
     value, slope = _finite(*objective(point))
     inverse = torch.diag_embed(unit.square())
-    reach = torch.ones_like(value)
+    reach = torch.full_like(value, first_step)
     for _ in range(max_steps):
         step = -(inverse @ slope[..., None])[..., 0]
-        is_open = -(step * slope).sum(-1) > TOLERANCE
+        is_open = -(step * slope).sum(-1) > tolerance
         if not is_open.any():
             break
         length = (step / unit).norm(dim=-1)

@@ -6,13 +6,17 @@ curvature that they find there says how wide a Gaussian their search can safely 
 
 from __future__ import annotations
 
-import torch
+import math
 
-from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian, Natural
+import torch
+from torch import Tensor
+
+from pyrofed.gaussians.families import DiagonalGaussian, FullGaussian, Gaussian
 from pyrofed.gaussians.noise import derive_seed, normals
 from pyrofed.io.records import choose
 from pyrofed.methods.protocol import Server
-from pyrofed.solvers.expectation import Expectation
+from pyrofed.solvers.bfgs import descend
+from pyrofed.solvers.expectation import Expectation, carried, of_quadratic
 from pyrofed.solvers.variational import Subproblem, noise_for
 from pyrofed.support.limits import WIDE
 
@@ -24,6 +28,7 @@ START_SCALE = 0.3
 #: its prior's centre has a saddle point there.
 START_OFFSET = 0.3
 PRIOR_STEPS = 30
+DESCENT_STEPS = 20
 
 
 def nearest_to_prior(server: Server, family: type[Gaussian], tolerance: float) -> Gaussian:
@@ -54,12 +59,39 @@ def widened(ball: Gaussian, in_ball: Expectation, seed: int) -> Gaussian:
     return ball.independent(ball.loc + START_OFFSET * scale * offset, scale)
 
 
-def laplace_or_widened(ball: Gaussian, in_ball: Expectation, base: Natural, seed: int) -> Gaussian:
-    """A start for a nearly quadratic loss: with all its curvature, unless that is clearly concave.
+def quadratic_start(
+    problem: Subproblem, ball: Gaussian, in_ball: Expectation, tolerance: float, seed: int
+) -> tuple[Gaussian, Expectation]:
+    """A start for a nearly quadratic loss, and about what its expectations are there.
 
-    Where the loss all but cancels the prior's curvature, Newton's step would have no bound.
+    It has all the loss's curvature, unless that is clearly concave. Where the loss all but cancels
+    the prior's curvature, Newton's step would have no bound.
     """
+    weighted = in_ball * problem.weight
     loc = ball.loc.expand_as(in_ball.gradient)
-    is_convex = type(ball)(loc, in_ball.curvature + base.precision / 2).valid
-    laplace = type(ball)(loc, in_ball.curvature + base.precision)
-    return choose(is_convex, laplace, widened(ball, in_ball, seed))
+    is_convex = type(ball)(loc, weighted.curvature + problem.base.precision / 2).valid
+    laplace = type(ball)(loc, weighted.curvature + problem.base.precision)
+    start = choose(is_convex, laplace, widened(ball, weighted, seed))
+    known = carried(in_ball, ball, start)
+    if problem.shortcut and is_convex.any():
+        start = _descended(problem, start, torch.where(is_convex, tolerance, math.inf))
+        known = choose(is_convex, problem.of_loss(start, is_convex), known)
+    return start, known
+
+
+def _descended(problem: Subproblem, start: Gaussian, tolerance: Tensor) -> Gaussian:
+    """``start``, moved to about ``tolerance`` of its own sds from the mode, by gradients alone.
+
+    A step with the whole curvature costs several of those, and is wasted so far from the mode.
+    """
+
+    def objective(whitened: Tensor) -> tuple[Tensor, Tensor]:
+        loc = start.loc + start.colour(whitened)
+        values, slopes = problem.loss.gradients(loc[:, None])
+        of_base = of_quadratic(problem.base, start.moved_to(loc), point=True)
+        slope = problem.weight * slopes[:, 0] + of_base.gradient
+        return problem.weight * values[:, 0] + of_base.value, start.whiten_gradient(slope)
+
+    origin = torch.zeros_like(start.loc)
+    found = descend(objective, origin, origin + 1, DESCENT_STEPS, math.inf, tolerance**2)
+    return start.moved_to(start.loc + start.colour(found.point))

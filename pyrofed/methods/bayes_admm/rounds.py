@@ -14,12 +14,12 @@ from pyrofed.gaussians.families import FullGaussian, Gaussian, Natural
 from pyrofed.gaussians.noise import Noise
 from pyrofed.io.records import for_each, map_tensors, record
 from pyrofed.methods.bayes_admm import soft_edges
-from pyrofed.methods.bayes_admm.first_round import laplace_or_widened, widened
+from pyrofed.methods.bayes_admm.first_round import quadratic_start, widened
 from pyrofed.methods.protocol import BatchRequest, Party, Server, require_due, require_one_iterate
 from pyrofed.methods.start_search import marked_if_unsound
 from pyrofed.model.marginal.likelihood import ClientLosses
 from pyrofed.model.marginal.linear_losses import LinearLosses
-from pyrofed.solvers.expectation import Expectation, carried, expect_each, expect_sum
+from pyrofed.solvers.expectation import Expectation, expect_each, expect_sum
 from pyrofed.solvers.variational import Solution, Solver, Subproblem, draw_count, noise_for
 from pyrofed.support.limits import WIDE
 
@@ -208,8 +208,9 @@ class Round(BatchRequest):
             if self.ball is None:
                 start = for_each(self.shared, len(expectation.value))
             elif is_quadratic:
-                start = laplace_or_widened(self.ball, expectation * weight, base, self.seed)
-                known = carried(expectation, self.ball, start)
+                start, known = quadratic_start(
+                    problem, self.ball, expectation, tolerance, self.seed
+                )
             else:
                 start, known = widened(self.ball, expectation * weight, self.seed), None
             return problem.solve(start, tolerance, accuracy.client_steps, known)

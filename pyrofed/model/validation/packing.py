@@ -23,7 +23,7 @@ from pyrofed.model.runs.rows import Rows
 
 #: A call's fixed cost is worth about this many terms of padding, and a term this many columns.
 CALL_COST = 400
-TERM_COLUMNS = 10
+TERM_COLUMNS = 20
 #: Rows in a batch. With more, too few draws fit in a call to make use of matrix products.
 BATCH_ROWS = 32_768
 #: Wide rows make smaller batches, down to the second number of rows. Temporaries of over 32 MB
