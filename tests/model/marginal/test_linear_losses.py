@@ -197,3 +197,17 @@ def test_a_rare_trait_in_a_large_regression_keeps_its_skewed_posterior(shortcuts
     levels = torch.tensor([0.05, 0.5, 0.95], dtype=torch.float64)
     cdf = log_density.softmax(0).cumsum(0)[torch.searchsorted(grid, draws[:, 0].quantile(levels))]
     assert (cdf - levels).abs().max() < 0.03
+
+
+def test_a_large_client_nears_its_mode_without_a_curvature_for_each_step(shortcuts):
+    def counts(x, y):
+        observe(dist.Poisson((x @ coefficient("w", DIM)).exp()), y)
+
+    x = design(20_000, DIM, seed=0)
+    y = torch.poisson((x.sum(1) / 3).exp(), torch.Generator().manual_seed(1))
+    posterior = fit(counts, split({"x": x, "y": y}, (12_000, 8000)))
+    # One in each round, and one at the clients' modes. Newton's steps to those would add four.
+    assert len(shortcuts) <= len(posterior.history) + 1
+    pooled = sm.Poisson(y.numpy(), x.numpy()).fit(disp=0)
+    # With so many rows, the prior and the skew each move a mean by about 0.01 sd.
+    assert np.abs((posterior.gaussian.loc.numpy() - pooled.params) / pooled.bse).max() < 0.05

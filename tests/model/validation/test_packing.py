@@ -53,3 +53,14 @@ def test_the_cuts_are_the_cheapest_of_all(seed):
     assert cost(cheapest_cuts(sizes, CALL_COST)) == min(
         cost(itertools.pairwise((0, *c, 8))) for c in inner
     )
+
+
+@pytest.mark.parametrize(("columns", "batches"), [(1, 1), (100, 3)])
+def test_clients_are_padded_less_where_a_row_costs_more(columns, batches):
+    def model(y):
+        mean = coefficient()
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0).expand([columns]).to_event(1), obs=y)
+
+    clients = [(torch.ones(rows, columns),) for rows in (20, 50, 90)]
+    assert len(SetUp(model, clients).likelihood.parts) == batches
