@@ -157,7 +157,10 @@ class ReferencePoints:
             local={name: free.detach() for name, free in free_values(sites, Role.LOCAL).items()},
             prior=site_values(sites, Role.SHARED),
             observed=observed,
-            work=sum(sizes[name] for name in with_role(sites, *LIKELIHOOD)),
+            work=sum(
+                math.prod(site.unwrapped()[0].batch_shape)
+                for site in with_role(sites, *LIKELIHOOD).values()
+            ),
             saturated=any(map(count_saturated, sites.values())),
         )
 
