@@ -36,11 +36,10 @@ class Batch:
 
     def extended_if_exact(self, prior: Prior, theta: Tensor) -> Batch:
         """With further draws at their predicted losses, if predictions miss next to nothing."""
-        unwalled = replace(self.surrogate, wall=math.inf)
-        excess = self.losses - predicted_losses(prior, unwalled, self.theta)
+        excess = self.losses - predicted_losses(prior, self.surrogate.bare, self.theta)
         if not excess.std() < TRUST.negligible_misfit:
             return self
-        losses = excess.mean() + predicted_losses(prior, unwalled, theta)
+        losses = excess.mean() + predicted_losses(prior, self.surrogate.bare, theta)
         log_joint = -(losses + prior.values(theta[None])[0])
         log_joint = log_joint.nan_to_num(-math.inf, -math.inf, -math.inf)
         pairs = (self.theta, theta), (self.losses, losses), (self.log_joint, log_joint)

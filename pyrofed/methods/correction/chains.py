@@ -31,6 +31,7 @@ from pyrofed.methods.correction.effort import (
     cost,
 )
 from pyrofed.methods.correction.fitted import Fitted, choose
+from pyrofed.methods.correction.multipliers import Tails
 from pyrofed.methods.correction.requests import Draws, DrawsReply, FitPoints, log_joint_at
 from pyrofed.methods.correction.sampler import CHAINS, Sampler, StuckError, population
 from pyrofed.methods.correction.structure import structure_of
@@ -158,8 +159,10 @@ def _request(server: Server, theta: Tensor, candidates: Tensor) -> tuple[Surroga
     chart = Chart(server.prior, candidates.median(0).values)
     count = min(len(candidates), _points(len(chart.directions)))
     y = chart.of_draws(candidates[torch.linspace(0, len(candidates) - 1, count).long()])
-    basis = Basis.over(y, chart.warp_over(y), chart.rates)
-    surrogate = Surrogate(chart.reference, basis, *basis(y).aminmax(dim=0))
+    warp = chart.warp_over(y)
+    basis = Basis.over(y, warp, chart.rates)
+    tails = Tails.over(y, warp) if warp else None
+    surrogate = Surrogate(chart.reference, basis, *basis(y).aminmax(dim=0), tails=tails)
     points = FitPoints(chart.origin, chart.directions, y, basis)
     return surrogate, Draws(theta, server.clients, points)
 

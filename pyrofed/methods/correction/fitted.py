@@ -35,7 +35,7 @@ class Fitted:
 
     @classmethod
     def at(cls, prior: Prior, surrogate: Surrogate, theta: Tensor, losses: Tensor) -> Fitted:
-        excess = losses - predicted_losses(prior, replace(surrogate, wall=math.inf), theta)
+        excess = losses - predicted_losses(prior, surrogate.bare, theta)
         misfit = float(excess.std().nan_to_num(math.inf, math.inf))
         return cls(surrogate, theta, float(losses.mean()), float(excess.mean()), misfit)
 

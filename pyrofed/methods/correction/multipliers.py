@@ -18,6 +18,9 @@ from pyrofed.methods.correction.model_graph import ROUNDING, ModelGraph, trial_s
 VANISHING = (-22.0, -30.0)
 #: A multiplier's ceiling lies this far above its median, in logs.
 HEADROOM = 0.5
+#: A multiplier's tails begin this many sds out, and are drawn up to e to this power too often.
+TAIL_START = 2.0
+TAIL_FAVOUR = 3.0
 
 
 def find_multipliers(
@@ -97,3 +100,27 @@ class Warp:
     def _through_products(self, y: Tensor, gradients: Tensor) -> Tensor:
         shares = gradients * (y - self.pivot) * self.is_multiplied
         return torch.zeros_like(y).index_add(1, self.multiplier, shares)
+
+
+@record("Tails")
+class Tails:
+    """A favour to the multipliers' far tails, which the weights then take back.
+
+    Only the prior ends those tails, so an sd can rest on one draw in a thousand. Many draws there,
+    each of little weight, make it far less noisy.
+    """
+
+    mean: Tensor
+    #: One over each multiplier's sd, and zero for the other coordinates.
+    unit: Tensor
+
+    @classmethod
+    def over(cls, y: Tensor, warp: Warp) -> Tails:
+        return cls(y.mean(0), warp.is_log / y.std(0).clamp(min=1e-150))
+
+    def favour(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """In nats, and its gradient. It is bounded, so that a heavy tail stays proper."""
+        z = (y - self.mean) * self.unit
+        beyond = z - z.clamp(-TAIL_START, TAIL_START)
+        rest = TAIL_FAVOUR / (TAIL_FAVOUR + beyond.square().sum(-1))
+        return TAIL_FAVOUR * (1 - rest), 2 * rest.square()[:, None] * beyond * self.unit

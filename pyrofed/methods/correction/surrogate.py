@@ -8,13 +8,14 @@ Each client fits it to its own gradients by least squares. That is linear, so th
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pyrofed.io.records import record
-from pyrofed.methods.correction.multipliers import Warp
+from pyrofed.methods.correction.multipliers import Tails, Warp
 
 #: The quantiles of the points at which the curvature may change: two below the middle, two above.
 KNOTS = (0.07, 0.3, 0.7, 0.93)
@@ -118,7 +119,7 @@ class Basis:
         return replace(shape, noise=torch.linalg.pinv(design) @ rest)
 
 
-@record("Surrogate")
+@record("Surrogate", added=["tails"])
 class Surrogate:
     #: Of the chart.
     reference: Tensor
@@ -129,6 +130,12 @@ class Surrogate:
     #: None until the clients have replied.
     shape: Shape | None = None
     wall: float = WALL
+    tails: Tails | None = None
+
+    @property
+    def bare(self) -> Surrogate:
+        """The best guess at the loss, without what only steers the draws."""
+        return replace(self, wall=math.inf, tails=None)
 
     @property
     def warp(self) -> Warp | None:
@@ -151,7 +158,11 @@ class Surrogate:
         value = factor * (value + constant)
         gradient = torch.addr(factor[:, None] * gradient, value + slope, self.basis.rates)
         outside, push = self._beyond_points(x)
-        return value + slope * t + outside, self.basis.by_y(y, gradient + push)
+        value, gradient = value + slope * t + outside, self.basis.by_y(y, gradient + push)
+        if self.tails is None:
+            return value, gradient
+        favour, rise = self.tails.favour(y)
+        return value - favour, gradient - rise
 
     def is_outside(self, y: Tensor) -> Tensor:
         """Whether each coordinate lies so far past the points that the wall begins to tell."""
