@@ -46,6 +46,10 @@ class Forest:
     #: the cells level by level. A term that depends on no local site belongs to its member.
     cell_of_term: Tensor
     members: int
+    #: Sites whose terms share a cell along their last axis, as a person's answers do.
+    summed: tuple[str, ...]
+    #: `cell_of_term`, once those are added up.
+    cell_of_sum: Tensor
 
     @property
     def is_trivial(self) -> bool:
@@ -79,7 +83,8 @@ def trivial_forest(members: int, width: int) -> Forest:
     """Each member's local values as one cell, in their own order."""
     index = torch.arange(members * width).view(members, width)
     level = Level(index, torch.ones_like(index, dtype=torch.bool), torch.arange(members))
-    return Forest([level], torch.zeros(0, dtype=torch.long), members)
+    no_terms = torch.zeros(0, dtype=torch.long)
+    return Forest([level], no_terms, members, (), no_terms)
 
 
 def find_forest(batch: Batch, theta: Tensor, start: Tensor) -> Forest:
@@ -107,7 +112,10 @@ def find_forest(batch: Batch, theta: Tensor, start: Tensor) -> Forest:
             cell_of_term = np.maximum(cell_of_term, cell_of_unit[site.of_term])
         above = cells
         offset = offset + counts[first]
-    forest = Forest(levels, torch.as_tensor(cell_of_term), len(batch))
+    by_term = torch.as_tensor(cell_of_term)
+    with torch.no_grad():
+        shapes = {name: t.shape for name, t in batch.terms(theta, start[0], {}, None).items()}
+    forest = Forest(levels, by_term, len(batch), *_sums(by_term.view(len(batch), -1), shapes))
     if not forest.is_trivial and (moving & (forest.cell_of_term < len(batch))).any():
         raise ModelError(
             f"On {batch.members[0].owner}, a term changes with the local sites "
@@ -115,6 +123,21 @@ def find_forest(batch: Batch, theta: Tensor, start: Tensor) -> Forest:
             "`torch.sigmoid((t - z) / width)` in place of `t > z`."
         )
     return forest
+
+
+def _sums(cell_of_term: Tensor, shapes: dict[str, torch.Size]) -> tuple[tuple[str, ...], Tensor]:
+    """`Forest.summed` and `Forest.cell_of_sum`, given the cells as (members, terms)."""
+    summed = []
+    kept = []
+    by_site = cell_of_term.split([shape.numel() for shape in shapes.values()], 1)
+    for (name, shape), cells in zip(shapes.items(), by_site, strict=True):
+        if len(shape) > 1 and shape.numel():
+            runs = cells.unflatten(1, (-1, shape[-1]))
+            if (runs == runs[..., :1]).all():
+                summed.append(name)
+                cells = runs[..., 0]
+        kept.append(cells)
+    return tuple(summed), torch.cat(kept, 1).flatten()
 
 
 def _components(sites: list[Units]) -> list[np.ndarray]:

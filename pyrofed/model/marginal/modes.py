@@ -55,7 +55,7 @@ class Joint:
     """The log joint density of a batch's data and local sites, cell by cell."""
 
     def __init__(self, batch: Batch, forest: Forest, start: Tensor) -> None:
-        self.batch = batch
+        self.batch = replace(batch, summed=forest.summed)
         self.forest = forest
         self.rest = torch.cat([start.flatten(), torch.zeros(1)])
         # Gathering from the concatenated levels is cheaper than scattering into a vector.
@@ -109,7 +109,7 @@ class Joint:
         return free, by_level
 
     def collect(self, terms: Tensor) -> tuple[Tensor, Blocks]:
-        cells = self.forest.cell_of_term
+        cells = self.forest.cell_of_sum
         terms = terms.expand(-1, -1, -1, len(cells) // len(terms)).movedim(-1, 1).flatten(0, 1)
         summed = torch.zeros(self.forest.cells, *terms.shape[1:]).index_add(0, cells, terms)
         free, *by_level = self.forest.split(summed)

@@ -94,6 +94,8 @@ class Batch:
     names: Collection[str] = ()
     #: Terms that count as zero, because the server has them in its prior.
     skipped: Collection[str] = ()
+    #: Sites whose terms are added up along their last axis, even where terms are kept apart.
+    summed: Collection[str] = ()
     #: The sites after which a run may stop.
     until: Collection[str] | None = None
     #: Values of latent sites that are in neither layout.
@@ -152,6 +154,7 @@ class Batch:
             counted = {n: replace(site, steepness=self.steepness) for n, site in counted.items()}
         padding = None if real is None else Padding(real, self.axes)
         terms = log_terms(counted, self.program, padding, tilts=self.local.unpack(z))
+        terms |= {name: terms[name].sum(-1) for name in self.summed}
         return {n: torch.zeros_like(t) if n in self.skipped else t for n, t in terms.items()}
 
     def _counts(self, site: ModelSite) -> bool:

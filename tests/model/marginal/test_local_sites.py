@@ -46,6 +46,28 @@ def gaussian_marginal(same_effect, clients=CLIENTS):
     return plain_pyro(model, *clients.values())
 
 
+@pytest.mark.parametrize(("person_axis", "summed"), [(-2, ("y",)), (-1, ())])
+def test_terms_are_added_up_early_only_along_an_axis_within_one_effect(person_axis, summed):
+    def answers(y):
+        return y[:, None] + torch.arange(3)
+
+    def model(y):
+        mu, tau = hyperprior()
+        with pyro.plate("people", len(y)):
+            effect = pyro.sample("effect", dist.Normal(mu, tau))
+        loc, seen = (t.movedim(0, person_axis) for t in (effect[:, None], answers(y)))
+        pyro.sample("y", dist.Normal(loc, 1.0).expand(seen.shape).to_event(2), obs=seen)
+
+    def marginal(y):
+        mu, tau = hyperprior()
+        joint = dist.MultivariateNormal(mu.expand(len(y), 3), torch.eye(3) + tau**2)
+        pyro.sample("y", joint.to_event(1), obs=answers(y))
+
+    set_up = SetUp(model, CLIENTS, local=["effect"])
+    assert_density(set_up, plain_pyro(marginal, *CLIENTS.values()))
+    assert {forest.summed for forest in set_up.likelihood.forests} == {summed}
+
+
 def client_effect(y):
     observe(dist.Normal(pyro.sample("effect", dist.Normal(*hyperprior())), 1.0), y)
 
