@@ -161,8 +161,9 @@ def _request(server: Server, theta: Tensor, candidates: Tensor) -> tuple[Surroga
     y = chart.of_draws(candidates[torch.linspace(0, len(candidates) - 1, count).long()])
     warp = chart.warp_over(y)
     basis = Basis.over(y, warp, chart.rates)
-    tails = Tails.over(y, warp) if warp else None
-    surrogate = Surrogate(chart.reference, basis, *basis(y).aminmax(dim=0), tails=tails)
+    surrogate = Surrogate(
+        chart.reference, basis, *basis(y).aminmax(dim=0), tails=Tails.over(y, warp)
+    )
     points = FitPoints(chart.origin, chart.directions, y, basis)
     return surrogate, Draws(theta, server.clients, points)
 

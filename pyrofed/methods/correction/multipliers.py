@@ -104,19 +104,22 @@ class Warp:
 
 @record("Tails")
 class Tails:
-    """A favour to the multipliers' far tails, which the weights then take back.
+    """A favour to the far tails of multipliers of shared values, which the weights take back.
 
     Only the prior ends those tails, so an sd can rest on one draw in a thousand. Many draws there,
     each of little weight, make it far less noisy.
     """
 
     mean: Tensor
-    #: One over each multiplier's sd, and zero for the other coordinates.
+    #: One over each such multiplier's sd, and zero for the other coordinates.
     unit: Tensor
 
     @classmethod
-    def over(cls, y: Tensor, warp: Warp) -> Tails:
-        return cls(y.mean(0), warp.is_log / y.std(0).clamp(min=1e-150))
+    def over(cls, y: Tensor, warp: Warp | None) -> Tails | None:
+        if warp is None or not warp.is_multiplied.any():
+            return None
+        multiplies = torch.isin(torch.arange(y.shape[1]), warp.multiplier[warp.is_multiplied])
+        return cls(y.mean(0), multiplies / y.std(0).clamp(min=1e-150))
 
     def favour(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """In nats, and its gradient. It is bounded, so that a heavy tail stays proper."""

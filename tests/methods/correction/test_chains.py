@@ -1,6 +1,7 @@
 """Posteriors that the server has to sample, against quadrature."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import hierarchies as h
 import pyro
@@ -13,6 +14,7 @@ from problems import F64, fit, rand, randn, split
 import pyrofed
 from pyrofed.methods.correction import chains
 from pyrofed.methods.correction.diagnostics import TRUST, Signs
+from pyrofed.methods.correction.multipliers import Tails
 
 FORMS = {
     h.centred: h.INDEPENDENT,
@@ -118,6 +120,31 @@ def test_shared_effects_beside_a_local_site_match_quadrature():
     marginal = dist.MultivariateNormal(torch.zeros(len(alike), dtype=F64), covariance)
     weights = (marginal.log_prob(data["y"]) - grid.square() / 2).softmax(0)
     assert_matches(posterior.sample(20_000)["tau"], *moments(weights, grid))
+
+
+def test_the_favoured_tails_of_discriminations_are_weighted_back_to_quadrature(monkeypatch):
+    items = 8
+    favours = Mock(side_effect=Tails.favour)
+    monkeypatch.setattr(Tails, "favour", lambda *arguments: favours(*arguments))
+
+    def model(dose, y):
+        spread = pyro.sample("spread", dist.LogNormal(0.0, 0.01))
+        a = pyro.sample("a", dist.LogNormal(0.0, 0.7).expand([items]).to_event(1))
+        b = normals("b", 0.0, spread, items)
+        observe(dist.Bernoulli(logits=a * (dose[:, None] - b)).to_event(1), y)
+
+    dose = randn(30, seed=0)
+    y = (rand(30, items, seed=1) < (1.5 * dose[:, None]).sigmoid()).double()
+    posterior = fit(model, split({"dose": dose, "y": y}, (10, 20)))
+    # The spread is all but fixed. It makes a hierarchy, whose items are still nearly independent.
+    log_a, b = torch.cartesian_prod(*[torch.linspace(-4, 4, 201, dtype=F64)] * 2).T
+    logits = log_a.exp() * (dose[:, None] - b)
+    log_likelihood = y.T @ logits - torch.nn.functional.softplus(logits).sum(0)
+    weights = (log_likelihood - (log_a / 0.7).square() / 2 - b.square() / 2).softmax(1)
+    draws = posterior.sample(20_000)
+    assert_matches(draws["a"], *moments(weights, log_a.exp()))
+    assert_matches(draws["b"], *moments(weights, b))
+    assert favours.called and not posterior.approximate
 
 
 def test_a_likelihood_that_no_quadratic_fits_is_flagged():

@@ -1,6 +1,7 @@
 """What the server reads from a model's graph, and the maps that it builds on that."""
 
 import math
+from dataclasses import replace
 
 import hierarchies as h
 import pyro
@@ -15,6 +16,7 @@ from pyrofed.federation.in_process import InProcess
 from pyrofed.federation.plan import Plan
 from pyrofed.methods.bayes_admm.modes.need import needs_search
 from pyrofed.methods.correction.chart import Chart
+from pyrofed.methods.correction.multipliers import Tails
 from pyrofed.methods.correction.requests import FitPoints
 from pyrofed.methods.correction.structure import structure_of
 from pyrofed.methods.correction.surrogate import Basis, Surrogate
@@ -159,8 +161,9 @@ def test_points_that_each_client_leaves_out_do_not_spoil_an_exact_surrogate():
 @pytest.mark.parametrize("model", [unknown_noise, items, written_into_a_buffer])
 def test_a_surrogates_gradient_is_that_of_its_value(model):
     _, losses, theta, chart = set_up(model)
-    surrogate, _ = fitted_surrogate(losses, theta, chart)
-    # Far enough out to meet the wall.
+    surrogate, y = fitted_surrogate(losses, theta, chart)
+    surrogate = replace(surrogate, tails=Tails.over(y, surrogate.warp))
+    # Far enough out to meet the wall and the favoured tails.
     far = (chart.reference + 1.5 * randn(5, theta.shape[1], seed=1)).requires_grad_()
     y = chart.of_draws(far)
     (gradient,) = torch.autograd.grad((surrogate.loss(y.detach())[1] * y).sum(), far)
