@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise, product
 
 import numpy as np
@@ -16,10 +16,18 @@ from torch import Tensor
 from pyrofed.errors import ModelError
 from pyrofed.model.inputs.data import Bound
 from pyrofed.model.runs.batch import EVALUATORS, OVER_DRAWS, Batch, Evaluator, gradient
-from pyrofed.model.runs.fastest import equal_to_rounding, fastest_agreeing
+from pyrofed.model.runs.fastest import Obstacle, equal_to_rounding, fastest_agreeing
+from pyrofed.model.runs.group_sizes import GroupAxis
 from pyrofed.model.runs.layout import Layout
 from pyrofed.model.runs.program import Program
 from pyrofed.model.runs.rows import Rows
+from pyrofed.model.validation.members import (
+    Member,
+    group_axes,
+    sizing_arguments,
+    with_equal_groups,
+    with_readings,
+)
 
 #: A call's fixed cost is worth about this many terms of padding, and a term this many columns.
 CALL_COST = 400
@@ -30,23 +38,12 @@ BATCH_ROWS = 32_768
 #: come fresh from the system each time, which costs more than the arithmetic on them.
 BATCH_NUMBERS = 2**21
 LEAST_BATCH_ROWS = 2048
+#: With fewer small clients, making their groups alike costs about as much as it saves.
+MANY_SMALL = 6
 CANNOT_PAD = "the clients' data cannot be padded to one shape"
 
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """A client's rows, or a stretch of them, with what plain Pyro gave in its reference run."""
-
-    client: int
-    bound: Bound
-    #: Unconstrained values of the continuous local sites in that run.
-    local: dict[str, Tensor]
-    #: Local site → the axis of its value that runs over rows.
-    local_axes: dict[str, int]
-    #: The log likelihood and its gradient in the shared sites. Members that were run
-    #: as one pool share one tensor here, which holds their sum.
-    reference: Tensor
-    work: int
+#: The members in another form, for this evaluator. None if they have no such form.
+Variant = Callable[[Evaluator], Sequence[Member] | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,24 +103,35 @@ class Packer:
     ) -> Iterator[Callable[[], list[Packed] | None]]:
         """Each way to pack the members for `torch.vmap`, fastest first."""
 
-        def pack(
-            packer: Packer, variant: Sequence[Member], evaluator: Evaluator
-        ) -> list[Packed] | None:
-            packed = list(packer.pack(variant, evaluator))
+        def pack(packer: Packer, variant: Variant, evaluator: Evaluator) -> list[Packed] | None:
+            changed = variant(evaluator)
+            if changed is None:
+                return None
+            packed = list(packer.pack(changed, evaluator))
             is_unpadded = evaluator.over_clients and packer.rows.axes is None
             none_share = len(packed) >= len(members) > 1
-            gains_nothing = none_share and (is_unpadded or variant is not members)
-            return None if gains_nothing else packed
+            gains_nothing = none_share and (is_unpadded or changed is not members)
+            return None if gains_nothing else list(map(_with_finite_start, packed))
+
+        def plain(_: Evaluator) -> Sequence[Member]:
+            return members
 
         packers = [self] if self.rows.axes is None else [self, self._unpadded]
-        variants = [*self._with_tensors(members), members]
+        variants: list[Variant] = [lambda _: self._with_tensors(members), plain]
+        if members[0].local and sum(map(_is_small, members)) >= MANY_SMALL:
+            read = cache(lambda evaluator: with_readings(members, partial(self._run, evaluator)))
+            variants.append(
+                lambda evaluator: None if read(evaluator) is members else read(evaluator)
+            )
+            if axes := group_axes(members):
+                variants.insert(0, lambda evaluator: _with_padded_groups(read(evaluator), axes))
         over_clients = [evaluator for evaluator in EVALUATORS if evaluator.over_clients]
         for way in product(packers, variants, over_clients):
             yield partial(pack, *way)
         for evaluator in OVER_DRAWS:
-            yield partial(pack, self._unpadded, members, evaluator)
+            yield partial(pack, self._unpadded, plain, evaluator)
 
-    def _with_tensors(self, members: Sequence[Member]) -> Iterator[list[Member]]:
+    def _with_tensors(self, members: Sequence[Member]) -> list[Member] | None:
         """Integers that differ between clients, such as counts of events, stack as tensors."""
         keys = [
             key
@@ -132,13 +140,15 @@ class Packer:
             and key not in self.rows.counts
             and any(member.bound.arguments[key] != value for member in members)
         ]
-        if keys:
-            yield [
-                replace(
-                    m, bound=m.bound.given({k: torch.tensor(m.bound.arguments[k]) for k in keys})
-                )
-                for m in members
-            ]
+        if not keys:
+            return None
+        return [
+            replace(m, bound=m.bound.given({k: torch.tensor(m.bound.arguments[k]) for k in keys}))
+            for m in members
+        ]
+
+    def _run(self, evaluator: Evaluator, member: Member) -> Tensor:
+        return _values(self._stack([member], evaluator), self.theta[None, None])
 
     def pack(self, members: Sequence[Member], evaluator: Evaluator) -> Iterator[Packed]:
         if not evaluator.over_clients:
@@ -231,6 +241,37 @@ class Packer:
         )
 
 
+def _is_small(member: Member) -> bool:
+    return member.work <= CALL_COST
+
+
+def _with_padded_groups(
+    members: Sequence[Member], axes: tuple[GroupAxis, ...]
+) -> list[Member] | None:
+    """The small members at a few common numbers of groups, if integers set those numbers."""
+    by_axis = [sizing_arguments(members, axis) for axis in axes]
+    if not all(by_axis):
+        return None
+    sizing = {key for keys in by_axis for key in keys}
+    small = sorted(filter(_is_small, members), key=lambda member: -member.local_dim)
+    padded = [member for member in members if not _is_small(member)]
+    for first, last in cheapest_cuts([member.local_dim for member in small], CALL_COST):
+        padded += with_equal_groups(small[first:last], axes, sizing)
+    return padded
+
+
+def _with_finite_start(part: Packed) -> Packed:
+    """Effects that pad the groups come as NaN, which shows in any term that reads one."""
+    is_padding = part.start.isnan()
+    if not is_padding.any():
+        return part
+    finite = replace(part, start=part.start.masked_fill(is_padding, 0.0))
+    theta = part.theta.expand(len(part.batch), 1, -1)
+    if not equal_to_rounding(_values(part, theta), _values(finite, theta)):
+        raise Obstacle("the model reads the effects of groups that have no rows")
+    return finite
+
+
 def cheapest_cuts(sizes: Sequence[int], call_cost: float) -> list[tuple[int, int]]:
     """Cut decreasing sizes into groups, each padded to its first, at least cost in rows and calls.
 
@@ -270,6 +311,10 @@ def _agrees(packed: Sequence[Packed], members: Sequence[Member], theta: Tensor) 
 
 def _values_and_slopes(part: Packed, theta: Tensor) -> Tensor:
     point = theta.repeat(len(part.batch), 1, 1).requires_grad_()
-    z = part.start[:, None, None] if part.start.numel() else None
-    value = part.batch(point, z).reshape(-1, 1)
+    value = _values(part, point)
     return torch.cat([value.detach(), gradient(value, point)[:, 0]], 1)
+
+
+def _values(part: Packed, theta: Tensor) -> Tensor:
+    z = part.start[:, None, None] if part.start.numel() else None
+    return part.batch(theta, z).reshape(-1, 1)

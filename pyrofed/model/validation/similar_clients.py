@@ -20,7 +20,8 @@ from pyrofed.model.validation.coupling import TESTED_ROWS, find_coupling, verify
 from pyrofed.model.validation.enumeration import check_enumeration
 from pyrofed.model.validation.first_runs import matched_patterns
 from pyrofed.model.validation.gradient_check import check_gradients
-from pyrofed.model.validation.packing import Member, Packed, Packer
+from pyrofed.model.validation.members import Member
+from pyrofed.model.validation.packing import Packed, Packer
 from pyrofed.model.validation.purity import check_repeatable
 from pyrofed.model.validation.reference_choice import choose_reference
 from pyrofed.model.validation.reference_runs import ReferencePoints, ReferenceRun
