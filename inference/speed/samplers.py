@@ -5,6 +5,7 @@ SVI takes 5,000 steps with a full-covariance guide, on the models without local 
 tiny problem, untimed, so that no time includes loading its code.
 """
 
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -33,6 +34,7 @@ def measure(fitter: str, chosen: list[Problem], effort: Effort) -> Iterator[repo
         # A Gaussian over local sites as well would be a different and poorer approximation.
         if fitter == "pyro-svi" and problem.local:
             continue
+        gc.collect()  # so that no fit pays for the garbage of the last
         try:
             fit = FITTERS[fitter](problem, effort)
         except NoTwin:

@@ -50,6 +50,9 @@ UNCOVERED = 0.05
 HOPELESS = 3.0
 #: Above this one, all the draws that are allowed would be too few to lift the flag.
 FAR_OFF = math.sqrt(math.log(MAX_EVALUATIONS / TRUST.enough_draws))
+#: Above this one, most draws would be wasted. So each of the first few surrogates is fitted again.
+ROUGH = 0.9
+EARLY_SURROGATES = 2
 #: Where draws are costly, a surrogate that seems exact is tested at only this many.
 PILOT = 4 * CHAINS
 UNSETTLED = (
@@ -121,7 +124,7 @@ def server_step(server: Server, progress: Progress, total: DrawsReply) -> Progre
     count = int(min(wanted, room, MAX_DRAWS, MAX_NUMBERS // server.dim))
     seed = derive_seed(server.seed, "chains", len(state.misfits))
     try:
-        theta, normaliser = _draw(server, fitted, count, seed)
+        theta, normaliser = _draw(server, fitted, count if _is_usable(state.misfits) else 0, seed)
     except StuckError:
         return Progress(None, result, None, figures)
     unshaped, request = _request(server, theta, _where_to_fit(theta, weighted))
@@ -136,11 +139,11 @@ def server_step(server: Server, progress: Progress, total: DrawsReply) -> Progre
 def _draw(
     server: Server, fitted: Fitted, count: int, seed: int
 ) -> tuple[Tensor, tuple[float, float] | None]:
-    """``count`` draws and their normaliser if the surrogate has settled, and else a few."""
+    """``count`` draws and their normaliser if the surrogate has settled. Else, or for 0, a few."""
     sampler = Sampler(server.prior, fitted.surrogate, seed)
     theta = sampler.warm_up(fitted.theta)
     is_outside = fitted.surrogate.is_outside(sampler.chart.of_draws(theta))
-    if fitted.misfit < HOPELESS and is_outside.double().mean(0).max() < UNCOVERED:
+    if count and is_outside.double().mean(0).max() < UNCOVERED:
         return sampler.sample(count // CHAINS * CHAINS)
     return theta, None
 
@@ -170,6 +173,10 @@ def _request(server: Server, theta: Tensor, candidates: Tensor) -> tuple[Surroga
 
 def _points(coordinates: int) -> int:
     return max(LEAST_POINTS, POINTS_PER_COORDINATE * coordinates)
+
+
+def _is_usable(misfits: tuple[float, ...]) -> bool:
+    return misfits[-1] < (ROUGH if len(misfits) <= EARLY_SURROGATES else HOPELESS)
 
 
 def _is_hopeless(server: Server, misfits: tuple[float, ...]) -> bool:

@@ -33,6 +33,8 @@ SETTLED = 0.4
 MIXED = 0.25
 ENOUGH_DRAWS = 3500
 MAX_GRADIENTS = 4000
+#: Each time, the chains grow by this factor.
+GROWTH = 1.5
 
 
 def population(dim: int) -> int:
@@ -81,17 +83,19 @@ class Sampler:
         weights = torch.full(chain.shape, 1 / len(chain))
         before = self._gradients
         states = self._run(length)
-        thinning = 1
+        spacing = 1.0
         while True:
             run = _pooled(states)
             size = least_effective_size(run.draw, weights, chain)
             if (
                 size >= min(MIXED * len(chain), ENOUGH_DRAWS)
-                or 2 * (self._gradients - before) > MAX_GRADIENTS
+                or GROWTH * (self._gradients - before) > MAX_GRADIENTS
             ):
                 break
-            states = [*states, *self._run(length, thinning)][1::2]
-            thinning *= 2
+            thinning = round(spacing)
+            states += self._run(math.ceil((GROWTH - 1) * length * spacing / thinning), thinning)
+            states = [states[place * len(states) // length] for place in range(length)]
+            spacing *= GROWTH
         seed = derive_seed(self._seed, "bridge")
         return run.draw, bridge.log_normaliser(self._values, run.position, run.log_density, seed)
 
