@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import partial, reduce
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from pyrofed.disclosure.precision import ceilings, coarsened
-from pyrofed.io.records import map_tensors, record, tensors_in
+from pyrofed.io.records import map_tensors, record, sum_trees, tensors_in
 from pyrofed.methods.bayes_admm.rounds import INTEGRAL_TOLERANCE
 from pyrofed.methods.correction.surrogate import Basis, Shape
 from pyrofed.methods.memory_estimate import LOSS_NUMBERS
@@ -41,7 +41,7 @@ class FitPoints:
             for kept, own in zip(selections, gradients, strict=True)
             if kept.any()
         )
-        return reduce(partial(map_tensors, torch.add), fits, Shape.zero(len(self.directions)))
+        return sum_trees(chain([Shape.zero(len(self.directions))], fits))
 
     def _gradients(self, loss: ClientLosses, group: Tensor) -> tuple[Tensor, Tensor]:
         """Each client's losses at the points, and each ``group``'s total of their gradients."""
